@@ -1,0 +1,100 @@
+"""Watch a PyTorch network train, live in the notebook, and keep it all in one HDF5 file."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbmonitor._version import __version__
+from nbmonitor.errors import (
+    ModelMismatchError,
+    MonitorWarning,
+    NbmonitorError,
+    RunFileError,
+    RunLockedError,
+)
+from nbmonitor.listener import (
+    STOP,
+    ActivationEvent,
+    EpochEndEvent,
+    Event,
+    Listener,
+    ModuleEndEvent,
+    ModuleStartEvent,
+    PhaseEndEvent,
+    RecordEvent,
+    StepEndEvent,
+    StepStartEvent,
+    UpdateEvent,
+)
+from nbmonitor.records import Clock, Entry, Finding, Points, Record, Scalars, TensorStats
+
+if TYPE_CHECKING:
+    from nbmonitor.capture.evaluation import Evaluation
+    from nbmonitor.checks import GradientReport, check_gradients, check_model
+    from nbmonitor.monitor import Monitor, watch
+    from nbmonitor.run import Run, compare, open_run
+    from nbmonitor.schedule import Every
+    from nbmonitor.text_log import TextLog
+
+# Loaded on first use, so that reading a run never imports torch.
+_HOMES = {
+    "Evaluation": "capture.evaluation",
+    "Every": "schedule",
+    "GradientReport": "checks",
+    "Monitor": "monitor",
+    "Run": "run",
+    "TextLog": "text_log",
+    "check_gradients": "checks",
+    "check_model": "checks",
+    "compare": "run",
+    "open_run": "run",
+    "watch": "monitor",
+}
+
+__all__ = [
+    "STOP",
+    "ActivationEvent",
+    "Clock",
+    "Entry",
+    "EpochEndEvent",
+    "Evaluation",
+    "Event",
+    "Every",
+    "Finding",
+    "GradientReport",
+    "Listener",
+    "ModelMismatchError",
+    "ModuleEndEvent",
+    "ModuleStartEvent",
+    "Monitor",
+    "MonitorWarning",
+    "NbmonitorError",
+    "PhaseEndEvent",
+    "Points",
+    "Record",
+    "RecordEvent",
+    "Run",
+    "RunFileError",
+    "RunLockedError",
+    "Scalars",
+    "StepEndEvent",
+    "StepStartEvent",
+    "TensorStats",
+    "TextLog",
+    "UpdateEvent",
+    "__version__",
+    "check_gradients",
+    "check_model",
+    "compare",
+    "open_run",
+    "watch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbmonitor' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"nbmonitor.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

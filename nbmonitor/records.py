@@ -1,0 +1,138 @@
+"""What a run is made of: frozen values over numpy, shared by the file, the views and listeners."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+Kind = Literal["parameters", "gradients", "updates", "activations", "activation_gradients"]
+Status = Literal["running", "finished", "interrupted", "failed", "killed"]
+Severity = Literal["error", "warning", "note"]
+Topic = Literal[
+    "session",
+    "model",
+    "status",
+    "progress",
+    "gap",
+    "label",
+    "confusion",
+    "batch",
+    "profile",
+    "evidence",
+]
+
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+BASE_STATISTICS = (
+    "count",
+    "mean",
+    "std",
+    "mean_abs",
+    "min",
+    "max",
+    "l2",
+    "zero_fraction",
+    "non_finite",
+)
+STATISTICS: Mapping[Kind, tuple[str, ...]] = {
+    "parameters": BASE_STATISTICS,
+    "gradients": BASE_STATISTICS,
+    "updates": (*BASE_STATISTICS, "log_ratio"),
+    "activations": (*BASE_STATISTICS, "dead_fraction", "saturated_fraction"),
+    "activation_gradients": BASE_STATISTICS,
+}
+
+NO_EPOCH = -1
+
+# Limits, far above real use. They keep a runaway loop from filling the file or the page.
+MAX_SERIES = 2_000
+MAX_NAME_LENGTH = 1_000
+MAX_BINS = 1_024
+MAX_CONFIG_BYTES = 1_000_000
+MAX_METADATA_BYTES = 1_000_000
+
+
+class Points(NamedTuple):
+    """Values of one series, at strictly ascending steps."""
+
+    steps: Ints
+    values: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Clock:
+    """When steps finished: Unix time, and the epoch (`NO_EPOCH` outside `epochs`)."""
+
+    steps: Ints
+    times: Floats
+    epochs: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Scalars:
+    """New points of some series. A point supersedes an earlier one of its name and step."""
+
+    series: Mapping[str, Points]
+
+
+@dataclass(frozen=True, eq=False)
+class TensorStats:
+    """Tensors of one kind at one step, a row for each name.
+
+    `values` has the columns `STATISTICS[kind]`. `counts` has a column for each histogram bin,
+    between the row's `histogram_edges`, and no columns where only statistics were taken.
+    """
+
+    step: int
+    kind: Kind
+    names: tuple[str, ...]
+    values: Floats
+    counts: Ints
+
+    def column(self, statistic: str) -> Floats:
+        """One statistic of every tensor."""
+        return self.values[:, STATISTICS[self.kind].index(statistic)]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A fact that is not a number, as JSON values. docs/file-format.md lists each topic's keys."""
+
+    step: int
+    topic: Topic
+    data: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong with the training: what, where, since when, and what to try."""
+
+    rule: str
+    severity: Severity
+    step: int
+    subject: str | None
+    message: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.severity} at step {self.step} ({self.rule}): {self.message} {self.advice}"
+
+
+Record = Clock | Scalars | TensorStats | Entry | Finding
+
+
+def histogram_edges(low: Floats, high: Floats, bins: int) -> Floats:
+    """Equal bins from each minimum to its maximum, one row of `bins + 1` edges for each.
+
+    As in `numpy.histogram`, a constant tensor's range is widened by 0.5 each way. A tensor with
+    no finite value has NaN edges.
+    """
+    pad = np.where(low == high, 0.5, 0.0)
+    # Halved, so that a range wider than the largest float64 does not overflow.
+    halves = np.linspace((low - pad) / 2, (high + pad) / 2, bins + 1, axis=-1)
+    return np.asarray(halves * 2, dtype=np.float64)

@@ -1,0 +1,45 @@
+"""Users' values as text that is safe to store and to open in a spreadsheet."""
+
+import argparse
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
+from typing import Any
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# Deeper than any real config; it also ends a structure that contains itself.
+_MAX_DEPTH = 16
+
+
+def spreadsheet_text(text: str) -> str:
+    """`text`, behind an apostrophe where a spreadsheet would run it as a formula."""
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+
+
+def to_json(value: Any, _parents: tuple[int, ...] = ()) -> Any:
+    """`value` in strict JSON types. What JSON lacks (paths, dtypes, classes, NaN) becomes text."""
+    if isinstance(value, enum.Enum):
+        return str(value)
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if id(value) in _parents or len(_parents) >= _MAX_DEPTH:
+        return "..."
+    parents = (*_parents, id(value))
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item, parents) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item, parents) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((to_json(item, parents) for item in value), key=str)
+    if hasattr(value, "tolist"):
+        return to_json(value.tolist(), parents)
+    return str(value)
