@@ -1,0 +1,139 @@
+"""A run's progress and findings on stderr: a bar in a terminal, a line now and then in a log."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from nbmonitor.records import Clock, Entry, Finding, Record, Scalars
+
+# Often enough to see that a job is alive, and under 3,000 lines a day.
+LOG_INTERVAL_SECONDS = 30.0
+
+_METER = "{percentage:3.0f}%|{bar:10}| "
+_METER_WIDTH = len("100%|1234567890| ")
+_SEPARATOR = "  "
+# The series shown, in order, and what each prefix becomes on a line that is short of room.
+_PREFIXES = {"loss/total": "loss", "train/": "", "validation/": "val ", "test/": "test "}
+
+
+class Progress:
+    """Writes nothing but findings until the first `refresh`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._bar: tqdm[Any] | None = None
+        self._started: float | None = None
+        self._next_line = 0.0
+        self._step = 0
+        self._status = "running"
+        self._progress: Mapping[str, Any] = {}
+        self._latest: dict[str, float] = {}
+
+    def add(self, record: Record) -> None:
+        """Remember what the next line needs, and print a finding at once."""
+        if isinstance(record, Clock) and len(record.steps):
+            self._step = int(record.steps[-1])
+        elif isinstance(record, Scalars):
+            for name, points in record.series.items():
+                if name.startswith(tuple(_PREFIXES)) and len(points.values):
+                    self._latest[name] = float(points.values[-1])
+        elif isinstance(record, Entry) and record.topic == "progress":
+            self._progress = record.data
+        elif isinstance(record, Entry) and record.topic == "status":
+            self._status = record.data.get("status", self._status)
+        elif isinstance(record, Finding):
+            self._print(f"nbmonitor: {record}")
+
+    def refresh(self) -> None:
+        """Redraw the bar, or write a line if one is due."""
+        now = time.monotonic()
+        if self._started is None:
+            self._started = self._next_line = now
+        with _ignoring_a_lost_stream():
+            if sys.stderr is not None and sys.stderr.isatty():
+                self._draw_bar()
+            elif now >= self._next_line:
+                self._next_line = now + LOG_INTERVAL_SECONDS
+                fraction = self._progress.get("fraction")
+                done = [] if fraction is None else [f"{fraction:.0%}"]
+                fields = [f"{self._path.stem}:", *done, *self._position(), *self._values()]
+                self._print(_SEPARATOR.join(fields))
+
+    def settle(self) -> None:
+        """End the bar with one line that says how the run ended and where it is."""
+        if self._started is None:
+            return
+        elapsed = tqdm.format_interval(time.monotonic() - self._started)
+        bar, self._bar, self._started = self._bar, None, None
+        if bar is not None:
+            with _ignoring_a_lost_stream():
+                bar.close()
+        ending = f"{_short_path(self._path)}: {self._status} at step {self._step:,} after {elapsed}"
+        self._print(_SEPARATOR.join([ending, *self._values()]))
+
+    def _draw_bar(self) -> None:
+        fraction = self._progress.get("fraction")
+        columns = _terminal_columns()
+        room = columns - (0 if fraction is None else _METER_WIDTH)
+        fields = [_printable(field) for field in (*self._position(), *self._values())]
+        while len(fields) > 1 and len(_SEPARATOR.join(fields)) > room:
+            fields.pop()
+        if self._bar is None:
+            self._bar = tqdm(total=1, bar_format="{desc}", leave=False, file=sys.stderr)
+        self._bar.ncols = columns
+        self._bar.n = fraction or 0
+        self._bar.bar_format = "{desc}" if fraction is None else _METER + "{desc}"
+        # A line that is full sends the loop's own prints to the start of the next one.
+        self._bar.set_description_str(_SEPARATOR.join(fields)[:room].ljust(room))
+
+    def _position(self) -> Iterator[str]:
+        epoch, last = self._progress.get("epoch"), self._progress.get("last_epoch")
+        if epoch is not None:
+            yield f"epoch {epoch + 1}" + ("" if last is None else f"/{last + 1}")
+        yield f"step {self._step:,}"
+        if (seconds := self._progress.get("seconds_left")) is not None:
+            yield f"{tqdm.format_interval(seconds)} left"
+
+    def _values(self) -> Iterator[str]:
+        for prefix, short in _PREFIXES.items():
+            for name, value in self._latest.items():
+                if name.startswith(prefix):
+                    yield f"{short}{name.removeprefix(prefix)} {value:.4g}"
+
+    def _print(self, line: str) -> None:
+        if sys.stderr is None:
+            return
+        # Steps around every bar on the screen, the user's too.
+        with _ignoring_a_lost_stream(), tqdm.external_write_mode(sys.stderr, nolock=True):
+            print(_printable(line), file=sys.stderr, flush=True)
+
+
+def _ignoring_a_lost_stream() -> contextlib.suppress:
+    """A closed pipe or a hung-up terminal is no reason to stop training."""
+    return contextlib.suppress(OSError, ValueError)
+
+
+def _printable(text: str) -> str:
+    """`text` without the line breaks and terminal escapes that a user's name may hold."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _terminal_columns() -> int:
+    try:
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+    except (OSError, ValueError):
+        columns = 80
+    # The Windows console wraps as soon as its last column is written.
+    return columns - (sys.platform == "win32")
+
+
+def _short_path(path: Path) -> Path:
+    with contextlib.suppress(OSError, ValueError):
+        return path.relative_to(Path.cwd())
+    return path
