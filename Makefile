@@ -1,0 +1,61 @@
+# make demo    open the quickstart in JupyterLab
+# make test    run every check; lint, test-python and test-js are its parts
+# make bench   measure the cost of watching, beside TensorBoard and W&B
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadscope --no-loadscope-reorder
+
+# Each notebook is tested alone in an empty folder, away from the runs that you made with it.
+NOTEBOOKS := $(basename $(notdir $(wildcard notebooks/*.ipynb)))
+COPIES := build/notebooks
+
+NO_NODE := the front end's checks (tsc, Biome, Vitest, bundle freshness) need Node 20 or newer. \
+Get it from https://nodejs.org
+
+.PHONY: demo test lint test-python test-js bench
+.NOTPARALLEL:
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python -m jupyterlab $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/quickstart.ipynb
+
+test: lint test-python test-js
+
+lint: $(VENV)/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-python: $(VENV)/.has-test
+	@rm -rf $(COPIES)
+	@for name in $(NOTEBOOKS); do \
+		mkdir -p $(COPIES)/$$name && cp notebooks/$$name.ipynb $(COPIES)/$$name || exit 1; \
+	done
+	$(PYTEST) --nbval-lax --nbval-current-env tests $(COPIES)
+
+ifneq ($(shell command -v node >/dev/null && command -v npm),)
+test-js: js/node_modules/.package-lock.json
+	cd js && npm run check
+else ifeq ($(CI),true)
+test-js:
+	@echo "FAILED: $(NO_NODE)" >&2; exit 1
+else
+test-js:
+	@echo "SKIPPED: $(NO_NODE)"
+endif
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.overhead
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("nbmonitor needs Python 3.10 or newer: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install -c constraints.txt -e ".[$*]"
+	@touch $@
+
+js/node_modules/.package-lock.json: js/package.json js/package-lock.json
+	cd js && npm ci --no-audit --no-fund
