@@ -133,6 +133,9 @@ def histogram_edges(low: Floats, high: Floats, bins: int) -> Floats:
     no finite value has NaN edges.
     """
     pad = np.where(low == high, 0.5, 0.0)
-    # Halved, so that a range wider than the largest float64 does not overflow.
-    halves = np.linspace((low - pad) / 2, (high + pad) / 2, bins + 1, axis=-1)
-    return np.asarray(halves * 2, dtype=np.float64)
+    # Halved where the range would overflow float64. That is exact, so no edge moves.
+    unit = np.where(np.maximum(np.abs(low), np.abs(high)) > 1e300, 0.5, 1.0)[..., None]
+    first, last = (low - pad)[..., None] * unit, (high + pad)[..., None] * unit
+    edges = np.arange(bins + 1) * ((last - first) / max(bins, 1)) + first
+    edges[..., -1:] = last
+    return np.asarray(edges / unit, dtype=np.float64)

@@ -1,0 +1,102 @@
+"""What differs between devices: counting, float64, and getting values to the host."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbmonitor.records import Floats
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether reading this tensor's values is free of any wait."""
+    return tensor.is_cpu
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This process's shard of a distributed tensor, or else the tensor, detached."""
+    detached = tensor.detach()
+    to_local = getattr(detached, "to_local", None)
+    return to_local() if to_local else detached
+
+
+def float64_capable(tensor: Tensor) -> Tensor:
+    """The tensor on a device that has float64, which Apple's MPS lacks."""
+    return tensor.cpu() if tensor.device.type == "mps" else tensor
+
+
+def count_indices(indices: Tensor, size: int) -> Tensor:
+    """How often each of 0..size-1 occurs, in int64."""
+    indices = indices.reshape(-1)
+    if on_host(indices):
+        return torch.bincount(indices, minlength=size)
+    # bincount would wait for the device, to size its output from the data.
+    counts = torch.zeros(size, dtype=torch.int64, device=indices.device)
+    return counts.scatter_add_(0, indices.long(), counts.new_ones(1).expand(len(indices)))
+
+
+def rows_to_host(blocks: Sequence[Tensor]) -> Floats:
+    """Matrices of one width, stacked in order, with one transfer for each device."""
+    starts = np.cumsum([0, *map(len, blocks)])
+    rows = np.empty((starts[-1], blocks[0].shape[1]))
+    for device in {block.device for block in blocks}:
+        here = [index for index, block in enumerate(blocks) if block.device == device]
+        places = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in here])
+        rows[places] = torch.cat([blocks[index] for index in here]).cpu().numpy()
+    return rows
+
+
+class _Unfenced:
+    """Stands for an event on devices where only waiting tells that a value is there."""
+
+    def query(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        """Reading the value waits."""
+
+
+class Transfers:
+    """Sends values towards the host without waiting for the device.
+
+    A value may be read once the events that `take_events` gave after it have completed.
+    """
+
+    # How often devices without events are waited for.
+    _WAIT_SECONDS = 1.0
+
+    def __init__(self) -> None:
+        self.events: list[Any] = []
+        self._unfenced_since: float | None = None
+
+    def number(self, tensor: Tensor) -> float | Tensor:
+        """A one-element tensor, as something that `float` takes later."""
+        return float(tensor.item()) if on_host(tensor) else self.send(tensor.detach())
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """A copy that later changes to `tensor` do not reach; on the host, `tensor` itself."""
+        if on_host(tensor):
+            return tensor
+        if not tensor.is_cuda:
+            self._unfenced_since = self._unfenced_since or time.perf_counter()
+            self.events.append(_Unfenced())
+            return tensor.clone()
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        pinned.copy_(tensor, non_blocking=True)
+        self.events.append(torch.cuda.current_stream(tensor.device).record_event())
+        return pinned
+
+    def take_events(self) -> list[Any]:
+        """The events of everything sent since the last call."""
+        events, self.events = self.events, []
+        return events
+
+    def wait_is_due(self, now: float) -> bool:
+        """Whether the training thread should now wait for a device without events."""
+        if self._unfenced_since is None or now - self._unfenced_since < self._WAIT_SECONDS:
+            return False
+        self._unfenced_since = None
+        return True

@@ -1,0 +1,115 @@
+"""The watched models' parameters and modules, under the names that users know."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+ROOT = "(model)"
+
+_WRAPPERS = re.compile(r"(?:^|\.)(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b")
+
+
+def clean_name(name: str) -> str:
+    """`name` without the parts that torch.compile, FSDP and checkpoint wrappers add."""
+    return _WRAPPERS.sub("", name).lstrip(".")
+
+
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Whether `torch.compile(module)` made this. By name, as importing the class is slow."""
+    return type(module).__name__ == "OptimizedModule"
+
+
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """The user's own module inside torch.compile, DDP and DataParallel wrappers."""
+    while True:
+        if is_compile_wrapper(model):
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        else:
+            return model
+
+
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """The torch optimizer inside accelerate's and Lightning's wrappers, which refuse hooks."""
+    while (inner := getattr(optimizer, "optimizer", None)) is not None and hasattr(inner, "step"):
+        optimizer = inner
+    return optimizer
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether `name` is one of `patterns`, or fits one as a glob."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _join(key: str, name: str) -> str:
+    return ".".join(part for part in (key, clean_name(name)) if part)
+
+
+class Network:
+    """One model, or several by key. Every call looks again, as layers come and go."""
+
+    def __init__(
+        self,
+        models: Mapping[str, nn.Module],
+        include: Sequence[str] | None = None,
+        exclude: Sequence[str] = (),
+    ) -> None:
+        self.wrapped = dict(models)
+        self.roots = {key: unwrap_model(model) for key, model in models.items()}
+        self._include, self._exclude = include, exclude
+        # After an evaluation pass FSDP2 leaves gathered copies on the module, while the
+        # optimizer keeps the shards.
+        self._shards: dict[str, nn.Parameter] = {}
+        self._shards = {
+            name: value for name, value in self.parameters().items() if hasattr(value, "to_local")
+        }
+
+    @property
+    def sharded(self) -> bool:
+        """Whether any parameter is spread over processes."""
+        return bool(self._shards)
+
+    def selects(self, name: str) -> bool:
+        """Whether `include` and `exclude` let this tensor be recorded."""
+        included = self._include is None or matches(name, self._include)
+        return included and not matches(name, self._exclude)
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Each parameter once, under its first name; lazy ones too."""
+        found: dict[int, tuple[str, nn.Parameter]] = {}
+        for key, root in self.roots.items():
+            for path, parameter in root.named_parameters():
+                name = _join(key, path)
+                found.setdefault(id(parameter), (name, self._shards.get(name, parameter)))
+        return dict(found.values())
+
+    def readable_parameters(self) -> dict[str, nn.Parameter]:
+        """The parameters that hold values."""
+        return {
+            name: parameter
+            for name, parameter in self.parameters().items()
+            if not is_lazy(parameter) and not parameter.is_meta
+        }
+
+    def shapes(self) -> dict[str, tuple[int, ...] | None]:
+        """Each parameter's shape, or None while it is lazy."""
+        return {
+            name: None if is_lazy(parameter) else tuple(parameter.shape)
+            for name, parameter in self.parameters().items()
+        }
+
+    def modules(self) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+        """Each module once, as (name, module, its root)."""
+        seen: set[int] = set()
+        for key, root in self.roots.items():
+            # A wrapper has the name of what it wraps, which then takes its place.
+            named = {_join(key, path) or ROOT: module for path, module in root.named_modules()}
+            for name, module in named.items():
+                if id(module) not in seen:
+                    seen.add(id(module))
+                    yield name, module, root
