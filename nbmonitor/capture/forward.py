@@ -1,0 +1,132 @@
+"""Global forward hooks, present only while armed and filtered to the watched modules.
+
+Hooks on the modules themselves would break pickling, live on in copies, and turn off the
+Transformer's fast path.
+"""
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.utils.rnn import PackedSequence
+
+from nbmonitor.capture.names import Network, is_compile_wrapper
+
+_COMPILED = "torch.compile is in use, and hooks would change the compiled graph"
+_SCRIPTED = "the model is TorchScript, which runs no hooks"
+
+
+class ModuleObserver(Protocol):
+    """Hears of each call of a watched module."""
+
+    def module_started(self, name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        """The module is about to run."""
+
+    def module_ended(
+        self, name: str, module: nn.Module, inputs: tuple[Any, ...], outputs: Any, training: bool
+    ) -> None:
+        """It has run. `training` is the flag of its model's root."""
+
+
+class ForwardHooks:
+    """`blocked` says why the modules cannot be observed, once that is known."""
+
+    def __init__(self, network: Network, observer: ModuleObserver) -> None:
+        self._network, self._observer = network, observer
+        self._modules: dict[int, tuple[str, nn.Module, nn.Module]] = {}
+        self._handles: list[Any] = []
+        self._quiet = False
+        self._fired = False
+        self.blocked: str | None = None
+
+    def arm(self) -> None:
+        """Observe the modules as they are now, unless that would change how they run."""
+        self.disarm()
+        self.blocked = self.blocked or self._obstacle()
+        if self.blocked:
+            return
+        if not self._quiet:
+            # A model compiled after `watch` warns of our hooks, just before they step aside.
+            warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are")
+            self._quiet = True
+        self._modules = {id(entry[1]): entry for entry in self._network.modules()}
+        self._fired = False
+        self._handles = [
+            register_module_forward_pre_hook(self._before),
+            register_module_forward_hook(self._after),
+        ]
+
+    def disarm(self) -> None:
+        """Remove the hooks."""
+        for handle in self._handles:
+            handle.remove()
+        self._handles, self._modules = [], {}
+
+    def check_after_update(self) -> None:
+        """An update with no module call seen means that a compiled function runs the model."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        if self._handles and not self._fired and dynamo and dynamo.counters.get("stats"):
+            self._step_aside()
+
+    def _obstacle(self) -> str | None:
+        for model in self._network.wrapped.values():
+            if any(is_compile_wrapper(m) or m._compiled_call_impl for m in model.modules()):
+                return _COMPILED
+        roots = self._network.roots.values()
+        return _SCRIPTED if all(isinstance(r, torch.jit.ScriptModule) for r in roots) else None
+
+    def _step_aside(self) -> None:
+        self.blocked = _COMPILED
+        self.disarm()
+
+    def _before(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if is_compile_wrapper(module):
+            self._step_aside()
+        elif (entry := self._modules.get(id(module))) and not _is_being_transformed():
+            self._observer.module_started(entry[0], module, inputs)
+
+    def _after(self, module: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if (entry := self._modules.get(id(module))) and not _is_being_transformed():
+            self._fired = True
+            self._observer.module_ended(entry[0], module, inputs, outputs, entry[2].training)
+
+
+def _is_being_transformed() -> bool:
+    """Under tracing, vmap or CUDA graph capture, our operators would become the model's."""
+    return bool(
+        torch.jit.is_tracing()
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def is_recomputation() -> bool:
+    """Whether this forward call is a checkpoint's, inside a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def named_outputs(name: str, outputs: Any) -> list[tuple[str, Tensor]]:
+    """A call's floating-point tensors. The first has `name`, and the others their path too."""
+    return [
+        (name + path if index else name, tensor)
+        for index, (path, tensor) in enumerate(_leaves(outputs, "", 4))
+    ]
+
+
+def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, PackedSequence):
+        value = value.data
+    if isinstance(value, Tensor):
+        if value.is_floating_point() or value.is_complex():
+            yield path, value
+    elif depth and isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, f"{path}:{key}", depth - 1)
