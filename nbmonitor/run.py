@@ -1,0 +1,296 @@
+"""Reading recorded runs. Nothing here imports torch, and pandas is loaded on first use."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbmonitor.errors import RunFileError, unknown_name, warn
+from nbmonitor.records import NO_EPOCH, STATISTICS, Finding, Ints, Kind, Status, Topic
+from nbmonitor.store.exports import exporting
+from nbmonitor.store.reader import Histograms, RunReader
+from nbmonitor.store.snapshot import NotARunError
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from nbmonitor.view.comparison import Comparison
+    from nbmonitor.view.widget import Dashboard
+
+PathArgument = str | os.PathLike[str]
+
+_RUN_SUFFIXES = (".h5", ".hdf5")
+
+
+def open_run(path: PathArgument) -> Run:
+    """Open a run file, which may still be being written. Data is read when it is asked for."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a Path, not {type(path).__name__}.")
+    return Run(RunReader(path))
+
+
+class Run:
+    """A recorded run. Each access reads the file's latest commit, and there is nothing to close.
+
+    `superseded=True` gives the rows that a resume, or a second value at one step, set aside.
+    """
+
+    def __init__(self, reader: RunReader) -> None:
+        self._reader = reader
+
+    @property
+    def path(self) -> Path:
+        """The run's file."""
+        return self._reader.path
+
+    @property
+    def status(self) -> Status:
+        """One of "running", "finished", "interrupted", "failed" and "killed"."""
+        return self._reader.status()
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The latest session's config, versions and hardware; `sessions`, `model`, `last_step`."""
+        sessions = self._entries("session")
+        model, status = self._reader.latest("model"), self._reader.latest("status")
+        return {
+            **{key: value for key, value in (sessions or [{}])[-1].items() if key != "step"},
+            "run_id": self._reader.run_id,
+            "last_step": self._reader.last_step(),
+            "error": status.data.get("error") if status else None,
+            "sessions": sessions,
+            "model": dict(model.data) if model else None,
+        }
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the series, sorted."""
+        return self._reader.series_names()
+
+    def series(self, name: str, superseded: bool = False) -> pd.Series[float]:
+        """One series, indexed by step."""
+        import pandas as pd
+
+        steps, values = self._reader.series(name, superseded=superseded)
+        return pd.Series(values, index=_step_index(steps), name=name, copy=False)
+
+    def to_pandas(self) -> pd.DataFrame:
+        """A row for each step: `time` (UTC), `epoch`, and every series, NaN where it has no point.
+
+        A series that is itself called "time" or "epoch" keeps its name, and ours gets a leading
+        underscore.
+        """
+        import pandas as pd
+
+        clock = self._reader.clock()
+        series = {name: self._reader.series(name) for name in self.names}
+        steps = clock.steps
+        for points in series.values():
+            if not np.array_equal(points.steps, steps):
+                steps = np.union1d(steps, points.steps)
+
+        def spread(at: Ints, values: Any, missing: float) -> Any:
+            column = np.full(len(steps), missing, values.dtype)
+            column[np.searchsorted(steps, at)] = values
+            return column
+
+        times = pd.to_datetime(spread(clock.steps, clock.times, np.nan), unit="s", utc=True)
+        epochs = spread(clock.steps, clock.epochs, NO_EPOCH)
+        columns = {
+            _unused("time", series): times,
+            _unused("epoch", series): pd.arrays.IntegerArray(epochs, epochs == NO_EPOCH),
+            **{name: spread(*points, np.nan) for name, points in series.items()},
+        }
+        return pd.DataFrame(columns, index=_step_index(steps))
+
+    def tensor_names(self, kind: Kind) -> list[str]:
+        """The recorded tensors of one kind, such as "gradients"."""
+        return self._reader.tensor_names(kind)
+
+    def stats(self, kind: Kind, name: str, superseded: bool = False) -> pd.DataFrame:
+        """One tensor's statistics, with a row for each step at which it was sampled."""
+        import pandas as pd
+
+        steps, values = self._reader.tensor_stats(kind, name, superseded=superseded)
+        return pd.DataFrame(values, index=_step_index(steps), columns=list(STATISTICS[kind]))
+
+    def histograms(self, kind: Kind, name: str, superseded: bool = False) -> Histograms:
+        """One tensor's histograms: `.steps`, `.edges` and `.counts`, with a row for each sample."""
+        return self._reader.histograms(kind, name, superseded=superseded)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the monitor found wrong with the training."""
+        return self._reader.findings()
+
+    @property
+    def gaps(self) -> list[dict[str, Any]]:
+        """What could not be recorded: `what`, `reason`, `step` and, if it ended, `last_step`."""
+        return self._entries("gap")
+
+    @property
+    def labels(self) -> list[dict[str, Any]]:
+        """Qualifiers of what was recorded, such as "rank 0 only": `about`, `text` and `step`."""
+        return self._entries("label")
+
+    @property
+    def profiles(self) -> dict[int, pd.DataFrame]:
+        """By step, a table of operators. Its `attrs["seconds"]` is the length of the step."""
+        import pandas as pd
+
+        tables = {}
+        for entry in self._reader.entries("profile"):
+            operators = entry.data.get("operators")
+            table = pd.DataFrame(operators or {"name": []}).set_index("name")
+            table.attrs["seconds"] = entry.data.get("seconds")
+            tables[entry.step] = table
+        return tables
+
+    def confusion_matrix(
+        self, phase: str = "validation", step: int | None = None, head: str | None = None
+    ) -> pd.DataFrame:
+        """Counts by true class (rows) and predicted class (columns), by default the latest.
+
+        `phase` is a pass's name or "train_epoch". `head` is needed if there are several.
+        """
+        import pandas as pd
+
+        found = self._entries("confusion")
+        found = _narrow(found, "phase", phase)
+        if head is not None or len({entry.get("head") for entry in found}) > 1:
+            found = _narrow(found, "head", head)
+        entry = (found if step is None else _narrow(found, "step", step))[-1]
+        names = entry.get("class_names") or range(len(entry["counts"]))
+        table = pd.DataFrame(
+            entry["counts"], pd.Index(names, name="true"), pd.Index(names, name="predicted")
+        )
+        table.attrs["step"] = entry["step"]
+        return table
+
+    def batch_metadata(self, step: int) -> Any:
+        """The `metadata` passed at `step`: a list if several batches had it, None if none did."""
+        entries = self._reader.entries("batch", first=step, last=step)
+        values = [value for entry in entries for value in entry.data.get("metadata", ())]
+        return values[0] if len(values) == 1 else values or None
+
+    def dashboard(self) -> Dashboard:
+        """The dashboard widget. It follows a run that is still being written."""
+        from nbmonitor.view.follow import follow
+
+        return follow(self._reader)
+
+    def figure(self, *names: str) -> Any:
+        """A bqplot figure of some series."""
+        from nbmonitor.view.figures import series_figure
+
+        return series_figure(self._reader, names)
+
+    def histogram_figure(self, kind: Kind, name: str) -> Any:
+        """A bqplot figure of one tensor's histogram."""
+        from nbmonitor.view.figures import histogram_figure
+
+        return histogram_figure(self._reader, kind, name)
+
+    def plot(self, *names: str) -> Figure:
+        """A matplotlib figure of some series."""
+        from nbmonitor.view.plots import plot
+
+        return plot(self._reader, names)
+
+    def to_html(self, path: PathArgument) -> Path:
+        """Write the dashboard as one page that needs no network. Returns its path."""
+        from nbmonitor.view.history import History
+        from nbmonitor.view.page import document
+
+        with exporting(path) as page:
+            page.write(document(History.load(self._reader)))
+        return Path(path).expanduser()
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
+        from nbmonitor.view.saved import saved_bundle
+
+        return saved_bundle(self._reader)
+
+    def __repr__(self) -> str:
+        try:
+            state = f"{self.status}, {self._reader.last_step():,} steps, {len(self.names)} series"
+        except (OSError, RunFileError) as error:
+            state = f"unreadable ({error})"
+        return f"<Run {str(self.path)!r}: {state}>"
+
+    def _entries(self, topic: Topic) -> list[dict[str, Any]]:
+        return [{**entry.data, "step": entry.step} for entry in self._reader.entries(topic)]
+
+
+def _step_index(steps: Ints) -> pd.Index[int]:
+    import pandas as pd
+
+    return pd.Index(steps, name="step", copy=False)
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    return _unused(f"_{name}", taken) if name in taken else name
+
+
+def _narrow(entries: list[dict[str, Any]], key: str, wanted: object) -> list[dict[str, Any]]:
+    if matching := [entry for entry in entries if entry.get(key) == wanted]:
+        return matching
+    known = dict.fromkeys(str(entry.get(key)) for entry in entries)
+    raise KeyError(unknown_name(f"{key} of a confusion matrix", wanted, known))
+
+
+RunSource = Run | PathArgument
+
+
+def compare(*runs: RunSource | Iterable[RunSource], group_by: str | None = None) -> Comparison:
+    """Several runs side by side. Each argument is a `Run`, a path, a glob pattern or a folder.
+
+    `group_by` names a config key: runs that share its value are drawn as one group.
+    """
+    from nbmonitor.view.comparison import Comparison
+
+    if not runs:
+        raise ValueError('compare needs runs, as in compare("runs/") or compare("a.h5", "b.h5").')
+    readers = {os.path.realpath(reader.path): reader for reader in _readers(runs)}
+    return Comparison(list(readers.values()), group_by=group_by)
+
+
+def _readers(source: object) -> Iterator[RunReader]:
+    if isinstance(source, Run):
+        yield source._reader
+    elif isinstance(source, str | os.PathLike):
+        yield from _readers_at(Path(source).expanduser())
+    elif isinstance(source, Iterable) and not isinstance(source, bytes):
+        for item in source:
+            yield from _readers(item)
+    else:
+        raise TypeError(
+            f"compare takes Runs, paths, glob patterns and folders, not {type(source).__name__}."
+        )
+
+
+def _readers_at(path: Path) -> list[RunReader]:
+    if path.is_file():
+        return [RunReader(path)]
+    matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
+    readers = []
+    for match in sorted(matches):
+        inside = (file for file in match.rglob("*") if file.suffix in _RUN_SUFFIXES)
+        for file in sorted(inside) if match.is_dir() else [match]:
+            # Checkpoints and data sets often lie among the runs. A damaged run is worth a word.
+            try:
+                readers.append(RunReader(file))
+            except NotARunError:
+                pass
+            except (OSError, RunFileError) as error:
+                warn(f"Left out of the comparison: {error}")
+    if not readers:
+        raise FileNotFoundError(errno.ENOENT, "No run files in or matching", str(path))
+    return readers

@@ -1,0 +1,196 @@
+"""The records that wait for a commit, within a bound on their memory."""
+
+import dataclasses
+import threading
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbmonitor.records import (
+    MAX_BINS,
+    STATISTICS,
+    Clock,
+    Entry,
+    Finding,
+    Kind,
+    Record,
+    Scalars,
+    TensorStats,
+)
+from nbmonitor.store import layout
+from nbmonitor.store.layout import Line, Section
+from nbmonitor.store.tables import File, Rows, TableType
+from nbmonitor.text import to_json
+
+MAX_BACKLOG_BYTES = 256_000_000
+# How full the backlog may be when a record joins it. Tensors are large, and give way first. What
+# says how the run went is rare, and gives way last.
+_TENSOR_SHARE, _STEP_SHARE, _RARE_SHARE = 0.6, 0.95, 1.0
+_FREQUENT_TOPICS = ("batch", "confusion", "profile", "progress", "evidence")
+_OBJECT_BYTES = 250
+
+
+class Item(NamedTuple):
+    """A record in the form that the file takes. It shares no memory with the caller's."""
+
+    size: int
+    clock: Rows | None = None
+    series: dict[str, Rows] | None = None
+    tensors: TensorStats | None = None
+    entry: tuple[str, Line] | None = None
+
+
+class Backlog:
+    """Any thread adds, and the writer's thread takes. What does not fit becomes a gap."""
+
+    def __init__(self) -> None:
+        self.has_overflowed = False
+        self._items: deque[Item] = deque()
+        self._size = 0
+        self._lost: dict[str, tuple[int, int]] = {}
+        # Re-entrant, since a signal handler may record while the code that it interrupted does.
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def add(self, record: Record) -> None:
+        item = _prepare(record)
+        if item is None:
+            return
+        with self._lock:
+            if not self._items or self._size + item.size <= MAX_BACKLOG_BYTES * _share(item):
+                self._items.append(item)
+                self._size += item.size
+            elif not (item.entry and item.entry[0] == "progress"):
+                self.has_overflowed = True
+                what, first, last = _extent(item)
+                earliest, latest = self._lost.get(what, (first, last))
+                self._lost[what] = (min(first, earliest), max(last, latest))
+
+    def oldest(self, size: int) -> list[Item]:
+        """At least one item, and as many more as fit in `size`. They stay until `remove`."""
+        items: list[Item] = []
+        with self._lock:
+            for item in self._items:
+                size -= item.size
+                if items and size < 0:
+                    break
+                items.append(item)
+        return items
+
+    def remove(self, count: int) -> None:
+        with self._lock:
+            for _ in range(count):
+                self._size -= self._items.popleft().size
+
+    def queue_gaps(self) -> None:
+        """Put what was lost on record, ahead of everything else."""
+        with self._lock:
+            lost, self._lost = self._lost, {}
+            for what, (first, last) in lost.items():
+                reason = "The disk took no data for so long that the buffer overflowed."
+                item = _entry(first, "gap", {"what": what, "reason": reason, "last_step": last})
+                self._items.appendleft(item)
+                self._size += item.size
+
+    def clear(self) -> None:
+        self.remove(len(self))
+
+
+def store(items: Sequence[Item], file: File) -> None:
+    """Write `items`, with one append for each table."""
+    series: defaultdict[str, list[Rows]] = defaultdict(list)
+    tensors: defaultdict[Kind, list[TensorStats]] = defaultdict(list)
+    entries: defaultdict[str, list[Line]] = defaultdict(list)
+    for item in items:
+        for name, rows in (item.series or {}).items():
+            series[name].append(rows)
+        if item.tensors:
+            tensors[item.tensors.kind].append(item.tensors)
+        if item.entry:
+            entries[item.entry[0]].append(item.entry[1])
+    run = Section(file)
+    if clock := [item.clock for item in items if item.clock is not None]:
+        layout.merge(run.clock(), _joined(clock))
+    for name, parts in series.items():
+        layout.add_points(file, name, _joined(parts))
+    for kind, records in tensors.items():
+        run.tensors(kind).add(records)
+    for topic, lines in entries.items():
+        run.entries(topic).add(lines)
+
+
+def _joined(parts: Sequence[Rows]) -> Rows:
+    # Several times faster than np.concatenate, which compares the fields of every part.
+    return np.frombuffer(b"".join([part.tobytes() for part in parts]), parts[0].dtype)
+
+
+def _prepare(record: Record) -> Item | None:
+    """None if the record is empty. A malformed one raises here, and so cannot block a commit."""
+    match record:
+        case Clock():
+            rows = _rows(layout.CLOCK, step=record.steps, time=record.times, epoch=record.epochs)
+            return Item(rows.nbytes + _OBJECT_BYTES, clock=rows) if len(rows) else None
+        case Scalars():
+            series = {
+                str(name): _rows(layout.POINTS, step=steps, value=values)
+                for name, (steps, values) in record.series.items()
+                if len(steps)
+            }
+            size = sum(rows.nbytes + _OBJECT_BYTES for rows in series.values())
+            return Item(size, series=series) if series else None
+        case TensorStats():
+            return _tensors(record) if record.names else None
+        case Entry():
+            return _entry(record.step, layout.escape(record.topic), record.data)
+        case Finding():
+            return _entry(record.step, layout.FINDING, dataclasses.asdict(record))
+    raise TypeError(f"{type(record).__name__} is not a record")
+
+
+def _rows(table: TableType, **columns: Rows) -> Rows:
+    rows = np.empty(len(columns["step"]), table.dtype)
+    for name, column in columns.items():
+        if len(column) != len(rows):
+            raise ValueError(f"{len(rows)} steps came with {len(column)} of {name}")
+        rows[name] = column
+    return rows
+
+
+def _tensors(record: TensorStats) -> Item:
+    values, counts = np.array(record.values, np.float64), np.array(record.counts, np.int64)
+    rows, bins = counts.shape
+    expected = (len(record.names), len(STATISTICS[record.kind]))
+    if values.shape != expected or rows != len(values) or bins > MAX_BINS:
+        raise ValueError(f"{len(record.names)} names came with {values.shape} and {counts.shape}")
+    copy = TensorStats(int(record.step), record.kind, tuple(map(str, record.names)), values, counts)
+    return Item(values.nbytes + counts.nbytes + 8 * rows + 2 * _OBJECT_BYTES, tensors=copy)
+
+
+def _entry(step: int, topic: str, data: object) -> Item:
+    try:
+        line = layout.encode_line(step, data)
+    except (TypeError, ValueError):
+        line = layout.encode_line(step, to_json(data))
+    return Item(len(line.text) + _OBJECT_BYTES, entry=(topic, line))
+
+
+def _share(item: Item) -> float:
+    if item.tensors:
+        return _TENSOR_SHARE
+    return _RARE_SHARE if item.entry and item.entry[0] not in _FREQUENT_TOPICS else _STEP_SHARE
+
+
+def _extent(item: Item) -> tuple[str, int, int]:
+    """What a gap calls the item, and its first and last step."""
+    if item.tensors:
+        return item.tensors.kind, item.tensors.step, item.tensors.step
+    if item.entry:
+        topic, line = item.entry
+        return f"{topic} entries", line.step, line.step
+    parts = [item.clock] if item.clock is not None else list((item.series or {}).values())
+    steps = np.concatenate([rows["step"] for rows in parts])
+    return "scalars", int(steps.min()), int(steps.max())

@@ -1,0 +1,53 @@
+"""Writes text files made from runs, never over a run."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, TextIO
+
+from nbmonitor.store.disk import Handle
+from nbmonitor.store.snapshot import SIGNATURE
+
+
+@contextlib.contextmanager
+def exporting(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """A UTF-8 stream that replaces `path` once it is complete. An HDF5 file there is refused."""
+    target = Path(path).expanduser()
+    if target.exists() and not target.is_file():
+        # A pipe or a device is written as it is, and a folder raises.
+        with _open_text(target, "w") as stream:
+            yield stream
+        return
+    target = Path(os.path.realpath(target))
+    _refuse_hdf5(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".nbmonitor-{uuid.uuid4().hex}.tmp")
+    try:
+        with _open_text(temporary, "x") as stream:
+            if target.exists():
+                shutil.copymode(target, temporary)
+            yield stream
+        _refuse_hdf5(target)
+        temporary.replace(target)
+    except OSError as error:
+        if error.filename == str(temporary):
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def _open_text(path: Path, mode: Literal["w", "x"]) -> TextIO:
+    return path.open(mode, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def _refuse_hdf5(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError), Handle(path) as handle:
+        if handle.read(0, len(SIGNATURE)) == SIGNATURE:
+            advice = "An export never overwrites a run or other HDF5 file. Choose another name than"
+            raise FileExistsError(errno.EEXIST, advice, str(path))

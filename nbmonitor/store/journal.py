@@ -1,0 +1,192 @@
+"""Makes a set of writes to a file atomic.
+
+HDF5 writes to an `Overlay` in memory, so it never meets a full disk or a kill. The resulting
+`Change` is appended to the file as a journal, which is the commit, and then applied in place.
+"""
+
+import os
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from nbmonitor.store.disk import Handle
+
+Patch = tuple[int, bytes]
+
+_MAGIC = b"NBMJRNL1"
+_PATCH_HEADER = struct.Struct("<QQ")  # Offset, length.
+_EXTENT = struct.Struct("<QQQ")  # Start of the new bytes, start of the patches, final file size.
+_SEAL = struct.Struct("<I8s")  # CRC-32 from the start of the new bytes up to here, magic.
+_TRAILER_SIZE = _EXTENT.size + _SEAL.size
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Change:
+    """Turns a file of `start` bytes into one of `size`: add `tail`, and overwrite `patches`."""
+
+    start: int
+    size: int
+    tail: bytes | bytearray = b""
+    patches: tuple[Patch, ...] = ()
+
+
+def commit(handle: Handle, change: Change) -> None:
+    """Append `change`. Once this returns, it survives a crash."""
+    data = bytearray(change.tail)
+    for offset, patch in change.patches:
+        data += _PATCH_HEADER.pack(offset, len(patch)) + patch
+    data += _EXTENT.pack(change.start, change.start + len(change.tail), change.size)
+    data += _SEAL.pack(zlib.crc32(data), _MAGIC)
+    handle.write(change.start, data)
+    handle.sync()
+
+
+def apply(handle: Handle, change: Change) -> None:
+    """Carry out a committed change and remove its journal. Safe to repeat."""
+    for offset, patch in change.patches:
+        handle.write(offset, patch)
+    if change.patches:
+        handle.sync()
+    handle.truncate(change.size)
+
+
+def find(handle: Handle) -> Change | None:
+    """The change that is committed and perhaps not yet applied, if there is one."""
+    trailer_start = handle.size() - _TRAILER_SIZE
+    trailer = handle.read(max(trailer_start, 0), _TRAILER_SIZE)
+    if len(trailer) < _TRAILER_SIZE or not trailer.endswith(_MAGIC):
+        return None
+    start, patches_start, size = _EXTENT.unpack_from(trailer)
+    if not start <= patches_start <= trailer_start or size > patches_start:
+        return None
+    body = handle.read(start, trailer_start - start)
+    checksum, _ = _SEAL.unpack_from(trailer, _EXTENT.size)
+    if zlib.crc32(trailer[: _EXTENT.size], zlib.crc32(body)) != checksum:
+        return None
+    patches = []
+    position = patches_start - start
+    while position + _PATCH_HEADER.size <= len(body):
+        offset, length = _PATCH_HEADER.unpack_from(body, position)
+        position += _PATCH_HEADER.size + length
+        if offset + length > start or position > len(body):
+            return None
+        patches.append((offset, body[position - length : position]))
+    return Change(start, size, body[: patches_start - start], tuple(patches))
+
+
+class Overlay:
+    """A file object that reads through to `read(offset, length)`, and keeps writes in memory."""
+
+    def __init__(self, read: Callable[[int, int], bytes], change: Change) -> None:
+        self.size = change.size
+        # h5py may wrap or swallow what a file object raises.
+        self.failure: BaseException | None = None
+        self._read_below = read
+        self._start = change.start
+        self._tail = bytearray(change.tail)
+        self._position = 0
+        self._patches: dict[tuple[int, int], tuple[int, bytes]] = {}
+        self._patches_by_page: defaultdict[int, list[Patch]] = defaultdict(list)
+        self._writing_metadata = False
+        for offset, patch in change.patches:
+            self._overwrite(offset, patch)
+
+    def read_at(self, offset: int, length: int) -> bytes | bytearray:
+        end = offset + length
+        if end > self._start:
+            below = self.read_at(offset, self._start - offset) if offset < self._start else b""
+            above = self._tail[max(offset - self._start, 0) : end - self._start]
+            return (below + above).ljust(length, b"\0")
+        if not self._patches:
+            return self._read_below(offset, length)
+        data = bytearray(self._read_below(offset, length))
+        for page in _pages(offset, end):
+            for start, patch in self._patches_by_page.get(page, ()):
+                low = max(start, offset, page * _PAGE)
+                high = min(start + len(patch), end, (page + 1) * _PAGE)
+                if low < high:
+                    data[low - offset : high - offset] = patch[low - start : high - start]
+        return data
+
+    def expect_metadata(self) -> None:
+        """Note that the raw data is all written, and that HDF5 is about to close the file."""
+        self._writing_metadata = True
+
+    def change(self) -> Change:
+        """What has been written."""
+        places = list(self._patches)
+        if all(a + length <= b for (a, length), (b, _) in pairwise(sorted(places))):
+            places.sort(key=lambda place: self._patches[place][0])
+        growth = max(self.size - self._start, 0)
+        del self._tail[growth:]
+        self._tail += bytes(growth - len(self._tail))
+        patches = tuple((place[0], self._patches[place][1]) for place in places)
+        return Change(self._start, self.size, self._tail, patches)
+
+    def _overwrite(self, offset: int, data: bytes) -> None:
+        place = (offset, len(data))
+        self._patches.pop(place, None)
+        self._patches[place] = (_rank(offset, data) if self._writing_metadata else _RAW, data)
+        for page in _pages(offset, offset + len(data)):
+            self._patches_by_page[page].append((offset, data))
+
+    # What h5py calls.
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (self.size if whence == os.SEEK_END else 0)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, length: int) -> bytes:
+        return bytes(self.read_at(self._position, length))
+
+    def readinto(self, buffer: memoryview) -> int:
+        try:
+            data = self.read_at(self._position, len(buffer))
+        except BaseException as error:
+            self.failure = error
+            raise
+        memoryview(buffer).cast("B")[:] = data
+        return len(data)
+
+    def write(self, buffer: memoryview) -> int:
+        data, offset = bytes(buffer), self._position
+        below = min(max(self._start - offset, 0), len(data))
+        if below:
+            self._overwrite(offset, data[:below])
+        if below < len(data):
+            start = offset + below - self._start
+            self._tail += bytes(max(start - len(self._tail), 0))
+            self._tail[start : start + len(data) - below] = data[below:]
+        self.size = max(self.size, offset + len(data))
+        return len(data)
+
+    def truncate(self, size: int) -> int:
+        self.size = size
+        return size
+
+    def flush(self) -> None:
+        pass
+
+
+def _pages(start: int, end: int) -> range:
+    return range(start // _PAGE, (end - 1) // _PAGE + 1)
+
+
+# Plain h5py knows nothing of the journal. It meets the fewest bad moments if each thing is in place
+# before what points to it. A chunk B-tree has up to 256 levels, and parents go first.
+_SUPERBLOCK, _RAW, _CHUNK_TREE_LEAF, _HEAP, _GROUP_TREE, _SYMBOLS, _HEADER = 0, 1, *range(258, 263)
+
+
+def _rank(offset: int, metadata: bytes) -> int:
+    if offset == 0:
+        return _SUPERBLOCK
+    if metadata.startswith(b"TREE\x01"):
+        return _CHUNK_TREE_LEAF - metadata[5]
+    return {b"HEAP": _HEAP, b"TREE": _GROUP_TREE, b"SNOD": _SYMBOLS}.get(metadata[:4], _HEADER)

@@ -1,0 +1,206 @@
+"""Where the clock, series and entries live in a run file. docs/file-format.md is the contract."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+import numpy as np
+
+from nbmonitor.records import KINDS, Kind
+from nbmonitor.store.tables import File, Rows, Table, TableType
+from nbmonitor.store.tensors import STEPS, TEXT, TensorTables
+
+FORMAT = "nbmonitor"
+FORMAT_VERSION = 1
+REVISION = "revision"
+FINDING = "finding"
+
+# Uncompressed, since a compressed chunk moves whenever it grows and leaves a hole behind.
+POINTS = TableType([("step", "<i8"), ("value", "<f8")], (1024,))
+CLOCK = TableType([("step", "<i8"), ("time", "<f8"), ("epoch", "<i8")], (1024,))
+_INDEX = TableType([("step", "<i8"), ("end", "<i8")], (256,))
+
+# These can come at every step, so they are kept in step order and found by bisection. The other
+# topics stay in the order in which they were written.
+_SORTED_TOPICS = ("batch", "confusion", "profile", "evidence")
+
+
+class Line(NamedTuple):
+    """An entry's step, and its data as one line of JSON."""
+
+    step: int
+    text: bytes
+
+
+def escape(name: str) -> str:
+    """A name that HDF5 accepts, and that `unescape` turns back."""
+    return {"": "%", ".": "%2E"}.get(name) or quote(name, safe="", errors="surrogatepass")
+
+
+def unescape(name: str) -> str:
+    return "" if name == "%" else unquote(name, errors="surrogatepass")
+
+
+def create(file: File, run_id: str) -> None:
+    """Fill in a new file. Its root group never changes after this."""
+    file.root.attrs["format"] = np.bytes_(FORMAT)
+    file.root.attrs["format_version"] = np.int64(FORMAT_VERSION)
+    file.root.attrs["run_id"] = np.bytes_(run_id)
+    file.root.create_dataset(REVISION, data=np.zeros(1, "<u8"))
+    for group in ("series", "tensors", "entries", "superseded"):
+        file.root.create_group(group)
+    Section(file).clock().create()
+    resumes(file).create()
+
+
+def resumes(file: File) -> Table:
+    """The step kept by each resume. Resume n, from 1, moved its rows to `superseded/<n>`."""
+    return Table(file, "resumes", STEPS)
+
+
+class Section:
+    """The run's tables, or those of one group under `superseded`."""
+
+    def __init__(self, file: File, superseded: int | None = None) -> None:
+        self.file = file
+        self._prefix = "" if superseded is None else f"superseded/{superseded}/"
+
+    def clock(self) -> Table:
+        return Table(self.file, f"{self._prefix}clock", CLOCK)
+
+    def last_step(self) -> int:
+        return int(self.clock().last()["step"].max(initial=0))
+
+    def series_names(self) -> list[str]:
+        return sorted(map(unescape, self.file.names(f"{self._prefix}series")))
+
+    def series(self, name: str) -> Table:
+        return Table(self.file, f"{self._prefix}series/{escape(name)}", POINTS)
+
+    def tensors(self, kind: Kind) -> TensorTables:
+        return TensorTables(self.file, f"{self._prefix}tensors/{kind}", kind)
+
+    def topics(self) -> list[str]:
+        return self.file.names(f"{self._prefix}entries")
+
+    def entries(self, topic: str) -> "EntryTables":
+        return EntryTables(self.file, f"{self._prefix}entries/{topic}", topic)
+
+
+def superseded_sections(file: File) -> list[Section]:
+    """What each resume set aside, oldest first, and then the values replaced at their own step."""
+    return [Section(file, number) for number in (*range(1, len(resumes(file)) + 1), 0)]
+
+
+def add_points(file: File, name: str, rows: Rows) -> None:
+    replaced = merge(Section(file).series(name), rows)
+    if len(replaced):
+        table = Section(file, 0).series(name)
+        table.replace_tail(len(table), replaced)
+
+
+def merge(table: Table, rows: Rows) -> Rows:
+    """Add `rows` so that steps ascend strictly. Returns the earlier rows of any repeated step."""
+    start = table.find(int(rows["step"].min()))
+    if start < len(table):
+        rows = np.concatenate([table.tail(start), rows])
+    replaced = rows[:0]
+    if (rows["step"][1:] <= rows["step"][:-1]).any():
+        rows = rows[np.argsort(rows["step"], kind="stable")]
+        latest = np.append(rows["step"][1:] != rows["step"][:-1], True)
+        rows, replaced = rows[latest], rows[~latest]
+    table.replace_tail(start, rows)
+    return replaced
+
+
+def supersede_after(file: File, step: int) -> None:
+    """Move every row after `step` to a new section. Sessions stay: they did take place."""
+    history = resumes(file)
+    run, aside = Section(file), Section(file, len(history) + 1)
+    moved = _move_rows(run.clock(), aside.clock(), step)
+    for name in run.series_names():
+        moved |= _move_rows(run.series(name), aside.series(name), step)
+    for kind in KINDS:
+        moved |= run.tensors(kind).move_after(step, aside.tensors(kind))
+    for topic in run.topics():
+        if topic != "session":
+            moved |= run.entries(topic).move_after(step, aside.entries(topic))
+    if moved:
+        history.replace_tail(len(history), np.array([step]))
+
+
+def _move_rows(source: Table, target: Table, step: int) -> bool:
+    start = source.find(step + 1)
+    target.replace_tail(0, source.tail(start))
+    source.shorten(start)
+    return bool(len(target))
+
+
+class EntryTables:
+    """One topic: lines of JSON in `text`, and each one's step and end in `index`."""
+
+    def __init__(self, file: File, path: str, topic: str) -> None:
+        self._topic = topic
+        self._index = Table(file, f"{path}/index", _INDEX)
+        self._text = Table(file, f"{path}/text", TEXT)
+
+    def between(self, first: int | None = None, last: int | None = None) -> list[Line]:
+        if self._topic in _SORTED_TOPICS:
+            return self._lines(self._index.between(first, last))
+        return [
+            line
+            for line in self._tail(0)
+            if (first is None or line.step >= first) and (last is None or line.step <= last)
+        ]
+
+    def steps(self) -> Rows:
+        return self._index.read()["step"].copy()
+
+    def latest(self) -> Line | None:
+        return next(iter(self._tail(max(len(self._index) - 1, 0))), None)
+
+    def add(self, lines: Sequence[Line]) -> None:
+        start = len(self._index)
+        if self._topic == "progress":
+            start, lines = 0, lines[-1:]
+        elif self._topic in _SORTED_TOPICS:
+            start = self._index.find(min(line.step for line in lines) + 1)
+            lines = sorted([*self._tail(start), *lines], key=lambda line: line.step)
+        self._replace_tail(start, lines)
+
+    def move_after(self, step: int, target: "EntryTables") -> bool:
+        later = np.flatnonzero(self.steps() > step)
+        if not len(later):
+            return False
+        lines = self._tail(int(later[0]))
+        target.add([line for line in lines if line.step > step])
+        self._replace_tail(int(later[0]), [line for line in lines if line.step <= step])
+        return True
+
+    def _text_start(self, row: int) -> int:
+        return int(self._index.read(range(row - 1, row))["end"][0]) if row else 0
+
+    def _tail(self, start: int) -> list[Line]:
+        return self._lines(range(start, len(self._index)))
+
+    def _lines(self, rows: range) -> list[Line]:
+        if not rows:
+            return []
+        index = self._index.read(rows)
+        text = self._text.read(range(self._text_start(rows.start), int(index["end"][-1])))
+        pairs = zip(index["step"].tolist(), text.tobytes().splitlines(keepends=True), strict=True)
+        return [Line(*pair) for pair in pairs]
+
+    def _replace_tail(self, row: int, lines: Sequence[Line]) -> None:
+        start = self._text_start(row)
+        index = np.empty(len(lines), _INDEX.dtype)
+        index["step"] = [line.step for line in lines]
+        index["end"] = start + np.cumsum([len(line.text) for line in lines], dtype=np.int64)
+        self._text.replace_tail(start, np.frombuffer(b"".join(line.text for line in lines), "u1"))
+        self._index.replace_tail(row, index)
+
+
+def encode_line(step: int, data: object) -> Line:
+    text = json.dumps(data, allow_nan=False, separators=(",", ":"))
+    return Line(int(step), f"{text}\n".encode("ascii"))

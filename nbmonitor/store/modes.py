@@ -1,0 +1,204 @@
+"""Decides whether a path gets a new run or continues its own, and prepares the file."""
+
+import errno
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbmonitor.errors import ModelMismatchError, RunFileError, unknown_name
+from nbmonitor.records import NO_EPOCH
+from nbmonitor.store import disk, layout
+from nbmonitor.store.layout import Section
+from nbmonitor.store.names import numbered_paths, whereabouts
+from nbmonitor.store.run_file import Claim, RunFile, new_run_beside
+from nbmonitor.store.tables import File
+
+MODES = ("auto", "create", "append", "create_or_append", "create_append_nocheck")
+
+Shapes = Mapping[str, tuple[int, ...] | None]
+
+_DIFFERENCES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `open_writer` was asked for."""
+
+    mode: str
+    resume: int | None
+    run_id: str | None
+    shapes: Shapes
+    fingerprint: Callable[[], str]
+    first_step: int
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise ValueError(unknown_name("mode", self.mode, MODES))
+        if self.resume is not None and self.resume < 0:
+            raise ValueError(f"resume is the last step to keep, 0 or more, not {self.resume}.")
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A file that is ready for the step after `last_step`, and has rows up to `stored_step`."""
+
+    file: RunFile
+    continued: bool
+    last_step: int
+    stored_step: int
+    last_epoch: int = NO_EPOCH
+    renamed_to: Path | None = None
+
+
+def open_run_file(path: Path, request: Request) -> Opening:
+    # Through a symbolic link, it is the file that gets made or renamed, and the link stays.
+    path = Path(os.path.realpath(path))
+    try:
+        return _open(path, request)
+    except FileExistsError:
+        if request.mode == "create":
+            raise
+        # Another process made the file while we were making ours.
+        return _open(path, request)
+
+
+def _open(path: Path, request: Request) -> Opening:
+    if request.mode == "create" and path.is_file() and path.stat().st_size:
+        raise _already_exists(path)
+    try:
+        claim = Claim(path)
+    except FileNotFoundError:
+        _require_nothing_to_continue(path, request)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return _create(path, request, None)
+    try:
+        if not claim.handle.size():
+            _require_nothing_to_continue(path, request)
+            return _create(path, request, claim)
+        if request.mode == "create":
+            raise _already_exists(path)
+        file = RunFile(claim)
+        if _continues(file, path, request):
+            return _continue(file, request.resume)
+        file.tidy()
+        return _create(path, request, claim)
+    except BaseException:
+        claim.release()
+        raise
+
+
+def _already_exists(path: Path) -> FileExistsError:
+    advice = 'mode="create" needs a new path. Choose one, or continue with mode="append". Found'
+    return FileExistsError(errno.EEXIST, advice, str(path))
+
+
+def _require_nothing_to_continue(path: Path, request: Request) -> None:
+    if request.mode == "append":
+        advice = 'mode="append" needs a run to continue; "create_or_append" would start one'
+    elif (request.resume or request.run_id) and not request.first_step:
+        advice = "resume= needs the run's file. Give its path, or leave out resume= to start afresh"
+    else:
+        return
+    raise FileNotFoundError(errno.ENOENT, f"{advice}. There is no run at", str(path))
+
+
+def _create(path: Path, request: Request, old: Claim | None) -> Opening:
+    """Start a run at `path`, in place of the empty file or earlier run that `old` holds."""
+    renamed_to = None
+    # The new file comes first, so that a full disk leaves the old one where it is.
+    with new_run_beside(path) as new:
+        if old is None:
+            new.move(path, disk.move_without_replacing)
+        elif old.handle.size():
+            renamed_to = _set_aside(old, path)
+            new.move(path, disk.move_without_replacing)
+        else:
+            if not disk.CAN_MOVE_OPEN_FILES:
+                old.release()
+            new.move(path, os.replace)
+        file = RunFile(new)
+    if old is not None:
+        old.release()
+    return Opening(file, False, request.first_step, request.first_step, renamed_to=renamed_to)
+
+
+def _set_aside(claim: Claim, path: Path) -> Path:
+    target = next(other for other in numbered_paths(path) if not os.path.lexists(other))
+    claim.move(target, disk.move_without_replacing)
+    return target
+
+
+def _continues(file: RunFile, path: Path, request: Request) -> bool:
+    """Whether to continue the run rather than set it aside. Raises if neither is right."""
+    if request.run_id not in (None, file.identity.run_id):
+        raise RunFileError(
+            f"{path} holds another run than the one that resume= was saved from."
+            f"{whereabouts(path, str(request.run_id))} Give that run's path, or leave out resume=."
+        )
+    if request.mode == "create_append_nocheck":
+        return True
+    recorded = file.read(lambda tables: _recorded_shapes(tables, request.resume))
+    differences = [] if recorded is None else _differences(recorded, request.shapes)
+    if request.mode == "auto" and request.resume is None:
+        ended_with = file.read(_last_fingerprint)
+        return not differences and ended_with is not None and ended_with == request.fingerprint()
+    if differences:
+        count = len(differences)
+        shown = "".join(f"\n  {difference}" for difference in differences[:_DIFFERENCES_SHOWN])
+        more = f"\n  and {count - _DIFFERENCES_SHOWN} more" if count > _DIFFERENCES_SHOWN else ""
+        raise ModelMismatchError(
+            f"{path} was recorded from another model. "
+            f"{count} {'parameter differs' if count == 1 else 'parameters differ'}:{shown}{more}\n"
+            'Record to another path, or continue all the same with mode="create_append_nocheck".'
+        )
+    return True
+
+
+def _last_fingerprint(file: File) -> str | None:
+    line = Section(file).entries("status").latest()
+    fingerprint: str | None = None if line is None else json.loads(line.text).get("fingerprint")
+    return fingerprint
+
+
+def _recorded_shapes(file: File, resume: int | None) -> Shapes | None:
+    models = Section(file).entries("model")
+    lines = [] if resume is None else models.between(last=resume)
+    line = lines[-1] if lines else models.latest()
+    if line is None:
+        return None
+    return {
+        parameter["name"]: None if parameter.get("shape") is None else tuple(parameter["shape"])
+        for parameter in json.loads(line.text).get("parameters", ())
+    }
+
+
+def _differences(recorded: Shapes, current: Shapes) -> list[str]:
+    found = []
+    for name in {**recorded, **current}:
+        if name not in current:
+            found.append(f"{name} is in the file but not in the model")
+        elif name not in recorded:
+            found.append(f"{name} is in the model but not in the file")
+        elif None not in (recorded[name], current[name]) and recorded[name] != current[name]:
+            found.append(f"{name} is {recorded[name]} in the file and {current[name]} in the model")
+    return found
+
+
+def _continue(file: RunFile, resume: int | None) -> Opening:
+    stored_step = file.read(lambda tables: Section(tables).last_step())
+    step = stored_step if resume is None else resume
+    # Also without a resume: a step that never finished may have left rows, and will be run again.
+    file.edit(lambda tables: layout.supersede_after(tables, step))
+    return Opening(file, True, step, stored_step, file.read(_last_epoch))
+
+
+def _last_epoch(file: File) -> int:
+    """The latest epoch, even if steps outside `epochs` have followed it."""
+    clock, block = Section(file).clock(), 1 << 16
+    for stop in range(len(clock), 0, -block):
+        epochs = clock.read(range(max(stop - block, 0), stop))["epoch"]
+        if len(epochs := epochs[epochs != NO_EPOCH]):
+            return int(epochs[-1])
+    return NO_EPOCH

@@ -1,0 +1,275 @@
+"""Reads a run file lazily, whether or not it is still being written."""
+
+import errno
+import json
+import os
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import numpy as np
+
+from nbmonitor.errors import RunFileError, unknown_name
+from nbmonitor.records import (
+    KINDS,
+    Clock,
+    Entry,
+    Finding,
+    Floats,
+    Ints,
+    Kind,
+    Points,
+    Status,
+    TensorStats,
+    Topic,
+)
+from nbmonitor.store import layout, locks, snapshot
+from nbmonitor.store.disk import Handle, open_file
+from nbmonitor.store.layout import Line, Section
+from nbmonitor.store.names import whereabouts
+from nbmonitor.store.tables import File
+from nbmonitor.store.tensors import Histograms
+
+__all__ = ["Histograms", "RunReader"]
+
+T = TypeVar("T")
+Part = TypeVar("Part")
+
+_SAMPLES_PER_PART = 512
+
+
+class RunReader:
+    """Each call sees the latest commit, whole, and leaves nothing open.
+
+    With `superseded=True` a method gives only the rows that were superseded, in which a step may
+    repeat. An unknown series, kind or tensor raises `KeyError`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(Path(path).expanduser()))
+        with self._open() as handle:
+            self._identity = snapshot.identify(handle)
+        self.run_id = self._identity.run_id
+
+    def revision(self) -> object:
+        """A value that changes with each commit, and when the writer or the file goes away."""
+        try:
+            with open_file(self.path) as handle:
+                stat = handle.stat()
+                number = handle.read(self._identity.revision_offset, snapshot.REVISION_SIZE)
+                return stat.st_ino, stat.st_size, number, locks.is_held(handle, locks.WRITER)
+        except (OSError, RunFileError):
+            return None
+
+    def status(self) -> Status:
+        # The writer commits its last status before it unlocks, and locks before it commits its
+        # first. So the run was killed only if it says "running" between two looks at a free lock.
+        was_live = self._has_writer()
+        entry = self.latest("status")
+        status: Status = entry.data.get("status", "running") if entry else "running"
+        if status not in get_args(Status):
+            raise RunFileError(f"{self.path} is damaged: its status is {status!r}.")
+        return "killed" if status == "running" and not (was_live or self._has_writer()) else status
+
+    def last_step(self) -> int:
+        return self._read(lambda file: Section(file).last_step())
+
+    def series_names(self) -> list[str]:
+        return self._read(lambda file: Section(file).series_names())
+
+    def series(
+        self,
+        name: str,
+        *,
+        first: int | None = None,
+        last: int | None = None,
+        superseded: bool = False,
+    ) -> Points:
+        """The points from step `first` to step `last`, inclusive."""
+
+        def read(file: File) -> Points | None:
+            table = Section(file).series(name)
+            if not table.exists:
+                return None
+            if superseded:
+                sections = layout.superseded_sections(file)
+                rows = np.concatenate([section.series(name).read() for section in sections])
+                rows = rows[rows["step"] >= first] if first is not None else rows
+                rows = rows[rows["step"] <= last] if last is not None else rows
+            else:
+                rows = table.read(table.between(first, last))
+            return Points(rows["step"].copy(), rows["value"].copy())
+
+        points = self._read(read) if isinstance(name, str) else None
+        if points is None:
+            raise KeyError(unknown_name("series", name, self.series_names()))
+        return points
+
+    def clock(self, *, first: int | None = None, last: int | None = None) -> Clock:
+        def read(file: File) -> Clock:
+            table = Section(file).clock()
+            rows = table.read(table.between(first, last))
+            return Clock(rows["step"].copy(), rows["time"].copy(), rows["epoch"].copy())
+
+        return self._read(read)
+
+    def tensor_names(self, kind: Kind) -> list[str]:
+        """In the order of their first appearance."""
+        _check_kind(kind)
+        return self._read(lambda file: Section(file).tensors(kind).names)
+
+    def tensor_steps(self, kind: Kind) -> Ints:
+        _check_kind(kind)
+        return self._read(lambda file: Section(file).tensors(kind).steps.read())
+
+    def samples(
+        self, kind: Kind, steps: Iterable[int], *, histograms: bool = True
+    ) -> list[TensorStats]:
+        """All tensors at those of `steps` that were sampled.
+
+        A step has one record, unless its tensors differ in their number of bins.
+        """
+        _check_kind(kind)
+
+        def reader(file: File) -> Callable[[int], list[TensorStats]]:
+            tables = Section(file).tensors(kind)
+            rows = {step: row for row, step in enumerate(tables.steps.read().tolist())}
+            return lambda step: (
+                tables.sample(rows[step], histograms=histograms) if step in rows else []
+            )
+
+        parts = self._read_parts([int(step) for step in steps], reader)
+        return [record for part in parts for record in part]
+
+    def tensor_stats(
+        self, kind: Kind, name: str, *, superseded: bool = False
+    ) -> tuple[Ints, Floats]:
+        """The steps at which the tensor was sampled, and a row of `STATISTICS[kind]` for each."""
+        self._check_tensor(kind, name)
+        parts = self._read_sections(superseded, lambda at: at.tensors(kind).statistics(name))
+        steps, values = zip(*parts, strict=True)
+        return np.concatenate(steps), np.concatenate(values)
+
+    def histograms(self, kind: Kind, name: str, *, superseded: bool = False) -> Histograms:
+        self._check_tensor(kind, name)
+        if superseded:
+            return Histograms.join(
+                self._read_sections(True, lambda at: at.tensors(kind).histograms(name, None, None))
+            )
+        starts = self.tensor_steps(kind)[_SAMPLES_PER_PART::_SAMPLES_PER_PART].tolist()
+        spans = list(zip([None, *starts], [*(step - 1 for step in starts), None], strict=True))
+
+        def reader(file: File) -> Callable[[tuple[int | None, int | None]], Histograms]:
+            tables = Section(file).tensors(kind)
+            return lambda span: tables.histograms(name, *span)
+
+        return Histograms.join(self._read_parts(spans, reader))
+
+    def entries(
+        self,
+        topic: Topic,
+        *,
+        first: int | None = None,
+        last: int | None = None,
+        superseded: bool = False,
+    ) -> list[Entry]:
+        lines = self._lines(layout.escape(topic), first, last, superseded)
+        return [Entry(line.step, topic, self._decode(line)) for line in lines]
+
+    def entry_steps(self, topic: Topic) -> Ints:
+        """The step of each of a topic's entries, without reading the entries."""
+        return self._read(lambda file: Section(file).entries(layout.escape(topic)).steps())
+
+    def latest(self, topic: Topic) -> Entry | None:
+        line = self._read(lambda file: Section(file).entries(layout.escape(topic)).latest())
+        return None if line is None else Entry(line.step, topic, self._decode(line))
+
+    def findings(self, *, superseded: bool = False) -> list[Finding]:
+        """In the order in which they were made."""
+        blank = {"rule": "", "severity": "note", "subject": None, "message": "", "advice": ""}
+        found = []
+        for line in self._lines(layout.FINDING, None, None, superseded):
+            data = {**blank, **self._decode(line)}
+            found.append(Finding(step=line.step, **{key: data[key] for key in blank}))
+        return found
+
+    def resumes(self) -> list[int]:
+        """The step kept by each resume that superseded rows."""
+        return self._read(lambda file: [int(step) for step in layout.resumes(file).read()])
+
+    def _lines(
+        self, topic: str, first: int | None, last: int | None, superseded: bool
+    ) -> list[Line]:
+        parts = self._read_sections(superseded, lambda at: at.entries(topic).between(first, last))
+        return [line for part in parts for line in part]
+
+    def _decode(self, line: Line) -> dict[str, Any]:
+        try:
+            data = json.loads(line.text)
+        except (ValueError, RecursionError):
+            data = None
+        if not isinstance(data, dict):
+            raise RunFileError(f"{self.path} is damaged: an entry is not a JSON object.")
+        return data
+
+    def _check_tensor(self, kind: Kind, name: str) -> None:
+        if name not in (names := self.tensor_names(kind)):
+            raise KeyError(unknown_name(f"name among the {kind}", name, names))
+
+    def _has_writer(self) -> bool:
+        with self._open() as handle:
+            held = locks.is_held(handle, locks.WRITER)
+        if held is not None:
+            return held
+        # Without locks, only a process on this host can be known to have died.
+        import psutil
+
+        session = self.latest("session")
+        if session is None or session.data.get("host") != socket.gethostname():
+            return True
+        return psutil.pid_exists(session.data.get("process_id", os.getpid()))
+
+    def _open(self) -> Handle:
+        try:
+            return open_file(self.path)
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, "No such run file", str(self.path)) from None
+
+    def _read(self, action: Callable[[File], T]) -> T:
+        def checked(file: File) -> T:
+            if snapshot.identity_of(file, self.path) != self._identity:
+                raise RunFileError(
+                    f"{self.path} was replaced after this run was opened."
+                    f"{whereabouts(self.path, self.run_id)} Use open_run again."
+                )
+            return action(file)
+
+        with self._open() as handle:
+            return snapshot.read(handle, self._identity, checked)
+
+    def _read_sections(self, superseded: bool, action: Callable[[Section], T]) -> list[T]:
+        def read(file: File) -> list[T]:
+            sections = layout.superseded_sections(file) if superseded else [Section(file)]
+            return [action(section) for section in sections]
+
+        return self._read(read)
+
+    def _read_parts(
+        self, parts: Sequence[Part], reader: Callable[[File], Callable[[Part], T]]
+    ) -> list[T]:
+        """A long read that a commit interrupts goes on where it was, unless that was a resume."""
+        done: dict[int, list[T]] = {}
+
+        def read(file: File) -> list[T]:
+            results, read_part = done.setdefault(len(layout.resumes(file)), []), reader(file)
+            for part in parts[len(results) :]:
+                results.append(read_part(part))
+            return results
+
+        return self._read(read)
+
+
+def _check_kind(kind: Kind) -> None:
+    if kind not in KINDS:
+        raise KeyError(unknown_name("kind", kind, KINDS))

@@ -1,0 +1,213 @@
+"""Growable HDF5 datasets over an `Overlay`. Nothing outside the file is ever opened.
+
+This uses h5py's low-level interface, which costs a flush a fraction of the usual one's time.
+"""
+
+import bisect
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5g, h5l, h5s, h5t, h5z
+from numpy.typing import DTypeLike, NDArray
+
+from nbmonitor.store.journal import Overlay
+
+Rows = NDArray[Any]
+
+# Any other filter would make HDF5 search for a plug-in and load it.
+_BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32)
+_BEST_COMPRESSION = 1_100  # Deflate cannot do better than 1,032 to 1.
+
+# A child forked in the middle of an HDF5 call would inherit the library half way through it.
+_in_use = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release
+    )
+
+
+class DamageError(Exception):
+    """The file's contents break the format."""
+
+
+class TableType:
+    """What a table holds, and how a new one is stored."""
+
+    def __init__(self, dtype: DTypeLike, chunks: tuple[int, ...], **options: Any) -> None:
+        self.dtype = np.dtype(dtype)
+        self.hdf5_type = h5t.py_create(self.dtype)
+        self.chunks = chunks
+        self.options = options
+
+
+class File:
+    """An open HDF5 file, whose objects are reached through hard links only."""
+
+    def __init__(self, root: h5py.File, size: int) -> None:
+        self.root = root
+        self.size = size
+        self._groups = {"": h5g.open(root.id, b"/")}
+
+    def names(self, path: str) -> list[str]:
+        """The members of a group, or none if it is missing."""
+        found: list[bytes] = []
+        if (group := self._group(path)) is not None:
+            group.links.iterate(found.append)
+        return [name.decode() for name in found]
+
+    def dataset(self, path: str) -> h5d.DatasetID | None:
+        parent, _, name = path.rpartition("/")
+        group = self._group(parent)
+        if group is None or not _has(group, name):
+            return None
+        return h5d.open(group, name.encode())
+
+    def _group(self, path: str) -> h5g.GroupID | None:
+        if path not in self._groups:
+            parent, _, name = path.rpartition("/")
+            above = self._group(parent)
+            if above is None or not _has(above, name):
+                return None
+            self._groups[path] = h5g.open(above, name.encode())
+        return self._groups[path]
+
+
+def _has(group: h5g.GroupID, name: str) -> bool:
+    if not group.links.exists(name.encode()):
+        return False
+    if group.links.get_info(name.encode()).type != h5l.TYPE_HARD:
+        raise DamageError(f"{name!r} is a link to somewhere else, which is not followed")
+    return True
+
+
+@contextlib.contextmanager
+def opened(overlay: Overlay, mode: str) -> Iterator[File]:
+    """The HDF5 file in `overlay`. If reading the disk fails, that is the error raised."""
+    # Without a chunk cache, an append writes the new rows rather than their whole chunk.
+    options = {} if mode == "r" else {"libver": "earliest", "rdcc_nbytes": 0}
+    try:
+        with _in_use, h5py.File(overlay, mode, **options) as root:
+            yield File(root, overlay.size)
+            overlay.expect_metadata()
+    except Exception:
+        if overlay.failure is None:
+            raise
+    if overlay.failure is not None:
+        raise overlay.failure
+
+
+class Table:
+    """A dataset that can grow along every axis. It is empty until the first write makes it."""
+
+    def __init__(self, file: File, path: str, kind: TableType) -> None:
+        self._file = file
+        self._path = path
+        self._type = kind
+        self._id = file.dataset(path)
+        self.shape: tuple[int, ...] = (0,) * len(kind.chunks)
+        if self._id is not None:
+            self.shape = self._checked_shape(self._id)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def exists(self) -> bool:
+        return self._id is not None
+
+    def create(self, chunks: tuple[int, ...] | None = None) -> h5py.Dataset:
+        dataset = self._file.root.create_dataset(
+            self._path,
+            shape=self.shape,
+            maxshape=(None,) * len(self.shape),
+            dtype=self._type.dtype,
+            chunks=chunks or self._type.chunks,
+            **self._type.options,
+        )
+        self._id = dataset.id
+        return dataset
+
+    def read(self, *ranges: range) -> Rows:
+        """The block at `ranges`, one for each leading axis, and all of the other axes."""
+        ranges += tuple(range(length) for length in self.shape[len(ranges) :])
+        rows = np.empty([len(axis) for axis in ranges], self._type.dtype)
+        if rows.size:
+            if self._id is None or any(a.stop > n for a, n in zip(ranges, self.shape, strict=True)):
+                raise DamageError(f"{self._path} is too short")
+            spaces = _select(self._id, [axis.start for axis in ranges], rows.shape)
+            self._id.read(*spaces, rows, self._type.hdf5_type)
+        return rows
+
+    def tail(self, start: int) -> Rows:
+        return self.read(range(start, len(self)))
+
+    def last(self) -> Rows:
+        """The last row, in an array that is empty if the table is."""
+        return self.tail(max(len(self) - 1, 0))
+
+    def write(self, corner: Sequence[int], rows: Rows) -> None:
+        """Put a block at `corner`, growing to hold it."""
+        self.grow([start + length for start, length in zip(corner, rows.shape, strict=True)])
+        if self._id is not None and rows.size:
+            rows = np.ascontiguousarray(rows, self._type.dtype)
+            self._id.write(*_select(self._id, corner, rows.shape), rows, self._type.hdf5_type)
+
+    def replace_tail(self, start: int, rows: Rows) -> None:
+        """Make `rows` the end of a table with one axis, from `start` on."""
+        self.write((start,), rows)
+        self.shorten(start + len(rows))
+
+    def grow(self, shape: Sequence[int]) -> None:
+        self._resize(tuple(map(max, self.shape, shape)))
+
+    def shorten(self, length: int) -> None:
+        self._resize((min(length, len(self)), *self.shape[1:]))
+
+    def find(self, step: int) -> int:
+        """The first row at or after `step`, in a table whose steps never descend."""
+        length = len(self)
+        if not length or self._step_at(length - 1) < step:
+            return length
+        return bisect.bisect_left(range(length - 1), step, key=self._step_at)
+
+    def between(self, first: int | None, last: int | None) -> range:
+        """The rows from step `first` to step `last`, inclusive."""
+        start = 0 if first is None else self.find(first)
+        return range(start, len(self) if last is None else max(self.find(last + 1), start))
+
+    def _step_at(self, row: int) -> int:
+        rows = self.read(range(row, row + 1))
+        return int((rows["step"] if rows.dtype.names else rows)[0])
+
+    def _resize(self, shape: tuple[int, ...]) -> None:
+        if shape != self.shape:
+            (self._id or self.create().id).set_extent(shape)
+            self.shape = shape
+
+    def _checked_shape(self, dataset: h5d.DatasetID) -> tuple[int, ...]:
+        storage = dataset.get_create_plist()
+        # Only unchunked datasets can keep their data in other files.
+        if storage.get_layout() != h5d.CHUNKED:
+            raise DamageError(f"{self._path} is not a chunked dataset")
+        filters = [storage.get_filter(index)[0] for index in range(storage.get_nfilters())]
+        if any(code not in _BUILT_IN_FILTERS for code in filters):
+            raise DamageError(f"{self._path} needs a compression plug-in")
+        shape: tuple[int, ...] = dataset.shape
+        if len(shape) != len(self.shape) or not dataset.get_type().equal(self._type.hdf5_type):
+            raise DamageError(f"{self._path} has the wrong type or shape")
+        if max(shape) > self._file.size * (_BEST_COMPRESSION if filters else 1):
+            raise DamageError(f"{self._path} claims more rows than the file could hold")
+        return shape
+
+
+def _select(
+    dataset: h5d.DatasetID, corner: Sequence[int], shape: tuple[int, ...]
+) -> tuple[h5s.SpaceID, h5s.SpaceID]:
+    in_file = dataset.get_space()
+    in_file.select_hyperslab(tuple(corner), shape)
+    return h5s.create_simple(shape), in_file

@@ -1,0 +1,167 @@
+"""Where the statistics and histograms of one tensor kind live in a run file."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+from nbmonitor.records import STATISTICS, Floats, Ints, Kind, TensorStats, histogram_edges
+from nbmonitor.store.tables import File, Table, TableType
+
+TEXT = TableType("u1", (4096,))
+STEPS = TableType("<i8", (256,))
+
+_ABSENT = -1
+_STATISTICS = TableType("<f8", (16, 32, 1), fillvalue=np.nan)
+_BINS = TableType("<i2", (64, 32), fillvalue=_ABSENT)
+# A chunk is one sample tall, so it is compressed once, and a sample without histograms has none.
+_COUNTS = TableType("<i8", (1, 32, 64), shuffle=True, compression="gzip", compression_opts=1)
+_NARROWEST_CHUNK = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Histograms:
+    """One tensor's histograms, a row for each sample.
+
+    `counts[i, j]` values lay between `edges[i, j]` and `edges[i, j + 1]` at `steps[i]`. Row `i`
+    has `bins[i]` bins. If the run was continued with another number of bins, the shorter rows are
+    padded with empty bins of no width.
+    """
+
+    steps: Ints
+    edges: Floats
+    counts: Ints
+    bins: Ints
+
+    @classmethod
+    def join(cls, parts: Sequence["Histograms"]) -> "Histograms":
+        parts = [part for part in parts if len(part.steps)]
+        if not parts:
+            none = np.empty(0, np.int64)
+            return cls(none, np.empty((0, 1)), np.empty((0, 0), np.int64), none)
+        width = max(part.counts.shape[1] for part in parts)
+        padded = [(part, ((0, 0), (0, width - part.counts.shape[1]))) for part in parts]
+        return cls(
+            np.concatenate([part.steps for part in parts]),
+            np.concatenate([np.pad(part.edges, pad, mode="edge") for part, pad in padded]),
+            np.concatenate([np.pad(part.counts, pad) for part, pad in padded]),
+            np.concatenate([part.bins for part in parts]),
+        )
+
+
+class TensorTables:
+    """Tables with a row for each sampled step, and a column for each tensor ever seen."""
+
+    def __init__(self, file: File, path: str, kind: Kind) -> None:
+        self._kind = kind
+        self._columns = STATISTICS[kind]
+        self.steps = Table(file, f"{path}/steps", STEPS)
+        self._names = Table(file, f"{path}/names", TEXT)
+        self._statistics = Table(file, f"{path}/statistics", _STATISTICS)
+        self._bins = Table(file, f"{path}/bins", _BINS)
+        self._counts = Table(file, f"{path}/counts", _COUNTS)
+
+    @cached_property
+    def names(self) -> list[str]:
+        lines = self._names.read().tobytes().splitlines()
+        return list(json.loads(b"[" + b",".join(lines) + b"]"))
+
+    def statistics(self, name: str) -> tuple[Ints, Floats]:
+        if name not in self.names:
+            return np.empty(0, np.int64), np.empty((0, len(self._columns)))
+        rows, column = range(len(self.steps)), self._column(name)
+        present = self._bins.read(rows, column)[:, 0] != _ABSENT
+        values = self._statistics.read(rows, column, range(len(self._columns)))[:, 0]
+        return self.steps.read()[present], values[present]
+
+    def histograms(self, name: str, first: int | None, last: int | None) -> Histograms:
+        if name not in self.names:
+            return Histograms.join([])
+        rows, column = self.steps.between(first, last), self._column(name)
+        steps, bins = self.steps.read(rows), self._bins.read(rows, column)[:, 0].astype(np.int64)
+        values = self._statistics.read(rows, column)[:, 0]
+        low, high = (values[:, self._columns.index(end)] for end in ("min", "max"))
+        counts = self._counts.read(rows, column, range(bins.max(initial=0)))[:, 0]
+        with_histogram = np.flatnonzero(bins > 0)
+        parts = []
+        for width, group in groupby(with_histogram, key=lambda row: int(bins[row])):
+            same = list(group)
+            edges = histogram_edges(low[same], high[same], width)
+            parts.append(Histograms(steps[same], edges, counts[same, :width], bins[same]))
+        return Histograms.join(parts)
+
+    def sample(self, row: int, *, histograms: bool = True) -> list[TensorStats]:
+        """The tensors of one row, in a record for each number of bins among them."""
+        rows, everyone = range(row, row + 1), range(len(self.names))
+        step = int(self.steps.read(rows)[0])
+        values = self._statistics.read(rows, everyone, range(len(self._columns)))[0]
+        bins = self._bins.read(rows, everyone)[0]
+        if not histograms:
+            bins = np.minimum(bins, 0)
+        counts = self._counts.read(rows, everyone, range(bins.max(initial=0)))[0]
+        records = []
+        for width in np.unique(bins[bins != _ABSENT]):
+            same = np.flatnonzero(bins == width)
+            names = tuple(self.names[column] for column in same.tolist())
+            records.append(TensorStats(step, self._kind, names, values[same], counts[same, :width]))
+        return records
+
+    def add(self, records: Sequence[TensorStats]) -> None:
+        """Add samples. Records of one step share a row."""
+        start = self.steps.find(min(record.step for record in records))
+        stored = [old for row in range(start, len(self.steps)) for old in self.sample(row)]
+        records = sorted([*stored, *records], key=lambda record: record.step)
+        self._shorten(start)
+        columns = self._make_room(records)
+        steps = np.unique([record.step for record in records])
+        values = np.full((len(steps), len(columns), len(self._columns)), np.nan)
+        bins = np.full(values.shape[:2], _ABSENT, _BINS.dtype)
+        for row, (_, group) in enumerate(groupby(records, key=lambda record: record.step)):
+            together = list(group)
+            counts = np.zeros((len(columns), max(r.counts.shape[1] for r in together)), np.int64)
+            for record in together:
+                where = np.array([columns[name] for name in record.names])
+                values[row, where] = record.values
+                bins[row, where] = record.counts.shape[1]
+                counts[where] = 0
+                counts[where, : record.counts.shape[1]] = record.counts
+            if counts.size:
+                self._counts.write((start + row, 0, 0), counts[np.newaxis])
+        self._counts.grow((start + len(steps), len(columns), 0))
+        self._statistics.write((start, 0, 0), values)
+        self._bins.write((start, 0), bins)
+        self.steps.write((start,), steps)
+
+    def move_after(self, step: int, target: "TensorTables") -> bool:
+        rows = self.steps.between(step + 1, None)
+        for row in rows:
+            target.add(self.sample(row))
+        self._shorten(rows.start)
+        return bool(rows)
+
+    def _column(self, name: str) -> range:
+        column = self.names.index(name)
+        return range(column, column + 1)
+
+    def _shorten(self, length: int) -> None:
+        for table in (self.steps, self._statistics, self._bins, self._counts):
+            table.shorten(length)
+
+    def _make_room(self, records: Sequence[TensorStats]) -> dict[str, int]:
+        """Give each new name a column, and return every name's."""
+        seen = dict.fromkeys(self.names)
+        for record in records:
+            seen.update(dict.fromkeys(record.names))
+        text = "".join(f"{json.dumps(name)}\n" for name in list(seen)[len(self.names) :])
+        self._names.write((len(self._names),), np.frombuffer(text.encode("ascii"), "u1"))
+        self.names = list(seen)
+        if not self._statistics.exists:
+            # Uncompressed chunks as wide as a large model's would be mostly padding in a small one.
+            height, width, _ = _STATISTICS.chunks
+            width = min(max(len(seen), _NARROWEST_CHUNK), width)
+            dataset = self._statistics.create((height, width, len(self._columns)))
+            dataset.attrs["columns"] = np.bytes_(json.dumps(self._columns))
+        return {name: column for column, name in enumerate(seen)}
