@@ -56,7 +56,6 @@ class CellDisplay:
 
         self._view_id = uuid.uuid4().hex
         self._widget = Dashboard(self._history, view_id=self._view_id)
-        self._widget.publish(force=True)
         data, metadata = self._widget._repr_mimebundle_() or ({}, {})
         # The widget's own text holds its address, which would differ in every run.
         bundle = {**data, "text/plain": PLAIN_TEXT}
@@ -66,8 +65,7 @@ class CellDisplay:
         """Replace the widget, which a reopened notebook could not draw, with the saved copy."""
         if self._view_id is None or (self._widget is None and not self._outdated):
             return
-        from nbmonitor.view.page import fragment
-        from nbmonitor.view.saved import PLAIN_TEXT, history_bundle
+        from nbmonitor.view.saved import history_bundle
 
         # Detached first: whatever happens below, the next cell gets a display of its own.
         widget, self._widget = self._widget, None
@@ -77,13 +75,11 @@ class CellDisplay:
             self._replace(history_bundle(self._history, view_id=self._view_id))
         except KeyboardInterrupt:
             # An impatient second interrupt lands in the slow part, which is drawing the image.
-            html = fragment(self._history, view_id=self._view_id)
-            self._replace({"text/html": html, "text/plain": PLAIN_TEXT})
+            self._replace(history_bundle(self._history, view_id=self._view_id, with_image=False))
             raise
         finally:
             if widget is not None and not self._outdated:
                 widget.close()
-                widget.layout.close()
 
     def _replace(self, bundle: dict[str, Any]) -> None:
         from IPython.display import update_display

@@ -1,0 +1,69 @@
+"""What bqplot figures and matplotlib plots share: which series, in which colours."""
+
+import fnmatch
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbmonitor.errors import unknown_name
+from nbmonitor.records import Floats
+
+# Okabe and Ito's colour-blind-safe palette, with grey in place of yellow and black.
+PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f")
+
+_LOSSES = ("loss/total", "validation/loss")
+
+
+def check_names(names: Sequence[object]) -> None:
+    """Raise unless every name is a string."""
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"A series name must be a string, not {type(name).__name__}. "
+                'Give each name as an argument of its own: ("loss/total", "validation/loss").'
+            )
+
+
+def choose(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    """`names`, with glob patterns replaced by the `known` names that they match.
+
+    No names means the losses. A name that is not known stays, since it may be recorded later.
+    """
+    if not names:
+        return [name for name in _LOSSES if name in known] or [_LOSSES[0]]
+    chosen: list[str] = []
+    for name in names:
+        if name in known or not set(name) & set("*?"):
+            chosen.append(name)
+        else:
+            chosen += sorted(other for other in known if fnmatch.fnmatchcase(other, name))
+    return list(dict.fromkeys(chosen))
+
+
+def choose_recorded(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    """As `choose`, but a name or pattern that matches nothing raises a `KeyError`."""
+    check_names(names)
+    for name in names or choose((), known):
+        if not set(choose([name], known)) & set(known):
+            raise KeyError(unknown_name("series", name, known))
+    return choose(names, known)
+
+
+def axis_title(names: Sequence[str]) -> str:
+    """What all the series measure, such as "accuracy", or nothing if they differ."""
+    if len(names) == 1:
+        return names[0]
+    shared = set.intersection(*(set(name.split("/")) for name in names)) if names else set()
+    return "/".join(part for part in names[0].split("/") if part in shared) if shared else ""
+
+
+def with_gaps(values: Floats) -> Floats:
+    """`values` with NaN for infinity, which would spoil an axis."""
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def lone_points(values: Floats) -> NDArray[np.bool_]:
+    """Marks the finite values without a finite neighbour, which a line alone would not show."""
+    finite = np.pad(np.isfinite(values), 1)
+    return np.asarray(finite[1:-1] & ~finite[:-2] & ~finite[2:])

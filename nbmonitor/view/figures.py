@@ -1,0 +1,175 @@
+"""bqplot figures of series and histograms, for users to restyle and compose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import bqplot
+import numpy as np
+
+from nbmonitor.errors import unknown_name
+from nbmonitor.records import KINDS, Floats, Ints, Kind, Points
+from nbmonitor.view import curves
+from nbmonitor.view.thinning import MAX_POINTS, tabulate, thin
+
+if TYPE_CHECKING:
+    from nbmonitor.store.reader import RunReader
+
+_NO_POINTS = Points(np.empty(0, np.int64), np.empty(0))
+_WAITING = "no data yet"
+
+
+class Source(Protocol):
+    """Where a figure gets its numbers: a live `History`, or a file."""
+
+    def series_names(self) -> list[str]: ...
+
+    def points(self, name: str) -> Points: ...
+
+    def latest_sample(self, kind: Kind, name: str) -> tuple[int, Floats, Ints] | None: ...
+
+
+class LiveFigure:
+    """Keeps `figure` up to date, and leaves the user's restyling alone."""
+
+    def __init__(self, source: Source, x_label: str, x_format: str) -> None:
+        self._source = source
+        self._scales = {"x": bqplot.LinearScale(), "y": bqplot.LinearScale()}
+        self._styles: dict[tuple[int, str], object] = {}
+        look = {"num_ticks": 6, "grid_color": "#88888833"}
+        self._x_axis = bqplot.Axis(
+            scale=self._scales["x"], label=x_label, tick_format=x_format, **look
+        )
+        self._y_axis = bqplot.Axis(
+            scale=self._scales["y"],
+            orientation="vertical",
+            tick_format=".4~g",
+            label_offset="56px",
+            **look,
+        )
+        self.figure = bqplot.Figure(
+            axes=[self._x_axis, self._y_axis],
+            fig_margin={"top": 40, "bottom": 50, "left": 75, "right": 25},
+            title_style={"font-size": "14px"},
+            layout={"height": "340px", "min_width": "320px", "flex": "1 1 auto"},
+        )
+
+    def update(self) -> None:
+        """Send the browser whatever has changed."""
+        raise NotImplementedError
+
+    def _style(self, widget: Any, **traits: object) -> None:
+        """Set the traits that the user has not changed."""
+        for trait, value in traits.items():
+            key, current = (id(widget), trait), getattr(widget, trait)
+            if self._styles.get(key, current) == current:
+                self._styles[key] = value
+                setattr(widget, trait, value)
+
+
+class SeriesFigure(LiveFigure):
+    """One `Lines` mark for each series, over the steps."""
+
+    def __init__(self, source: Source, names: Sequence[str]) -> None:
+        curves.check_names(names)
+        super().__init__(source, "step", ",~f")
+        self._names = names
+        self._lines: dict[str, bqplot.Lines] = {}
+
+    def update(self) -> None:
+        known = self._source.series_names()
+        for name in curves.choose(self._names, known):
+            if name not in self._lines:
+                self._add_line(name)
+        for name, line in self._lines.items():
+            points = self._source.points(name) if name in known else _NO_POINTS
+            # As floats, because bqplot narrows int64 to int32.
+            _send(line, points.steps.astype(np.float64), curves.with_gaps(points.values))
+            marker = "circle" if curves.lone_points(points.values).any() else None
+            self._style(line, labels=[_label(name, points)], marker=marker)
+        self._style(self._y_axis, label=curves.axis_title(list(self._lines)))
+
+    def _add_line(self, name: str) -> None:
+        # A line that appears late takes the scales of the others, which the user may have swapped.
+        scales = next((line.scales for line in self._lines.values()), self._scales)
+        self._lines[name] = bqplot.Lines(
+            scales=scales,
+            colors=[curves.PALETTE[len(self._lines) % len(curves.PALETTE)]],
+            stroke_width=1.5,
+            marker_size=20,
+            display_legend=True,
+        )
+        self.figure.marks = [*self.figure.marks, self._lines[name]]
+
+
+class HistogramFigure(LiveFigure):
+    """One `Bars` mark, of a tensor's latest histogram."""
+
+    def __init__(self, source: Source, kind: Kind, name: str) -> None:
+        if kind not in KINDS:
+            raise KeyError(unknown_name("kind", kind, KINDS))
+        super().__init__(source, "value", ".3~g")
+        self._kind, self._name = kind, name
+        self._y_axis.label, self._y_axis.tick_format = "count", "~s"
+        self._bars = bqplot.Bars(scales=self._scales, colors=[curves.PALETTE[0]], padding=0)
+        self.figure.marks = [self._bars]
+
+    def update(self) -> None:
+        when = _WAITING
+        if sample := self._source.latest_sample(self._kind, self._name):
+            step, edges, counts = sample
+            centres = edges[:-1] / 2 + edges[1:] / 2
+            drawn = np.isfinite(centres)
+            _send(self._bars, centres[drawn], counts[drawn].astype(np.float64))
+            when = f"step {step:,}" + ("" if drawn.any() else ", no finite value")
+        self._style(self.figure, title=f"{self._name}: {self._kind}, {when}")
+
+
+class _File:
+    """A run's file as a `Source`."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self._reader = reader
+
+    def series_names(self) -> list[str]:
+        return self._reader.series_names()
+
+    def points(self, name: str) -> Points:
+        table = thin(tabulate([(0, self._reader.series(name))]), MAX_POINTS)
+        return Points(table.steps, table.values)
+
+    def latest_sample(self, kind: Kind, name: str) -> tuple[int, Floats, Ints]:
+        samples = self._reader.histograms(kind, name)
+        if not samples.counts.size:
+            raise ValueError(f"{name!r} has no histogram of its {kind}: watch with bins above 0.")
+        return int(samples.steps[-1]), samples.edges[-1], samples.counts[-1]
+
+
+def series_figure(reader: RunReader, names: Sequence[str]) -> bqplot.Figure:
+    """Recorded series, thinned to what a browser draws quickly."""
+    chosen = curves.choose_recorded(names, reader.series_names())
+    return _drawn(SeriesFigure(_File(reader), chosen))
+
+
+def histogram_figure(reader: RunReader, kind: Kind, name: str) -> bqplot.Figure:
+    """A tensor's last recorded histogram."""
+    return _drawn(HistogramFigure(_File(reader), kind, name))
+
+
+def _drawn(live: LiveFigure) -> bqplot.Figure:
+    live.update()
+    return live.figure
+
+
+def _send(mark: bqplot.Mark, x: Floats, y: Floats) -> None:
+    if not (np.array_equal(mark.x, x) and np.array_equal(mark.y, y, equal_nan=True)):
+        with mark.hold_sync():
+            mark.x, mark.y = x, y
+
+
+def _label(name: str, points: Points) -> str:
+    if not len(points.steps):
+        return f"{name} ({_WAITING})"
+    broken = points.steps[~np.isfinite(points.values)]
+    return f"{name} (not finite at step {broken[0]:,})" if len(broken) else name

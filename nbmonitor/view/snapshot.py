@@ -1,0 +1,160 @@
+"""A picture of a run's overview, for viewers that run no scripts."""
+
+import io
+import warnings
+from collections.abc import Mapping
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from nbmonitor.records import STATISTICS, Floats, Points
+from nbmonitor.view import curves
+from nbmonitor.view.history import History
+from nbmonitor.view.plots import LITERAL, add_legend, draw_series
+
+_FIRST = ("loss", "accuracy", "f1", "learning rate")
+_COLUMNS = 3
+_MAX_CHARTS = 6
+_MAX_LINES = 5
+_MAX_LABEL_LENGTH = 32
+# In inches, at 100 pixels each. A fixed layout draws in half the time of a solved one.
+_WIDTH, _HEADER, _ROW = 10.8, 0.6, 2.4
+_MUTED = "#5f6b7a"
+_STYLE = {
+    "font.size": 8.5,
+    "text.color": "#1f2733",
+    "axes.edgecolor": "#c5ccd6",
+    "xtick.color": "#c5ccd6",
+    "ytick.color": "#c5ccd6",
+    "xtick.labelcolor": _MUTED,
+    "ytick.labelcolor": _MUTED,
+}
+# The usual range of log10(update / parameter).
+_HEALTHY_RATIOS = (-4, -2)
+_LOG_RATIO = STATISTICS["updates"].index("log_ratio")
+
+
+def snapshot(history: History) -> bytes:
+    """A PNG of the header and the first few charts, whatever the user's matplotlib style."""
+    ratios = _update_ratios(history)
+    charts = list(_charts(history.series_names()).items())[: _MAX_CHARTS - bool(ratios)]
+    count = len(charts) + bool(ratios)
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # Such as a glyph that the font lacks, which the user can do nothing about.
+        warnings.simplefilter("ignore")
+        figure, places = _sheet(count)
+        _draw_header(figure, history)
+        for axes, (title, names) in zip(places, charts, strict=False):
+            shown = list(names.items())[:_MAX_LINES]
+            lines = draw_series(axes, {label: history.points(name) for label, name in shown})
+            axes.yaxis.set_major_formatter("{x:.5g}")
+            _entitle(axes, title[:1].upper() + title[1:] if title in _FIRST else title)
+            if len(lines) > 1:
+                add_legend(axes, lines, handlelength=1.2)
+        if ratios:
+            _draw_ratios(places[-1], ratios)
+        return _png(figure)
+
+
+def _charts(names: list[str]) -> dict[str, dict[str, str]]:
+    """Series names by chart title and label. Training and the passes share a metric's chart."""
+    passes = {"train", "validation", "test"}
+    passes |= {name.removesuffix("/loss") for name in names if name.endswith("/loss")}
+    charts: dict[str, dict[str, str]] = {title: {} for title in _FIRST}
+    for name in sorted(names, key=lambda name: not name.startswith(("loss/total", "train/"))):
+        prefix, _, rest = name.partition("/")
+        if prefix in {"system", "train_epoch", "amp"}:
+            continue
+        if prefix == "loss" and rest:
+            title, label = "loss", "train" if rest == "total" else rest
+        elif prefix == "learning_rate" and rest:
+            title, label = "learning rate", f"group {rest}"
+        elif prefix in passes and rest:
+            title, label = rest, prefix
+        else:
+            title, label = name, name
+        chart = charts.setdefault(title, {})
+        chart[name if _clipped(label) in chart else _clipped(label)] = name
+    return {title: chart for title, chart in charts.items() if chart}
+
+
+def _update_ratios(history: History) -> dict[int, Floats]:
+    """The lowest, median and highest log ratio over the tensors, by step."""
+    updates = history.tensors.kinds.get("updates")
+    summary = {}
+    for step, parts in updates.statistics.by_step.items() if updates else ():
+        ratios = np.concatenate([values[:, _LOG_RATIO] for _, values in parts])
+        if len(finite := ratios[np.isfinite(ratios)]):
+            summary[step] = np.percentile(finite, [0, 50, 100])
+    return summary
+
+
+def _sheet(count: int) -> tuple[Figure, list[Axes]]:
+    columns = 2 if count == 4 else min(max(count, 1), _COLUMNS)
+    rows = -(-count // columns)
+    height, width = _HEADER + rows * _ROW, _WIDTH / columns
+    figure = Figure(figsize=(_WIDTH, height), dpi=100)
+    places = []
+    for row, column in (divmod(index, columns) for index in range(count)):
+        left, bottom = column * width + 0.7, (rows - 1 - row) * _ROW + 0.35
+        box = (left / _WIDTH, bottom / height, (width - 0.95) / _WIDTH, (_ROW - 0.75) / height)
+        places.append(figure.add_axes(box))
+    return figure, places
+
+
+def _draw_header(figure: Figure, history: History) -> None:
+    pulse = history.pulse()
+    facts = [str(pulse["status"]), f"step {pulse['step']:,}"]
+    for name in ("loss/total", "validation/loss", "validation/accuracy"):
+        if name in history.series_names() and len(values := history.points(name).values):
+            facts.append(f"{name.removesuffix('/total').replace('/', ' ')} {values[-1]:.4g}")
+    if findings := history.facts.notes()["finding_count"]:
+        facts.append(f"{findings} finding{'s' * (findings != 1)}")
+    place = {"transform": figure.dpi_scale_trans, "va": "baseline", **LITERAL}
+    top = figure.get_figheight() - 0.38
+    figure.text(0.2, top, _clipped(history.name, 24), size=13, weight="bold", **place)
+    figure.text(_WIDTH - 0.25, top, "  ·  ".join(facts), size=9, color=_MUTED, ha="right", **place)
+
+
+def _draw_ratios(axes: Axes, ratios: Mapping[int, Floats]) -> None:
+    steps = np.array(list(ratios), np.int64)
+    lowest, median, highest = np.array(list(ratios.values())).T
+    band = axes.axhspan(*_HEALTHY_RATIOS, color=curves.PALETTE[2], alpha=0.1, linewidth=0)
+    spread = axes.fill_between(
+        steps, lowest, highest, color=curves.PALETTE[0], alpha=0.2, linewidth=0
+    )
+    (line,) = draw_series(axes, {"median": Points(steps, median)})
+    _entitle(axes, "Update ratio, log10")
+    axes.legend(
+        [line, spread, band],
+        ["median", "all tensors", "usual"],
+        loc="lower left",
+        ncols=3,
+        frameon=False,
+        handlelength=1.0,
+        columnspacing=1.0,
+        handletextpad=0.5,
+    )
+    low, high = axes.get_ylim()
+    axes.set_ylim(low - 0.2 * (high - low), high)
+
+
+def _entitle(axes: Axes, title: str) -> None:
+    axes.set_title(_clipped(title), loc="left", size=9.5, weight="bold", y=1.04, **LITERAL)
+
+
+def _clipped(text: str, length: int = _MAX_LABEL_LENGTH) -> str:
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
+def _png(figure: Figure) -> bytes:
+    """The figure with a palette of 256 colours, at about a third of the size."""
+    full, small = io.BytesIO(), io.BytesIO()
+    figure.savefig(full, format="png", pil_kwargs={"compress_level": 0})
+    with Image.open(full) as image:
+        image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(small, format="png")
+    return small.getvalue()
