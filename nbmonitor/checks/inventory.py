@@ -1,0 +1,81 @@
+"""A set-up's modules and tensors, under the names that the monitor records."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from nbmonitor.capture.names import clean_name, unwrap_model
+
+_NAMES_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Everything registered in some models. What is shared appears once, under its first name."""
+
+    modules: dict[str, nn.Module]
+    parameters: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+
+
+def name_models(model: object) -> dict[str, nn.Module]:
+    """One model, under the key "", or a dict of them."""
+    models = dict(model) if isinstance(model, Mapping) else {"": model}
+    for part in models.values():
+        if not isinstance(part, nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module or a dict of them, not {type(part).__name__}. "
+                "To check a plain function, pass nn.Identity() and call the function in loss_fn."
+            )
+    return models
+
+
+def take_inventory(models: Mapping[str, nn.Module]) -> Inventory:
+    """The contents of `models`, whose keys prefix the names."""
+    roots = {key: unwrap_model(model) for key, model in models.items()}
+    modules = _first_names(
+        (_join(key, name), module)
+        for key, root in roots.items()
+        for name, module in root.named_modules()
+    )
+
+    def registered(registry: str) -> dict[str, Tensor]:
+        tensors = _first_names(
+            (_join(path, name), tensor)
+            for path, module in modules.items()
+            for name, tensor in getattr(module, registry).items()
+            if tensor is not None
+        )
+        return {clean_name(name): tensor for name, tensor in tensors.items()}
+
+    return Inventory(modules, registered("_parameters"), registered("_buffers"))
+
+
+def attribute_name(path: str, attribute: str) -> str:
+    """The name of an attribute of the module at `path` in `Inventory.modules`."""
+    return clean_name(_join(path, attribute))
+
+
+def name_list(names: Sequence[str]) -> str:
+    """The names for a sentence, cut short where they are many."""
+    listed = ", ".join(names[:_NAMES_LISTED])
+    rest = len(names) - _NAMES_LISTED
+    return f"{listed} and {rest:,} more" if rest > 0 else listed
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 tensor" or "1,200 tensors"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def _first_names(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    first: dict[int, tuple[str, Any]] = {}
+    for name, value in named:
+        first.setdefault(id(value), (name, value))
+    return dict(first.values())
