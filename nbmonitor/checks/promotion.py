@@ -21,6 +21,7 @@ _CASTS: dict[Callable[..., Any], torch.dtype] = {
     Tensor.float: torch.float64,
     Tensor.cfloat: torch.complex128,
 }
+_SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 _NARROW_TYPE_NAMES = ("HalfTensor", "BFloat16Tensor", "FloatTensor")
 
 
@@ -60,6 +61,8 @@ class _Promotion(TorchFunctionMode):
             return func(self._promote(args[0]), *args[1:], **kwargs)
         args = self._promote(args)
         kwargs = {key: self._promote(value) for key, value in kwargs.items()}
+        if func == _SET_REQUIRES_GRAD and args[1] and args[0].requires_grad:
+            return None  # A checked input requires it already, but is no leaf.
         if func in _CASTS:
             return args[0].to(_CASTS[func])
         if func is Tensor.type and len(args) > 1 and _is_narrow_type(args[1]):

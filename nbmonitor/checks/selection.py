@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nbmonitor.checks.sandbox import Sandbox
 from nbmonitor.errors import unknown_name
@@ -30,13 +30,21 @@ def select(
     }
     skipped = _matches(skip, known)
     chosen = _checked_masks({} if masks is None else masks, known, candidates)
+    padding_rows = {
+        id(layer._parameters.get("weight")): layer.padding_idx
+        for layer in sandbox.inventory.modules.values()
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.padding_idx is not None
+    }
 
     positions = {}
     for name, tensor in candidates.items():
         # A sparse tensor's absent elements cannot be moved without changing its structure.
         if name in skipped or tensor.layout != torch.strided:
             continue
-        mask = chosen.get(name, torch.ones(tensor.shape, dtype=torch.bool, device="cpu")).flatten()
+        everything = torch.ones(tensor.shape, dtype=torch.bool, device="cpu")
+        if id(tensor) in padding_rows:
+            everything[padding_rows[id(tensor)]] = False  # PyTorch withholds its gradient.
+        mask = chosen.get(name, everything).flatten()
         if mask.any():
             positions[name] = mask.repeat_interleave(1 + tensor.is_complex()).nonzero().flatten()
     return positions, [name for name in candidates if name not in positions]
