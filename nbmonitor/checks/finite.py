@@ -68,7 +68,7 @@ def _scan(tensors: Mapping[str, Tensor]) -> dict[str, _Flaws]:
                 # NaN and infinities all surface in the extremes, and no mask is allocated.
                 low, high = torch.aminmax(values)
                 groups[low.device][low.dtype][name] = low, high
-    found = {}
+    found: dict[str, _Flaws] = {}
     for by_dtype in groups.values():
         names = [name for group in by_dtype.values() for name in group]
         flags = torch.cat([_flags(list(group.values())) for group in by_dtype.values()]).tolist()

@@ -86,7 +86,7 @@ def check_gradients(
         findings=findings,
         skipped=skipped,
         max_rel_error=max_rel_error,
-        connected=bool(backward.gradients),
+        reached=frozenset(backward.gradients),
     )
 
 

@@ -22,7 +22,7 @@ class Inventory:
 
 def name_models(model: object) -> dict[str, nn.Module]:
     """One model, under the key "", or a dict of them."""
-    models = dict(model) if isinstance(model, Mapping) else {"": model}
+    models: dict[str, Any] = dict(model) if isinstance(model, Mapping) else {"": model}
     for part in models.values():
         if not isinstance(part, nn.Module):
             raise TypeError(

@@ -19,7 +19,7 @@ _CASTS: dict[Callable[..., Any], torch.dtype] = {
     Tensor.half: torch.float64,
     Tensor.bfloat16: torch.float64,
     Tensor.float: torch.float64,
-    Tensor.cfloat: torch.complex128,
+    Tensor.cfloat: torch.complex128,  # type: ignore[attr-defined]
 }
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 _NARROW_TYPE_NAMES = ("HalfTensor", "BFloat16Tensor", "FloatTensor")

@@ -73,13 +73,14 @@ class GradientReport:
     skipped: list[str]
     """Tensors left out by `skip` or `masks`, or because they are sparse or empty."""
     max_rel_error: float
-    connected: bool
-    """Whether the loss has a gradient for any checked tensor."""
+    reached: frozenset[str]
+    """The tensors that got a gradient. For the others, agreeing on 0 verifies nothing."""
 
     @property
     def passed(self) -> bool:
         """Whether something was verified and nothing failed."""
-        return self.connected and self.n_passed > 0 and self.n_failed == 0
+        verified = (each.name for each in self.comparisons if each.outcome == "passed")
+        return self.n_failed == 0 and not self.reached.isdisjoint(verified)
 
     @property
     def failed(self) -> list[str]:
@@ -195,10 +196,12 @@ class GradientReport:
             return "Gradient check passed."
         if not self.comparisons:
             cause = "no trainable parameter or floating-point input was selected"
-        elif not self.connected:
+        elif not self.reached:
             cause = "the loss depends on none of the tensors (does loss_fn use its arguments?)"
         else:
-            cause = "every comparison was inconclusive (try other inputs)"
+            cause = (
+                "wherever the loss has a gradient, the check was inconclusive (try other inputs)"
+            )
         return f"Gradient check verified NOTHING: {cause}."
 
     def _tensor_table(self) -> list[Block]:

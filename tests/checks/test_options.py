@@ -82,7 +82,8 @@ def test_validate_lists_findings():
 def test_verifying_nothing_is_no_pass():
     other = nn.Linear(3, 2)
     unrelated = check_gradients(nn.Linear(3, 2), lambda _: squares(other, torch.ones(3)))
-    for report in (check(skip="*"), unrelated):
+    on_kinks = check_gradients(nn.Linear(3, 2), lambda _, x: x.relu(), torch.zeros(2))
+    for report in (check(skip="*"), unrelated, on_kinks):
         assert (bool(report), report.failed) == (False, [])
         assert "verified NOTHING" in repr(report)
         assert "rel_error" in report.to_pandas()
