@@ -96,12 +96,13 @@ class Run:
             if not np.array_equal(points.steps, steps):
                 steps = np.union1d(steps, points.steps)
 
-        def spread(at: Ints, values: Any, missing: float) -> Any:
+        def spread(at: Ints, values: Any, missing: object) -> Any:
             column = np.full(len(steps), missing, values.dtype)
             column[np.searchsorted(steps, at)] = values
             return column
 
-        times = pd.to_datetime(spread(clock.steps, clock.times, np.nan), unit="s", utc=True)
+        instants = np.round(clock.times * 1e6).astype(np.int64).view("datetime64[us]")
+        times = pd.DatetimeIndex(spread(clock.steps, instants, "NaT"), tz="UTC")
         epochs = spread(clock.steps, clock.epochs, NO_EPOCH)
         columns = {
             _unused("time", series): times,
@@ -176,6 +177,8 @@ class Run:
 
     def batch_metadata(self, step: int) -> Any:
         """The `metadata` passed at `step`: a list if several batches had it, None if none did."""
+        if not isinstance(step, int | float | np.number):
+            raise TypeError(f"step must be a step's number, not {type(step).__name__}.")
         entries = self._reader.entries("batch", first=step, last=step)
         values = [value for entry in entries for value in entry.data.get("metadata", ())]
         return values[0] if len(values) == 1 else values or None

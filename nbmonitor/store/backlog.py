@@ -86,8 +86,8 @@ class Backlog:
             for _ in range(count):
                 self._size -= self._items.popleft().size
 
-    def queue_gaps(self) -> None:
-        """Put what was lost on record, ahead of everything else."""
+    def queue_gaps(self) -> int:
+        """Put what was lost on record, ahead of everything else. Returns how many items it adds."""
         with self._lock:
             lost, self._lost = self._lost, {}
             for what, (first, last) in lost.items():
@@ -95,6 +95,7 @@ class Backlog:
                 item = _entry(first, "gap", {"what": what, "reason": reason, "last_step": last})
                 self._items.appendleft(item)
                 self._size += item.size
+        return len(lost)
 
     def clear(self) -> None:
         self.remove(len(self))
@@ -114,7 +115,7 @@ def store(items: Sequence[Item], file: File) -> None:
             entries[item.entry[0]].append(item.entry[1])
     run = Section(file)
     if clock := [item.clock for item in items if item.clock is not None]:
-        layout.merge(run.clock(), _joined(clock))
+        run.clock().merge(_joined(clock))
     for name, parts in series.items():
         layout.add_points(file, name, _joined(parts))
     for kind, records in tensors.items():

@@ -94,24 +94,10 @@ def superseded_sections(file: File) -> list[Section]:
 
 
 def add_points(file: File, name: str, rows: Rows) -> None:
-    replaced = merge(Section(file).series(name), rows)
+    replaced = Section(file).series(name).merge(rows)
     if len(replaced):
         table = Section(file, 0).series(name)
         table.replace_tail(len(table), replaced)
-
-
-def merge(table: Table, rows: Rows) -> Rows:
-    """Add `rows` so that steps ascend strictly. Returns the earlier rows of any repeated step."""
-    start = table.find(int(rows["step"].min()))
-    if start < len(table):
-        rows = np.concatenate([table.tail(start), rows])
-    replaced = rows[:0]
-    if (rows["step"][1:] <= rows["step"][:-1]).any():
-        rows = rows[np.argsort(rows["step"], kind="stable")]
-        latest = np.append(rows["step"][1:] != rows["step"][:-1], True)
-        rows, replaced = rows[latest], rows[~latest]
-    table.replace_tail(start, rows)
-    return replaced
 
 
 def supersede_after(file: File, step: int) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import socket
 from collections.abc import Callable, Iterable, Sequence
@@ -87,6 +88,7 @@ class RunReader:
         superseded: bool = False,
     ) -> Points:
         """The points from step `first` to step `last`, inclusive."""
+        first, last = _whole_steps(first, last)
 
         def read(file: File) -> Points | None:
             table = Section(file).series(name)
@@ -107,6 +109,8 @@ class RunReader:
         return points
 
     def clock(self, *, first: int | None = None, last: int | None = None) -> Clock:
+        first, last = _whole_steps(first, last)
+
         def read(file: File) -> Clock:
             table = Section(file).clock()
             rows = table.read(table.between(first, last))
@@ -174,7 +178,7 @@ class RunReader:
         last: int | None = None,
         superseded: bool = False,
     ) -> list[Entry]:
-        lines = self._lines(layout.escape(topic), first, last, superseded)
+        lines = self._lines(layout.escape(topic), *_whole_steps(first, last), superseded)
         return [Entry(line.step, topic, self._decode(line)) for line in lines]
 
     def entry_steps(self, topic: Topic) -> Ints:
@@ -268,6 +272,11 @@ class RunReader:
             return results
 
         return self._read(read)
+
+
+def _whole_steps(first: int | None, last: int | None) -> tuple[int | None, int | None]:
+    """Raises for what is not a number, which inside a read would pass for damage to the file."""
+    return None if first is None else math.ceil(first), None if last is None else math.floor(last)
 
 
 def _check_kind(kind: Kind) -> None:

@@ -13,7 +13,7 @@ from nbmonitor.errors import RunLockedError
 from nbmonitor.store import disk, journal, layout, locks, snapshot
 from nbmonitor.store.disk import Handle
 from nbmonitor.store.journal import Change, Overlay
-from nbmonitor.store.tables import File, opened
+from nbmonitor.store.tables import File, use
 
 T = TypeVar("T")
 
@@ -54,11 +54,21 @@ class Claim:
             self.handle.path = target
         else:
             self.release()
-            how(source, target)
+            _despite_readers(lambda: how(source, target))
             self._take(target)
 
     def release(self) -> None:
         locks.release(self.handle)
+
+
+def _despite_readers(move: Callable[[], None]) -> None:
+    """On Windows, a move fails during the instant that a reader has the file open."""
+    deadline = time.monotonic() + _READER_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return move()
+        time.sleep(_POLL_SECONDS)
+    return move()
 
 
 @contextlib.contextmanager
@@ -66,21 +76,20 @@ def new_run_beside(path: Path) -> Iterator[Claim]:
     """A whole, empty run under a temporary name, for the block to move into place."""
     run_id = uuid.uuid4().hex
     overlay = Overlay(lambda offset, length: bytes(length), Change(0, 0))
-    with opened(overlay, "w") as file:
-        layout.create(file, run_id)
+    use(overlay, "w", lambda file: layout.create(file, run_id))
     temporary = path.with_name(f".nbmonitor-{run_id}.tmp")
     claim = Claim(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL)
     try:
         claim.handle.write(0, overlay.change().tail)
         claim.handle.sync()
         yield claim
+        # Makes the name survive a power cut. Windows cannot open a folder, and need not.
+        with contextlib.suppress(OSError), Handle(path.parent) as folder:
+            folder.sync()
     except BaseException:
         claim.release()
         temporary.unlink(missing_ok=True)
         raise
-    # Makes the name survive a power cut. Windows cannot open a folder, and need not.
-    with contextlib.suppress(OSError), Handle(path.parent) as folder:
-        folder.sync()
 
 
 class RunFile:
@@ -93,9 +102,13 @@ class RunFile:
         # What must be applied before the file is plain HDF5 again.
         self._unapplied: Change | None = snapshot.pending_change(self._handle)
         self._size = self._unapplied.size
+        if self._unapplied.patches:
+            # Its writer may have died before it synced the journal.
+            self._handle.sync()
         overlay = Overlay(self._read, self._unapplied)
         number = overlay.read_at(self.identity.revision_offset, snapshot.REVISION_SIZE)
         self._revision = int.from_bytes(number, "little")
+        self._last_steps: dict[str, int] = {}
 
     def read(self, action: Callable[[File], T]) -> T:
         return snapshot.read(self._handle, self.identity, action)
@@ -104,14 +117,14 @@ class RunFile:
         """Commit all that `action` writes, or raise and commit none of it."""
         self.tidy()
         overlay = Overlay(self._read, Change(self._size, self._size))
-        with opened(overlay, "r+") as file:
-            action(file)
+        last_steps = dict(self._last_steps)
+        use(overlay, "r+", action, last_steps)
         change = self._with_new_revision(overlay.change())
         self._wait_for_readers()
         try:
             self._unapplied = Change(self._size, self._size)
             journal.commit(self._handle, change)
-            self._unapplied, self._size = change, change.size
+            self._unapplied, self._size, self._last_steps = change, change.size, last_steps
         finally:
             # If this fails, readers use the journal, and the next edit tries again.
             with contextlib.suppress(OSError):

@@ -18,7 +18,7 @@ from nbmonitor.errors import NbmonitorError, RunFileError
 from nbmonitor.store import journal, layout, locks
 from nbmonitor.store.disk import Handle, open_file
 from nbmonitor.store.journal import Change, Overlay
-from nbmonitor.store.tables import DamageError, File, opened
+from nbmonitor.store.tables import DamageError, File, use
 
 T = TypeVar("T")
 
@@ -116,8 +116,7 @@ def _attempt(handle: Handle, identity: Identity | None, action: Callable[[File],
         change = pending_change(handle)
         if identity:
             revisions += [data for at, data in change.patches if at == identity.revision_offset]
-        with opened(Overlay(checked_read, change), "r") as file:
-            return action(file)
+        return use(Overlay(checked_read, change), "r", action)
     except _OvertakenError:
         raise
     except Exception as error:

@@ -22,6 +22,8 @@ FLUSH_SECONDS = 1.0
 _COMMIT_BYTES = 16_000_000
 # While the disk refuses, each try should cost training little.
 _TRIAL_COMMIT_BYTES = 100_000
+# A wait without a timeout cannot be interrupted on Windows.
+_WAKE_SECONDS = 0.05
 
 _open_writers: set["RunWriter"] = set()
 
@@ -45,12 +47,17 @@ def open_writer(
     path = Path(os.path.abspath(path.expanduser()))
     request = Request(mode, resume, run_id, shapes, fingerprint, first_step)
     try:
-        return RunWriter(path, open_run_file(path, request))
+        opening = open_run_file(path, request)
     except OSError as error:
         if error.errno is None or error.strerror != os.strerror(error.errno):
             raise
         advice = f"{error.strerror}. Give a path that can be written, in place of"
         raise OSError(error.errno, advice, str(path)) from None
+    try:
+        return RunWriter(path, opening)
+    except BaseException:
+        opening.file.close()
+        raise
 
 
 class RunWriter:
@@ -75,6 +82,8 @@ class RunWriter:
         self._collect: Callable[[], None] | None = None
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._closing = False
+        # Not `Thread.is_alive`, which an interrupt can leave wrong for good.
+        self._finished = threading.Event()
         self._process_id = os.getpid()
         self._report_opening(opening)
         self._thread = threading.Thread(target=self._work, name="nbmonitor-writer", daemon=True)
@@ -87,7 +96,7 @@ class RunWriter:
 
     def write(self, record: Record) -> None:
         """Queue a record. This never raises, and never waits for the disk."""
-        if os.getpid() != self._process_id or not self._thread.is_alive():
+        if os.getpid() != self._process_id or self._finished.is_set():
             return
         try:
             self._backlog.add(record)
@@ -100,8 +109,7 @@ class RunWriter:
             return
         done = threading.Event()
         self._requests.put(done)
-        # The timeout notices a thread that has ended, and lets Ctrl-C through on Windows.
-        while self._thread.is_alive() and not done.wait(0.05):
+        while not self._finished.is_set() and not done.wait(_WAKE_SECONDS):
             pass
 
     def take_problems(self) -> list[str]:
@@ -121,6 +129,8 @@ class RunWriter:
         self._closing = True
         self._requests.put(threading.Event())
         if threading.current_thread() is not self._thread:
+            while not self._finished.wait(_WAKE_SECONDS):
+                pass
             self._thread.join()
             _open_writers.discard(self)
 
@@ -162,6 +172,7 @@ class RunWriter:
                     return
         finally:
             self._finish()
+            self._finished.set()
 
     def _run_collect(self) -> None:
         try:
@@ -173,11 +184,10 @@ class RunWriter:
     def _commit_backlog(self) -> None:
         try:
             self._commit_waiting()
-            if self._refusal is not None or self._backlog.has_overflowed:
-                self._backlog.queue_gaps()
-                self._commit_waiting()
         except Exception as error:
             self._refusal = getattr(error, "strerror", None) or str(error)
+            if self._closing:
+                return
             self._report(
                 "outage",
                 f"Cannot write to {self.path}: {self._refusal}. Training goes on, and the file is "
@@ -196,13 +206,13 @@ class RunWriter:
             items = self._backlog.oldest(size)
             self._file.edit(functools.partial(store, items))
             self._backlog.remove(len(items))
-            waiting -= len(items)
+            waiting += self._backlog.queue_gaps() - len(items)
             size = min(2 * size, _COMMIT_BYTES)
             if self._file.is_deleted():
                 self._report("deleted", f"{self.path} was deleted, so this run is not being kept.")
 
     def _finish(self) -> None:
-        if self._backlog:
+        if self._refusal is not None:
             self._report(
                 "lost",
                 f"The last records of the run are not in {self.path}, which could not be written "

@@ -1,13 +1,19 @@
 """Records with values that follow from their step, so that any row read back can be checked."""
 
+import contextlib
+import errno
+import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from nbmonitor.records import KINDS, STATISTICS, Clock, Entry, Points, Scalars, TensorStats
+from nbmonitor.store.disk import Handle
 from nbmonitor.store.reader import RunReader
 from nbmonitor.store.writer import open_writer
 
@@ -75,3 +81,35 @@ def run_python(code, *arguments):
     done = subprocess.run(python_command(code, *arguments), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
+
+
+@contextlib.contextmanager
+def python_process(code, *arguments):
+    """A child to talk to in lines, which does not outlive the block."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen(python_command(code, *arguments), **pipes) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def full_disk(path, room=0):
+    """The file can grow by only `room` bytes. A write across that limit is cut short."""
+    limit, write = path.stat().st_size + room, Handle._write_once
+
+    def limited(handle, offset, data):
+        if offset >= limit:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(handle, offset, data[: limit - offset])
+
+    with mock.patch.object(Handle, "_write_once", limited):
+        yield

@@ -1,0 +1,243 @@
+"""The `nbmonitor` command: describe, export and draw recorded runs. It never imports torch."""
+
+import argparse
+import contextlib
+import csv
+import fnmatch
+import io
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from nbmonitor._version import __version__
+from nbmonitor.errors import NbmonitorError, unknown_name
+from nbmonitor.records import KINDS, NO_EPOCH, STATISTICS, Kind
+from nbmonitor.run import Run, compare
+from nbmonitor.store.exports import exporting
+from nbmonitor.store.reader import RunReader
+from nbmonitor.text import spreadsheet_text, to_json
+
+Row = Sequence[str | float | None]
+
+_SERIES_COLUMNS = ("name", "step", "time", "epoch", "value")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ROWS_AT_ONCE = 10_000
+# As a shell reports a program that SIGINT or SIGPIPE ended.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command. The result is 0, or 1 for an error; bad usage exits with 2."""
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    if options.command is _export and not any(word.startswith("-") for word in rest):
+        # argparse takes no more names once it has met an option.
+        options.names += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = "utf-8" if options.command is _export else None
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    try:
+        options.command(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes again as it exits, and would report the pipe then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (NbmonitorError, OSError, KeyError, ValueError) as error:
+        print(f"nbmonitor: {_printable(_explain(error))}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return str(error.args[0] if isinstance(error, KeyError) else error)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbmonitor", description="Read recorded training runs.")
+    parser.add_argument("--version", action="version", version=f"nbmonitor {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    info = commands.add_parser("info", help="describe a run")
+    info.add_argument("run", help="a run file")
+    info.add_argument("--json", action="store_true", help="print one JSON object")
+    info.set_defaults(command=_info)
+
+    export = commands.add_parser("export", help="write series or tensor statistics as a table")
+    export.add_argument("run", help="a run file")
+    export.add_argument("names", nargs="*", help="names or glob patterns (default: all)")
+    export.add_argument(
+        "--kind",
+        choices=KINDS,
+        metavar="KIND",
+        help=f"export statistics of these tensors instead of series: {', '.join(KINDS)}",
+    )
+    export.add_argument(
+        "--format", choices=("csv", "jsonl"), help="default: by the output's suffix, or csv"
+    )
+    export.add_argument("--superseded", action="store_true", help="the rows that were set aside")
+    export.add_argument("-o", "--output", default="-", help="default: standard output")
+    export.set_defaults(command=_export)
+
+    html = commands.add_parser("html", help="write a run's dashboard, or a comparison, as a page")
+    html.add_argument("runs", nargs="+", metavar="run", help="run files, folders or glob patterns")
+    html.add_argument("--group-by", metavar="KEY", help="group compared runs by a config key")
+    html.add_argument("-o", "--output", help="default: RUN.html beside it, or comparison.html")
+    html.set_defaults(command=_html)
+    return parser
+
+
+def _info(options: argparse.Namespace) -> None:
+    reader = RunReader(options.run)
+    run = Run(reader)
+    if options.json:
+        summary = {
+            "path": run.path,
+            "status": run.status,
+            **run.info,
+            "resumes": reader.resumes(),
+            "series": run.names,
+            "tensors": {kind: run.tensor_names(kind) for kind in KINDS},
+            "findings": run.findings,
+            "gaps": run.gaps,
+        }
+        print(json.dumps({key: to_json(value) for key, value in summary.items()}, indent=2))
+        return
+    sections = {
+        "Run": _facts(run, reader),
+        "Config": (run.info.get("config") or {}).items(),
+        "Series": ((name, _latest_point(reader, name)) for name in run.names),
+        "Tensors": (
+            (kind, f"{len(names):,} tensors, {len(reader.tensor_steps(kind)):,} samples")
+            for kind in KINDS
+            if (names := run.tensor_names(kind))
+        ),
+        "Findings": ((f"{f.severity} at step {f.step:,}", f.message) for f in run.findings),
+        "Gaps": ((f"{g.get('what')} from step {g['step']:,}", g.get("reason")) for g in run.gaps),
+    }
+    for title, pairs in sections.items():
+        if rows := [(_printable(key), _printable(value)) for key, value in pairs]:
+            width = min(max(len(key) for key, _ in rows), 48)
+            print(title, *(f"  {key:<{width}}  {value}" for key, value in rows), sep="\n")
+
+
+def _facts(run: Run, reader: RunReader) -> Iterator[tuple[str, object]]:
+    info = run.info
+    yield "path", run.path
+    yield "status", f"{run.status} ({info['error']})" if info["error"] else run.status
+    yield "steps", f"{info['last_step']:,}"
+    if model := info["model"]:
+        count = sum(parameter.get("count") or 0 for parameter in model.get("parameters", ()))
+        yield "model", f"{model.get('class')}, {count:,} parameters"
+    if info["sessions"] and (started := info["sessions"][0].get("started")):
+        yield "started", f"{datetime.fromtimestamp(started).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+        for time in reader.clock(first=info["last_step"]).times[:1]:
+            yield "last step", f"{timedelta(seconds=round(time - started))} later"
+    if len(info["sessions"]) > 1:
+        yield "sessions", len(info["sessions"])
+    if resumes := reader.resumes():
+        yield "resumed after", ", ".join(f"step {step:,}" for step in resumes)
+    yield from ((key, info[key]) for key in ("host", "torch", "run_id") if key in info)
+
+
+def _latest_point(reader: RunReader, name: str) -> str:
+    steps, values = reader.series(name)
+    if not len(steps):
+        return "superseded"
+    return f"{values[-1]:<12.6g} at step {steps[-1]:,} (points: {len(steps):,})"
+
+
+def _printable(value: object) -> str:
+    """Text from a file must not steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+
+
+def _export(options: argparse.Namespace) -> None:
+    reader = RunReader(options.run)
+    columns: Sequence[str]
+    if options.kind:
+        known = reader.tensor_names(options.kind)
+        names = _chosen(options.names, known, f"name among the {options.kind}")
+        columns = ("name", "step", *STATISTICS[options.kind])
+        rows = _tensor_rows(reader, options.kind, names, options.superseded)
+    else:
+        names = _chosen(options.names, reader.series_names(), "series")
+        columns = _SERIES_COLUMNS
+        rows = _series_rows(reader, names, options.superseded)
+    by_suffix = "jsonl" if options.output.lower().endswith(_JSON_SUFFIXES) else "csv"
+    write = _write_csv if (options.format or by_suffix) == "csv" else _write_json_lines
+    to_terminal = options.output == "-"
+    with contextlib.nullcontext(sys.stdout) if to_terminal else exporting(options.output) as stream:
+        write(stream, columns, rows)
+
+
+def _chosen(patterns: Sequence[str], known: Sequence[str], what: str) -> list[str]:
+    names = [] if patterns else list(known)
+    for pattern in patterns:
+        matches = [name for name in known if fnmatch.fnmatchcase(name, pattern)]
+        if pattern not in known and not matches:
+            raise KeyError(unknown_name(what, pattern, known))
+        names += [pattern] if pattern in known else matches
+    return list(dict.fromkeys(names))
+
+
+def _series_rows(reader: RunReader, names: Sequence[str], superseded: bool) -> Iterator[Row]:
+    # The clock has the times of the steps that were kept, which superseded points did not share.
+    clock = reader.clock(last=-1 if superseded else None)
+    clock_steps, times = np.append(clock.steps, -1), np.append(clock.times, np.nan)
+    epochs = np.append(clock.epochs, NO_EPOCH)
+    for name in names:
+        points = reader.series(name, superseded=superseded)
+        for start in range(0, len(points.steps), _ROWS_AT_ONCE):
+            steps, values = (column[start : start + _ROWS_AT_ONCE] for column in points)
+            at = np.searchsorted(clock.steps, steps)
+            at[clock_steps[at] != steps] = -1
+            columns = (column.tolist() for column in (steps, times[at], epochs[at], values))
+            for step, time, epoch, value in zip(*columns, strict=True):
+                when = None if math.isnan(time) else time
+                yield name, step, when, None if epoch == NO_EPOCH else epoch, value
+
+
+def _tensor_rows(
+    reader: RunReader, kind: Kind, names: Sequence[str], superseded: bool
+) -> Iterator[Row]:
+    for name in names:
+        steps, values = reader.tensor_stats(kind, name, superseded=superseded)
+        for step, statistics in zip(steps.tolist(), values.tolist(), strict=True):
+            yield name, step, *statistics
+
+
+def _write_csv(stream: TextIO, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    print(*columns, sep=",", file=stream)
+    # Always quoted, a name stays one cell even where a spreadsheet splits at semicolons or tabs.
+    writer = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows((spreadsheet_text(str(name)), *numbers) for name, *numbers in rows)
+
+
+def _write_json_lines(stream: TextIO, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    for row in rows:
+        print(json.dumps(dict(zip(columns, map(to_json, row), strict=True))), file=stream)
+
+
+def _html(options: argparse.Namespace) -> None:
+    first = Path(options.runs[0]).expanduser()
+    is_one_file = len(options.runs) == 1 and not options.group_by and first.is_file()
+    page = (
+        Run(RunReader(first)) if is_one_file else compare(options.runs, group_by=options.group_by)
+    )
+    output = options.output or (first.with_suffix(".html") if is_one_file else "comparison.html")
+    page.to_html(output)
+    print(output)

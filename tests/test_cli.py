@@ -1,0 +1,164 @@
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import nbmonitor
+from nbmonitor.cli import main
+from nbmonitor.records import Entry, Finding, Scalars
+from tests.store.helpers import ROOT, points, sample, status, write_steps, writer_at
+
+FORMULAS = ["=1+1", "+x", "-x", "@x", "\t=x", " =x"]
+
+
+@pytest.fixture(autouse=True)
+def run(_own_folder):
+    writer = writer_at("a.h5")
+    writer.write(Entry(0, "session", {"started": 1e9, "config": {"note": "\x1b[2Jcleared"}}))
+    write_steps(writer, 1, 12, ("loss/total", "loss/a", "損失"))
+    writer.write(Scalars({"odd[0]": points([0, 1, 2, 2], [0.1, np.nan, 5, -np.inf])}))
+    writer.write(Scalars({name: points([1], [-1]) for name in (*FORMULAS, 'a,"b"\r\n=c')}))
+    writer.write(sample(10, ["weight", *FORMULAS]))
+    writer.write(Finding("rule", "warning", 3, None, "The loss is flat.", "Advice."))
+    writer.write(status(12))
+    writer.close()
+    return nbmonitor.open_run("a.h5")
+
+
+@pytest.fixture
+def output(capsys):
+    def of(*arguments):
+        assert main(arguments) == 0
+        return capsys.readouterr().out
+
+    return of
+
+
+def command(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-m", "nbmonitor", *arguments],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+
+
+def test_info(output, run):
+    text = output("info", "a.h5")
+    for fact in ("finished", "0:00:12", "loss/total", "7 tensors, 1 samples", "The loss is flat."):
+        assert fact in text
+    assert "\x1b" not in text
+    summary = json.loads(output("info", "a.h5", "--json"))
+    assert (summary["status"], summary["last_step"]) == ("finished", 12)
+    assert summary["series"] == run.names
+    assert summary["findings"][0]["rule"] == "rule"
+
+
+def test_series_as_csv(output, run):
+    table = pd.read_csv(io.StringIO(output("export", "a.h5", "loss/*", "odd[0]")))
+    assert list(table.name.unique()) == ["loss/a", "loss/total", "odd[0]"]
+    for name, rows in table.groupby("name"):
+        pd.testing.assert_series_equal(rows.set_index("step").value.rename(name), run.series(name))
+    assert table.loc[10, ["step", "time", "epoch"]].tolist() == [11, 1e9 + 11, 1]
+    assert table[table.step == 0][["time", "epoch"]].isna().all(axis=None)
+
+
+def test_series_as_strict_json_lines(output):
+    output("export", "a.h5", "-o", "out/a.jsonl", "odd[0]", "=1+1")
+    lines = Path("out/a.jsonl").read_text().splitlines()
+    rows = [json.loads(line, parse_constant=pytest.fail) for line in lines]
+    assert rows[0] == {"name": "odd[0]", "step": 0, "time": None, "epoch": None, "value": 0.1}
+    assert [row["value"] for row in rows] == [0.1, "nan", "-inf", -1]
+    assert rows[-1]["name"] == "=1+1"
+    replaced = json.loads(output("export", "a.h5", "--superseded", "--format", "jsonl"))
+    assert (replaced["step"], replaced["value"]) == (2, 5)
+
+
+def test_tensor_statistics(output, run):
+    text = output("export", "a.h5", "--kind", "gradients", "w*")
+    table = pd.read_csv(io.StringIO(text), index_col="step")
+    assert table.pop("name").tolist() == ["weight"]
+    pd.testing.assert_frame_equal(table, run.stats("gradients", "weight"), rtol=1e-12)
+
+
+@pytest.mark.parametrize("options", [(), ("--kind", "gradients")])
+def test_names_stay_text_in_a_spreadsheet(output, options):
+    output("export", "a.h5", "-o", "a.csv", *options)
+    with open("a.csv", newline="", encoding="utf-8") as file:
+        names = {row["name"] for row in csv.DictReader(file)}
+    assert {f"'{name}" for name in FORMULAS} <= names
+    assert not any(name.lstrip().startswith(tuple("=+-@")) for name in names)
+    assert options or 'a,"b"\r\n=c' in names
+
+
+def test_html(output):
+    assert output("html", "a.h5") == "a.html\n"
+    assert output("html", ".") == "comparison.html\n"
+    for page in ("a.html", "comparison.html"):
+        assert Path(page).read_text(encoding="utf-8").lower().startswith("<!doctype html")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("info missing.h5", "No such run file"),
+        ("html missing.h5", "missing.h5"),
+        ("info notes.txt", "not an HDF5 file"),
+        ("export a.h5 los/total -o notes.txt", "'loss/total'"),
+        ("export a.h5 -o a.h5", "never overwrites a run"),
+        ("html a.h5 -o a.h5", "never overwrites a run"),
+        ("export a.h5 -o .", "."),
+    ],
+)
+def test_an_error_is_one_line_and_harms_nothing(capsys, arguments, message):
+    Path("notes.txt").write_text("mine")
+    before = {file: file.read_bytes() for file in Path().iterdir()}
+    assert main(arguments.split()) == 1
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("\n")) == ("", 1)
+    assert message in printed.err
+    assert {file: file.read_bytes() for file in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "text"),
+    [
+        ("--version", 0, nbmonitor.__version__),
+        ("--help", 0, "export"),
+        ("export --help", 0, "--kind"),
+        ("", 2, "required"),
+        ("export a.h5 --kind weights", 2, "invalid choice"),
+        ("export a.h5 --bogus", 2, "--bogus"),
+        ("info a.h5 b.h5", 2, "b.h5"),
+    ],
+)
+def test_usage(capsys, arguments, code, text):
+    with pytest.raises(SystemExit) as stopped:
+        main(arguments.split())
+    assert stopped.value.code == code
+    assert text in "".join(capsys.readouterr())
+
+
+def test_an_export_is_utf8_and_info_fits_any_terminal():
+    for name, expected in (("export", "損失".encode()), ("info", rb"\u640d")):
+        with command(name, "a.h5", PYTHONIOENCODING="ascii") as process:
+            assert expected in process.communicate()[0]
+        assert process.returncode == 0
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows reports a closed pipe in its own way")
+def test_a_closed_pipe_ends_the_command_quietly():
+    writer = writer_at("a.h5")
+    write_steps(writer, 13, 50_000)
+    writer.close()
+    with command("export", "a.h5") as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
