@@ -4,7 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal
 
-_AUTO_INTERVAL = 10
+AUTO_INTERVAL = 10
 # Spent on tensor samples beyond the budget, once, so that short runs are well covered.
 _AUTO_ALLOWANCE_SECONDS = 0.5
 
@@ -73,7 +73,7 @@ class Budget:
 
     def allows(self, step: int, training_seconds: float) -> bool:
         """Whether one more sample like the last fits at `step`."""
-        if step % _AUTO_INTERVAL:
+        if step % AUTO_INTERVAL:
             return False
         earned = self._share * max(training_seconds - self._spent, 0)
         return self._spent + self._last_cost <= _AUTO_ALLOWANCE_SECONDS + earned

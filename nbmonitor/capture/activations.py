@@ -151,7 +151,9 @@ class ActivationSample:
             self._axis = output.shape, axis
         if function := units.function_of(module):
             self._observed.functions[name] = function
-        elif inputs and isinstance(inputs[0], Tensor) and (found := units.function_behind(inputs[0])):
+        elif (
+            inputs and isinstance(inputs[0], Tensor) and (found := units.function_behind(inputs[0]))
+        ):
             self._observed.functions.setdefault(*found)
         if output.grad_fn is not None and (axis is not None or function):
             output.grad_fn.metadata.setdefault(units.LAYER_KEY, None if function else name)
@@ -185,7 +187,9 @@ class ActivationSample:
             version, witness = base._version, base.detach()
             witness.data = witness.new_empty(0)
         self._handles.append(
-            base.register_hook(lambda gradient: take(gradient) if witness._version != version else None)
+            base.register_hook(
+                lambda gradient: take(gradient) if witness._version != version else None
+            )
         )
 
 

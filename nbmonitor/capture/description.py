@@ -58,7 +58,10 @@ def describe_model(
 def outline(network: Network, taps: Sequence[OptimizerTap], observed: Observed) -> object:
     """Differs whenever the model needs describing again. Batch sizes and rates do not count."""
     return (
-        [(name, value.requires_grad, _count(value)) for name, value in network.parameters().items()],
+        [
+            (name, value.requires_grad, _count(value))
+            for name, value in network.parameters().items()
+        ],
         [len(group["params"]) for tap in taps for group in tap.optimizer.param_groups],
         len(observed.shapes),
         len(observed.functions),

@@ -38,7 +38,9 @@ def free_bytes(device: torch.device) -> float:
     free = psutil.virtual_memory().available
     # A container is killed at its own limit, whatever the machine has left.
     with contextlib.suppress(OSError, ValueError):
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - psutil.Process().memory_info().rss)
+        free = min(
+            free, int((_CGROUP / "memory.max").read_text()) - psutil.Process().memory_info().rss
+        )
     return float(free)
 
 

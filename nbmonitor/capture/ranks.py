@@ -49,7 +49,11 @@ class Ranks:
     def leave(self) -> None:
         """Close the channel, so that a rank that still waits on it hears at once."""
         group, self._group, self.together = self._group, None, False
-        if group is not None and dist.is_initialized() and group in dist.distributed_c10d._world.pg_map:
+        if (
+            group is not None
+            and dist.is_initialized()
+            and group in dist.distributed_c10d._world.pg_map
+        ):
             dist.destroy_process_group(group)
 
     def _gather(self, message: bytes) -> list[Any]:

@@ -127,7 +127,9 @@ class ClassScorer(Scorer):
         elif holds_indices(outputs, targets, axis):
             given = _widened(targets).reshape(predicted.shape)
             ignored = self.options.ignore_index
-            wanted = torch.ones_like(given, dtype=torch.bool) if ignored is None else given != ignored
+            wanted = (
+                torch.ones_like(given, dtype=torch.bool) if ignored is None else given != ignored
+            )
             true = given.long()
             if given.is_floating_point():
                 true = torch.where(true == given, true, -1)

@@ -58,7 +58,7 @@ def _from_every_rank(
     answers = ranks.exchange(occasion, (names, outcome))
     if len(answers) < ranks.size:
         raise RuntimeError("the parameters are sharded, and this rank has only its own part")
-    for their_names, theirs in answers:
+    for _, theirs in answers:
         if isinstance(theirs, str):
             raise RuntimeError(theirs)
     if any(their_names != names for their_names, _ in answers):
@@ -75,6 +75,9 @@ def _own_share(tensor: Tensor, minus: Tensor | None, ranks: Ranks) -> Source:
     elif any(placement.is_partial() for placement in placements):
         raise RuntimeError("a tensor is an unreduced sum over ranks")
     else:
-        place = tensor.device_mesh.get_coordinate()  # type: ignore[attr-defined]
+        mesh = tensor.device_mesh  # type: ignore[attr-defined]
+        if mesh.size() > ranks.size:
+            raise RuntimeError("the parameters are sharded, so every rank must call watch")
+        place = mesh.get_coordinate()
         counted = not any(p.is_replicate() and at for p, at in zip(placements, place, strict=True))
     return source if counted else Source(source.values[:0])

@@ -1,0 +1,376 @@
+"""An open monitor's engine: ends steps, and moves records to the file and the listeners."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nbmonitor.capture.batch import Counts, Heads
+from nbmonitor.capture.devices import Transfers
+from nbmonitor.capture.fingerprint import fingerprint
+from nbmonitor.capture.memory import GarbageMeter, memory_values
+from nbmonitor.capture.ranks import Ranks
+from nbmonitor.checks.model import setup_findings
+from nbmonitor.errors import warn
+from nbmonitor.listener import PhaseEndEvent, StepEndEvent, StepStartEvent
+from nbmonitor.monitor.audience import Audience, LazyLosses
+from nbmonitor.monitor.context import Context
+from nbmonitor.monitor.evidence import Evidence
+from nbmonitor.monitor.intake import Intake, Stage
+from nbmonitor.monitor.ledger import BatchesRow, Ledger, PaceRow, StepRow, ValuesRow
+from nbmonitor.monitor.opening import Start, describe_session, devices_of
+from nbmonitor.monitor.options import Options
+from nbmonitor.monitor.position import Count, Pace, Position, progress
+from nbmonitor.monitor.problems import Problems
+from nbmonitor.monitor.profiling import Profiling
+from nbmonitor.monitor.sampler import Sampler
+from nbmonitor.monitor.series import SeriesNames
+from nbmonitor.monitor.tally import Batch, Tally
+from nbmonitor.monitor.team import Team
+from nbmonitor.records import NO_EPOCH, Entry, Finding, Record, Status
+from nbmonitor.schedule import is_due
+from nbmonitor.store.reader import RunReader
+from nbmonitor.store.writer import RunWriter
+from nbmonitor.view.live import LiveView
+
+_TICK_SECONDS = 0.25
+_SYSTEM_SECONDS = 1.0
+
+
+class Recorder:
+    """`running` is false between notebook cells, when the run counts as finished."""
+
+    def __init__(
+        self, options: Options, ranks: Ranks, writer: RunWriter | None, start: Start
+    ) -> None:
+        self.start, self._writer, self._every = start, writer, options.every
+        self.context = context = _context(options, ranks, start, self._write)
+        self.position, self.pace, self.ledger = context.position, context.pace, context.ledger
+        self.problems, self.audience = context.problems, context.audience
+        self.training = self.stage = Stage("train")
+        self.intake = Intake(context)
+        self.evidence = Evidence(context)
+        self.sampler = Sampler(context, self.evidence, self.announce_step)
+        self.profiling = Profiling(context)
+        self.team = Team(context, self.sampler) if ranks.size > 1 else None
+        self.view: LiveView | None = None
+        self.findings = list(start.findings)
+        self.epoch_count: Count | None = None
+        self.batch_count: Count | None = None
+        self.running, self.closed = True, False
+        self.process_id = os.getpid()
+        self._garbage = GarbageMeter()
+        self._devices = devices_of(options.network)
+        self._next_tick = self._next_system = 0.0
+        self._system_step = start.step
+
+    def begin(self) -> None:
+        """Record the session and put the hooks in place."""
+        context, options, step = self.context, self.context.options, self.position.step
+        if self._writer is not None:
+            with self.problems.guard("the display"):
+                reader = RunReader(self.start.path)
+                self.view = LiveView(reader, show=options.show, continued=self.start.continued)
+                self.audience.own["the display"] = self.view
+            with self.problems.guard("findings"):
+                self.evidence.start(self.add_finding, self.start.findings)
+        self._emit_status("running")
+        with self.problems.guard("the machine's description"):
+            session = describe_session(options, context.ranks, self.start)
+            self.ledger.emit(Entry(step, "session", session))
+        self.audience.tell("on_phase_start", self.position.event())
+        if options.network.sharded:
+            # Reading shards takes every rank, whichever one has the listener.
+            self.sampler.intervals = self.start.intervals
+        self.sampler.start()
+        self._qualify()
+        with self.problems.guard("the model check"):
+            for finding in setup_findings(options.network.wrapped, options.optimizers):
+                self.add_finding(dataclasses.replace(finding, step=step))
+        self._garbage.start()
+        self.flush()
+        if self._writer is not None:
+            self._writer.start(self._collect)
+        self._open_step()
+        self.pace.mark = time.perf_counter()
+
+    def add_finding(self, finding: Finding) -> None:
+        """Record a finding, unless an earlier session of the run has made the same."""
+        repeated = any(
+            (f.rule, f.message) == (finding.rule, finding.message) for f in self.findings
+        )
+        if not repeated and finding.rule not in self.context.options.silenced:
+            self.findings.append(finding)
+            self.ledger.emit(finding)
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a listener asked to stop; in a distributed job, once all ranks know."""
+        return self.team.stop_agreed if self.team else self.audience.stop_requested
+
+    def wake(self) -> None:
+        """Training goes on in another cell."""
+        self.running = True
+        self.pace.resume()
+        self._next_tick = 0.0
+        self._emit_status("running")
+
+    def announce_step(self) -> None:
+        """Tell listeners that a step, or a pass's batch, has begun, unless they know."""
+        stage, position = self.stage, self.position
+        if not stage.announced:
+            stage.announced = True
+            where = position.open_step, position.epoch, position.phase
+            self.audience.tell(
+                "on_step_start", StepStartEvent(*where, stage.batch, stage.data_wait)
+            )
+
+    def announce_end(self, batches: list[Batch], events: list[Any]) -> None:
+        """Tell listeners that it has ended."""
+        stage, position = self.stage, self.position
+        stage.announced = False
+        where = position.step, position.epoch, position.phase
+        losses = LazyLosses(batches, events)
+        self.audience.tell(
+            "on_step_end", StepEndEvent(*where, stage.batch, stage.data_wait, losses)
+        )
+
+    def end_step(self, began: float) -> None:
+        """Close the open step. An ordinary one only queues a row."""
+        position, pace, stage, every = self.position, self.pace, self.training, self._every
+        own_before, timed = pace.own_seconds, not self.context.profiling
+        if not timed:
+            self.profiling.close_step()
+        values = self.sampler.close_step()
+        step, epoch = position.step + 1, NO_EPOCH if position.epoch is None else position.epoch
+        batches, stage.tally.batches = stage.tally.batches, []
+        counts = self._due_counts(step) if stage.tally.counts else None
+        events = self.context.transfers.events
+        if self.team is None:
+            self.ledger.add(StepRow(step, time.time(), epoch, values, batches, counts, timed))
+        else:
+            self.ledger.add(StepRow(step, time.time(), epoch, values, [], None, timed))
+            self.team.parked.append(BatchesRow(step, epoch, Tally(batches, counts or {}), timed))
+        position.step, position.begun, self.problems.strict = step, False, False
+        if stage.metadata:
+            self.ledger.emit(Entry(step, "batch", {"metadata": stage.metadata}))
+            stage.metadata = []
+        now = time.perf_counter()
+        if timed:
+            pace.window_seconds += now - pace.mark
+        pace.mark = now
+        if self.team is not None:
+            if step >= self.team.next_meeting:
+                self._meet(self.team)
+        elif every.system != "auto" and is_due(every.system, step):
+            self.sample_system()
+        pace.own_seconds = own_before + time.perf_counter() - began
+        self._open_step()
+        if self.audience.hears_steps:
+            self.announce_end(batches, events)
+        stage.batch = stage.data_wait = None
+        if now >= self._next_tick:
+            self.tick()
+
+    def tick(self) -> None:
+        """A few times a second: hand records on, and redraw."""
+        now = time.perf_counter()
+        if now < self._next_tick:
+            return
+        self._next_tick = now + _TICK_SECONDS
+        with self.context.own_work("progress"):
+            if self._every.system == "auto" and now >= self._next_system and self.team is None:
+                self.sample_system()
+            self._emit_progress()
+            self.ledger.drain(wait=self.context.transfers.wait_is_due(now))
+        own_before, began = self.pace.own_seconds, time.perf_counter()
+        self.deliver()
+        if self.view is not None and self.running and not self.problems.strict:
+            with self.context.own_work("the display"):
+                self.view.refresh()
+        self.pace.own_seconds = own_before + time.perf_counter() - began
+
+    def sample_system(self) -> None:
+        """Record throughput, totals and memory at the last finished step."""
+        step = self.position.step
+        if step == self._system_step or not self._every.system:
+            return
+        self._system_step, self._next_system = step, time.perf_counter() + _SYSTEM_SECONDS
+        with self.problems.guard("system values"):
+            seconds, values = self.pace.close_window()
+            self.ledger.add(PaceRow(step, seconds))
+            if step == self.start.step + 1:
+                # The model may have moved since `watch`.
+                self._devices = devices_of(self.context.options.network)
+            values |= memory_values(self._devices) | self._garbage.values()
+            self.ledger.add(ValuesRow(step, values))
+
+    def deliver(self) -> None:
+        """Give listeners the records made so far, and warn of what other threads met."""
+        while self.ledger.faults:
+            self.problems.fault(*self.ledger.faults.popleft())
+        self._warn_of_file()
+        self.audience.deliver(self.ledger.outbox, self.position.event())
+
+    def flush(self) -> None:
+        """Return once everything recorded is committed."""
+        self.sampler.release_held()
+        self.problems.write_repeats()
+        self.ledger.catch_up()
+        try:
+            self.deliver()
+        finally:
+            # Listeners may have recorded more.
+            self.ledger.catch_up()
+            if self._writer is not None:
+                self._writer.flush()
+        self.deliver()
+
+    def pause(self, error: BaseException | None) -> None:
+        """A notebook cell has ended. If it trained, the run is at an end for now."""
+        self.sampler.suspend()
+        self.profiling.suspend()
+        if self.running and self.position.step > self.start.step:
+            self._conclude(error, weights_are_current=True)
+        self.pace.pause()
+        try:
+            self.flush()
+        finally:
+            self._settle_view()
+
+    def unpause(self) -> None:
+        """A notebook cell begins, which may train."""
+        self.pace.resume()
+        self.sampler.layers.arm()
+
+    def close(self, error: BaseException | None, *, weights_are_current: bool = True) -> None:
+        """Finish the file and remove every hook, whatever a listener raises."""
+        self.closed = True
+        try:
+            self.sampler.stop()
+            self.profiling.suspend()
+            self._part_from_team(error)
+            if self.running or error is not None:
+                self._conclude(error, weights_are_current=weights_are_current)
+            self.flush()
+            end = PhaseEndEvent(self.position.step, None, "train", self.pace.elapsed(), {})
+            self.audience.tell("on_phase_end", end)
+        finally:
+            self._garbage.stop()
+            try:
+                self.ledger.catch_up()
+            finally:
+                if self._writer is not None:
+                    self._writer.close()
+            self._warn_of_file()
+            self._settle_view()
+
+    def _open_step(self) -> None:
+        try:
+            self.sampler.open_step()
+        except Exception as error:
+            self.problems.fault("tensors", error)
+        if self._every.profile or self.profiling.requested:
+            self.profiling.open_step()
+
+    def _due_counts(self, step: int) -> Counts | None:
+        if not is_due(self._every.metrics, step):
+            return None
+        tally, send = self.training.tally, self.context.transfers.send
+        counts = {head: send(head_counts) for head, head_counts in tally.counts.items()}
+        if self.position.epoch is None:
+            tally.counts = {}
+        return counts
+
+    def _meet(self, team: Team) -> None:
+        try:
+            if team.meet_at_step():
+                self.sample_system()
+        except Exception as error:
+            self.problems.fault("values over all ranks", error)
+            self.context.ranks.leave()
+
+    def _part_from_team(self, error: BaseException | None) -> None:
+        if self.team is not None:
+            with self.problems.guard("values over all ranks"):
+                if error is None:
+                    self.team.total("the end", Tally())
+                self.team.give_up("this rank stopped on an error")
+
+    def _conclude(self, error: BaseException | None, *, weights_are_current: bool) -> None:
+        self.running = False
+        if self.team is None or not self.team.parked:
+            self.sample_system()
+        digest = None
+        if weights_are_current:
+            with self.problems.guard("the weights' fingerprint"):
+                digest = fingerprint(self.context.options.network)
+        self._emit_progress()
+        status = _status_after(error)
+        failure = f"{type(error).__name__}: {error}"[:1000] if status == "failed" else None
+        self._emit_status(status, digest, failure)
+
+    def _qualify(self) -> None:
+        """Say what the numbers are not."""
+        kinds, problems = self.context.options.kinds, self.problems
+        if "gradients" in kinds and self.sampler.taps:
+            problems.label("gradients", "as the optimizer applies them, after any clipping")
+        if self.team is not None:
+            for kind in sorted(kinds & {"activations", "activation_gradients"}):
+                problems.label(kind, "rank 0 only")
+        if self._every.system and self.start.totals_step != self.start.step:
+            problems.missing(
+                "system/total_examples",
+                f"the totals leave out steps {self.start.totals_step + 1} to {self.start.step}, "
+                "which were not counted before the run was continued",
+            )
+
+    def _emit_progress(self) -> None:
+        data = progress(self.position, self.epoch_count, self.batch_count, self.pace.elapsed())
+        self.ledger.emit(Entry(self.position.step, "progress", data))
+
+    def _emit_status(
+        self, status: Status, digest: str | None = None, error: str | None = None
+    ) -> None:
+        data = {"status": status, "fingerprint": digest, "error": error}
+        self.ledger.emit(Entry(self.position.step, "status", data))
+
+    def _settle_view(self) -> None:
+        if self.view is not None:
+            with self.problems.guard("the display"):
+                self.view.settle()
+
+    def _warn_of_file(self) -> None:
+        for message in self._writer.take_problems() if self._writer else ():
+            warn(message)
+
+    def _write(self, record: Record) -> None:
+        if self._writer is not None:
+            self._writer.write(record)
+
+    def _collect(self) -> None:
+        """On the writer's thread, before each flush."""
+        self.ledger.drain(wait=False)
+        self.pace.writer_seconds = time.thread_time()
+
+
+def _context(
+    options: Options, ranks: Ranks, start: Start, write: Callable[[Record], None]
+) -> Context:
+    position, transfers, heads = Position(start.step), Transfers(), Heads(options.evaluation)
+    ledger = Ledger(write, heads, transfers, options.every.loss)
+    ledger.total_examples = start.totals.get("total_examples", 0.0)
+    ledger.total_batches = start.totals.get("total_batches", 0.0)
+    problems = Problems(ledger.emit, lambda: position.open_step)
+    pace, names = Pace(start.totals.get("run_seconds", 0.0)), SeriesNames(start.names)
+    audience = Audience(options.listeners, problems)
+    return Context(
+        options, ranks, position, pace, transfers, heads, names, ledger, problems, audience
+    )
+
+
+def _status_after(error: BaseException | None) -> Status:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    return "failed" if isinstance(error, Exception | SystemExit) else "interrupted"

@@ -1,0 +1,332 @@
+"""Decides at which steps tensors are read, and reads them at the right moments.
+
+A sample that is due waits for the next real update. To tell an optimizer that is accumulating
+from one that never steps, samples taken without an update are held back: they are dropped if an
+update follows soon, and recorded if none does.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from nbmonitor.capture.batch import Value, read_number
+from nbmonitor.capture.description import describe_model, outline
+from nbmonitor.capture.loss_scale import LossScale, calling_scaler
+from nbmonitor.capture.optimizers import OptimizerTap
+from nbmonitor.listener import UpdateEvent
+from nbmonitor.monitor.context import Context
+from nbmonitor.monitor.evidence import Evidence
+from nbmonitor.monitor.layers import Layers
+from nbmonitor.monitor.ledger import Routed, Row, ValuesRow
+from nbmonitor.monitor.sample import NOTHING, ParameterSample, Wants
+from nbmonitor.records import Entry
+from nbmonitor.schedule import Budget, is_due
+
+# Steps without an update after which an optimizer counts as not stepping.
+_PATIENCE = 64
+
+
+@dataclass
+class _Lane:
+    """One optimizer's part. Each waits for its own update, as a GAN's two take turns."""
+
+    last_update: int
+    rate_series: list[tuple[object, str]]
+    wants: Wants = NOTHING
+    rate_due: bool = False
+    sample: ParameterSample | None = None
+    sampled_at: int = 0
+
+
+class Sampler:
+    """`values` collects the open step's learning rates, gradient norms and loss scale."""
+
+    def __init__(
+        self, context: Context, evidence: Evidence, announce_step: Callable[[], None]
+    ) -> None:
+        self._evidence = evidence
+        self._context, self._announce_step = context, announce_step
+        self._position, self._every = context.position, context.options.every
+        optimizers = context.options.optimizers
+        self.taps = [
+            OptimizerTap(key, optimizer, f"{key}/" if len(optimizers) > 1 else "")
+            for key, optimizer in optimizers.items()
+        ]
+        self._lanes = {tap: _Lane(self._position.step, []) for tap in self.taps}
+        self.layers = Layers(context, evidence, announce_step)
+        self.budget = Budget(self._every.budget)
+        self.intervals = context.audience.intervals
+        # In a distributed job, the automatic sample that the ranks have agreed on.
+        self.agreed_step: int | None = None
+        self.values: dict[str, Value] = {}
+        scaler = context.options.scaler
+        self._scale = LossScale(scaler) if scaler else None
+        self._first_step = self._position.step + 1
+        self._wants = self._newly_due = NOTHING
+        self._rows: list[Row] = []
+        self._held: list[Row] = []
+        self._norms: dict[str, float] = {}
+        self._updated = self._ever_updated = self._overflowed = False
+        self._last_update = self._position.step
+        self._shortest_gap, self._longest_gap = math.inf, 0
+        self._sample_seconds = 0.0
+        self._outline: object = None
+
+    def start(self) -> None:
+        """Describe the model, and hook the optimizers."""
+        self._describe(self._position.step)
+        if self._scale:
+            self._context.names.claim_loss_scale()
+        for tap in self.taps:
+            self._name_rates(tap)
+            tap.attach(self)
+
+    def stop(self) -> None:
+        """Remove every hook."""
+        for tap in self.taps:
+            tap.detach()
+        self.layers.discard()
+        self.suspend()
+
+    def suspend(self) -> None:
+        """Remove the hooks that would see the work of other notebook cells."""
+        self.layers.suspend()
+        with self._context.own_work("findings"):
+            self._evidence.suspend()
+
+    def release_held(self) -> None:
+        """Record the samples that no update has overtaken."""
+        for row in self._held:
+            self._context.ledger.add(row)
+        self._held = []
+
+    def open_step(self) -> None:
+        """Work out what the next step is due, and arm for it."""
+        step = self._position.step + 1
+        if is_due(self._every.learning_rate, step):
+            for lane in self._lanes.values():
+                lane.rate_due = True
+        self._newly_due = due = self._due(step)
+        if due is not NOTHING:
+            self._wants = self._wants.plus(due)
+            for lane in self._lanes.values():
+                lane.wants = lane.wants.plus(due)
+        if self._wants is NOTHING and step != self._first_step:
+            return
+        self._sample_seconds = -self._context.pace.own_seconds
+        with self._context.own_work("findings"):
+            follows_update = self._ever_updated and self._last_update == step - 1
+            self._evidence.open_step(sampled=self._wants.tensors, follows_update=follows_update)
+        # Under steady accumulation, only the micro-batch before an update is worth sampling.
+        update_likely = not self._ever_updated or step - self._last_update >= self._shortest_gap
+        if (self._wants.tensors and update_likely) or step == self._first_step:
+            self.layers.open(statistics=self._wants.tensors)
+
+    def close_step(self) -> dict[str, Value]:
+        """Finish any sample, and return the step's values."""
+        step = self._position.step + 1
+        if self._evidence.watching:
+            with self._context.own_work("findings"):
+                self._evidence.close_step(updated=self._updated)
+        if self._wants is not NOTHING or self._rows or self.layers.sampling:
+            self._close_sample(step)
+        if self._updated:
+            gap, self._last_update, self._updated = step - self._last_update, step, False
+            if gap != self._longest_gap or gap < self._shortest_gap:
+                self._longest_gap = max(gap, self._longest_gap)
+                self._shortest_gap = min(gap, self._shortest_gap)
+            self._ever_updated = True
+            if self._held:
+                self._held = []
+        values, self.values = self.values, {}
+        if self._scale is not None:
+            with self._context.own_work("the loss scale"):
+                values.update(self._scale.end_step(self._context.transfers))
+        return values
+
+    def before_update(self, tap: OptimizerTap) -> bool:
+        """From the optimizer's hooks."""
+        position, lane = self._position, self._lanes[tap]
+        if position.phase != "train":
+            return False
+        position.begun = True
+        if self._context.audience.hears_steps:
+            self._announce_step()
+        try:
+            if lane.rate_due:
+                self._read_rates(tap, lane)
+            if self._scale is None and not self._ever_updated:
+                self._find_scaler()
+            if lane.wants is not NOTHING or self._context.audience.hears_updates:
+                return self._begin_sample(tap, lane)
+        except Exception as error:
+            self._context.problems.fault("the optimizer's step", error)
+        self._updated, lane.last_update = True, position.step + 1
+        return False
+
+    def gradients_ready(self, tap: OptimizerTap) -> None:
+        """From the optimizer's hooks."""
+        self.layers.seal()
+        if sample := self._lanes[tap].sample:
+            sample.read_gradients(tap.gradient_scale())
+
+    def after_update(self, tap: OptimizerTap) -> None:
+        """From the optimizer's hooks."""
+        lane, position = self._lanes[tap], self._position
+        sample, lane.sample = lane.sample, None
+        if sample is None:
+            return
+        sample.read_updates()
+        self._rows += sample.rows
+        if sample.gradient_norm is not None:
+            self._norms[tap.key] = sample.gradient_norm
+        if lane.wants:
+            lane.wants, lane.sampled_at = NOTHING, position.open_step
+        if hearers := self._context.audience.hearers("on_update", position.phase):
+            for change in sample.reader.changes():
+                event = UpdateEvent(position.open_step, position.epoch, position.phase, *change)
+                for listener in hearers:
+                    listener.on_update(event)
+
+    def _due(self, step: int) -> Wants:
+        every = self._every
+        if every.tensors != "auto":
+            tensors = is_due(every.tensors, step)
+        elif self._context.ranks.together:
+            tensors = step in (self._first_step, self.agreed_step)
+        else:
+            seconds = self._context.pace.training_seconds
+            tensors = step == self._first_step or self.budget.allows(step, seconds)
+        tensors = tensors and bool(self._context.options.kinds)
+        ratios = every.update_ratios is not None and is_due(every.update_ratios, step)
+        if not (tensors or ratios or self.intervals):
+            return NOTHING
+        intervals = frozenset(interval for interval in self.intervals if is_due(interval, step))
+        return Wants(tensors, ratios, intervals) or NOTHING
+
+    def _name_rates(self, tap: OptimizerTap) -> None:
+        series = [f"learning_rate/{name}" for name in tap.group_names()]
+        self._context.names.claim(series)
+        given = [group.get("name") for group in tap.optimizer.param_groups]
+        self._lanes[tap].rate_series = list(zip(given, series, strict=True))
+
+    def _read_rates(self, tap: OptimizerTap, lane: _Lane) -> None:
+        groups = tap.optimizer.param_groups
+        if len(groups) != len(lane.rate_series):
+            self._name_rates(tap)
+        for index, group in enumerate(groups):
+            if group.get("name") is not lane.rate_series[index][0]:
+                self._name_rates(tap)
+            series, rate = lane.rate_series[index][1], group.get("lr")
+            if type(rate) is float:
+                self.values[series] = rate
+            elif rate is None:
+                self._context.problems.missing(series, "the optimizer chooses its own rate")
+            else:
+                self.values[series] = read_number("lr", rate, self._context.transfers)
+        lane.rate_due = False
+
+    def _find_scaler(self) -> None:
+        if scaler := calling_scaler():
+            self._scale = LossScale(scaler) if scaler.is_enabled() else None
+            self._context.names.claim_loss_scale()
+
+    def _begin_sample(self, tap: OptimizerTap, lane: _Lane) -> bool:
+        lane.sample = None
+        if tap.overflowed():
+            self._overflowed = True
+            return False
+        self._updated, lane.last_update = True, self._position.open_step
+        with self._context.own_work("parameters"):
+            parameters = self._parameters_by_tap()[tap]
+        lane.sample = sample = ParameterSample(self._context, parameters, lane.wants)
+        sample.read_parameters(update_follows=True)
+        sample.keep_copies(has_state=bool(tap.optimizer.state))
+        return True
+
+    def _parameters_by_tap(self) -> dict[OptimizerTap | None, dict[str, nn.Parameter]]:
+        """Each parameter under the first optimizer that holds it, or under None."""
+        holder = {
+            id(parameter): tap
+            for tap in reversed(self.taps)
+            for group in tap.optimizer.param_groups
+            for parameter in group["params"]
+        }
+        found: dict[OptimizerTap | None, dict[str, nn.Parameter]]
+        found = {tap: {} for tap in (*self.taps, None)}
+        for name, parameter in self._context.options.network.readable_parameters().items():
+            found[holder.get(id(parameter))][name] = parameter
+        return found
+
+    def _close_sample(self, step: int) -> None:
+        with self._context.problems.guard("tensors"):
+            idle = step - self._last_update
+            overflowed = self._overflowed or (self._scale is not None and self._scale.skipped())
+            if self._updated or not self.taps:
+                self._complete(step, overflowed=overflowed)
+            elif not overflowed and self._newly_due and idle > self._longest_gap:
+                self._held += self._read_the_rest(step, self._newly_due, with_gradients=True)
+            if not self._updated and self._held and idle > self._patience():
+                self.release_held()
+        self._overflowed, self._rows, self._norms = False, [], {}
+        self.layers.discard()
+        if self._newly_due or self._updated or step == self._first_step:
+            self._describe(step)
+        if self._wants.tensors or self._sample_seconds:
+            self.budget.charge(self._context.pace.own_seconds + self._sample_seconds)
+            self._sample_seconds = 0.0
+
+    def _complete(self, step: int, *, overflowed: bool) -> None:
+        if overflowed and not self._updated:
+            return
+        if self._wants:
+            self._rows += self._read_the_rest(step, self._wants, with_gradients=not self.taps)
+            self._wants = NOTHING
+        else:
+            self.layers.finish(self._gradient_scale, updated=self._updated)
+        norms = {f"gradient_norm/{key}": n for key, n in self._norms.items() if len(self.taps) > 1}
+        if self._norms and len(self._norms) == len(self.taps):
+            norms["gradient_norm/total"] = math.hypot(*self._norms.values())
+        self._context.names.claim(norms)
+        self.values.update(norms)
+        for row in self._rows:
+            self._context.ledger.add(row)
+
+    def _read_the_rest(self, step: int, wants: Wants, *, with_gradients: bool) -> list[Row]:
+        """Activations, and the parameters that no update has read in this step."""
+        records = self.layers.finish(self._gradient_scale, updated=self._updated)
+        rows: list[Row] = [Routed(record) for record in records]
+        norms = []
+        for tap, parameters in self._parameters_by_tap().items():
+            lane = self._lanes[tap] if tap else None
+            if not parameters or (lane and lane.sampled_at == step):
+                continue
+            sample = ParameterSample(self._context, parameters, wants)
+            sample.read_parameters(update_follows=False)
+            # Between its updates, an optimizer's gradients are partial sums or leftovers.
+            stalled = lane is None or step - lane.last_update > self._patience()
+            # A scaler unscales only the gradients that an optimizer steps with.
+            scaled = self._scale is not None and bool(self.taps)
+            if (with_gradients or stalled) and not scaled:
+                sample.read_gradients(1.0)
+                norms += [] if sample.gradient_norm is None else [sample.gradient_norm]
+            rows += sample.rows
+        if with_gradients and norms:
+            self._context.names.claim(["gradient_norm/total"])
+            rows.append(ValuesRow(step, {"gradient_norm/total": math.hypot(*norms)}))
+        return rows
+
+    def _patience(self) -> int:
+        return max(_PATIENCE, 2 * self._longest_gap)
+
+    def _gradient_scale(self) -> float:
+        return self._scale.used() if self._scale else 1.0
+
+    def _describe(self, step: int) -> None:
+        with self._context.own_work("the model's description"):
+            parts = self._context.options.network, self.taps, self.layers.observed
+            if (now := outline(*parts)) != self._outline:
+                self._outline = now
+                self._context.ledger.emit(Entry(step, "model", describe_model(*parts)))

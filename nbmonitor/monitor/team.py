@@ -1,0 +1,115 @@
+"""Adds up what the ranks of a distributed job observed, at steps that they agree on."""
+
+import time
+from typing import NamedTuple
+
+import psutil
+
+from nbmonitor.monitor.context import Context
+from nbmonitor.monitor.ledger import BatchesRow, ValuesRow
+from nbmonitor.monitor.sampler import Sampler
+from nbmonitor.monitor.tally import Tally, merged
+from nbmonitor.schedule import AUTO_INTERVAL, is_due
+
+# The ranks meet about this often; a kill loses the losses and metrics since then.
+_MEETING_SECONDS = 1.0
+_MOST_STEPS_APART = 1000
+
+
+class _Plan(NamedTuple):
+    next_meeting: int
+    sampled_step: int | None
+
+
+class _Report(NamedTuple):
+    rows: list[BatchesRow]
+    tally: Tally
+    pace: dict[str, float]
+    stop: bool
+    plan: _Plan | None
+
+
+class Team:
+    """`parked` holds this rank's steps until the next meeting. Rank 0 plans the meetings."""
+
+    def __init__(self, context: Context, sampler: Sampler) -> None:
+        self._context, self._sampler = context, sampler
+        self.parked: list[BatchesRow] = []
+        self.next_meeting = context.position.step + 1
+        self.stop_agreed = False
+        self._last_step, self._last_time = context.position.step, time.perf_counter()
+        self._examples = 0.0
+
+    def meet_at_step(self) -> bool:
+        """The planned meeting at the end of a step. Returns whether a system sample is due."""
+        step, system = self._context.position.step, self._context.options.every.system
+        reports = self._meet(f"step {step}", Tally(), self._plan())
+        self.next_meeting, self._sampler.agreed_step = reports[0].plan or self._plan()
+        self._last_step, self._last_time = step, time.perf_counter()
+        if system != "auto" and not is_due(system, step):
+            return False
+        self._examples = 0.0
+        for rank, report in enumerate(reports if len(reports) > 1 else ()):
+            values = {f"system/rank/{rank}/{name}": value for name, value in report.pace.items()}
+            self._context.ledger.add(ValuesRow(step, values))
+        return True
+
+    def total(self, occasion: str, tally: Tally) -> Tally:
+        """`tally` over all ranks. Every rank must call this."""
+        reports = self._meet(f"{occasion} at step {self._context.position.step}", tally, None)
+        return merged((report.tally for report in reports), self._context.heads)
+
+    def give_up(self, reason: str) -> None:
+        """End without a last meeting, since the other ranks may never come to one."""
+        if self.parked:
+            steps = f"steps {self.parked[0].step} to {self.parked[-1].step}"
+            self._context.problems.missing(
+                "losses and metrics", f"{steps} were not added up over the ranks, as {reason}"
+            )
+        self.parked = []
+        self._context.ranks.leave()
+
+    def _meet(self, occasion: str, tally: Tally, plan: _Plan | None) -> list[_Report]:
+        context = self._context
+        context.ledger.catch_up()
+        rows = [row._replace(tally=row.tally.on_host()) for row in self.parked]
+        self.parked = []
+        self._examples += sum(row.tally.examples() for row in rows if row.timed)
+        own = _Report(rows, tally.on_host(), self._pace(), context.audience.stop_requested, plan)
+        reports: list[_Report] = context.ranks.exchange(occasion, own)
+        if reason := context.ranks.parted:
+            context.problems.missing("the other ranks' values", reason)
+            for about in ("loss", "train", "train_epoch", "system"):
+                context.problems.label(about, "rank 0 only, since the ranks lost each other")
+        self.stop_agreed = any(report.stop for report in reports)
+        # Every rank has ended the same steps, or the exchange would have parted them.
+        for same_step in zip(*(report.rows for report in reports), strict=False):
+            total = merged((row.tally for row in same_step), context.heads)
+            context.ledger.add(same_step[0]._replace(tally=total))
+        return reports
+
+    def _pace(self) -> dict[str, float]:
+        pace = self._context.pace
+        values = {"process_bytes": float(psutil.Process().memory_info().rss)}
+        if pace.window_seconds > 0 and self._examples:
+            values["examples_per_second"] = self._examples / pace.window_seconds
+        if pace.window_seconds > 0 and pace.window_waits:
+            values["data_wait_fraction"] = min(pace.window_wait / pace.window_seconds, 1.0)
+        return values
+
+    def _plan(self) -> _Plan:
+        step, every = self._context.position.step, self._context.options.every
+        rate = (step - self._last_step) / max(time.perf_counter() - self._last_time, 1e-9)
+        meeting = step + max(1, min(round(rate * _MEETING_SECONDS), _MOST_STEPS_APART))
+        if every.system != "auto" and every.system:
+            meeting = min(meeting, _next_multiple(every.system, step))
+        candidate = _next_multiple(AUTO_INTERVAL, step)
+        automatic = every.tensors == "auto" and self._context.options.kinds
+        seconds = self._context.pace.training_seconds
+        if automatic and candidate <= meeting and self._sampler.budget.allows(candidate, seconds):
+            return _Plan(candidate, candidate)
+        return _Plan(meeting, None)
+
+
+def _next_multiple(interval: int, step: int) -> int:
+    return (step // interval + 1) * interval
