@@ -4,6 +4,7 @@ Hooks on the modules themselves would break pickling, live on in copies, and tur
 Transformer's fast path.
 """
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,19 @@ from nbmonitor.capture.names import Network, is_compile_wrapper
 
 _COMPILED = "torch.compile is in use, and hooks would change the compiled graph"
 _SCRIPTED = "the model is TorchScript, which runs no hooks"
+
+
+_unobserved: list[None] = []
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Forward passes in here are our own, such as a gradient check's, and no monitor's business."""
+    _unobserved.append(None)
+    try:
+        yield
+    finally:
+        _unobserved.pop()
 
 
 class ModuleObserver(Protocol):
@@ -88,21 +102,22 @@ class ForwardHooks:
             return
         if is_compile_wrapper(module):
             self._step_aside()
-        elif (entry := self._modules.get(id(module))) and not _is_being_transformed():
+        elif (entry := self._modules.get(id(module))) and _may_observe():
             self._observer.module_started(entry[0], module, inputs)
 
     def _after(self, module: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        if (entry := self._modules.get(id(module))) and not _is_being_transformed():
+        if (entry := self._modules.get(id(module))) and _may_observe():
             self._fired = True
             self._observer.module_ended(entry[0], module, inputs, outputs, entry[2].training)
 
 
-def _is_being_transformed() -> bool:
+def _may_observe() -> bool:
     """Under tracing, vmap or CUDA graph capture, our operators would become the model's."""
-    return bool(
-        torch.jit.is_tracing()
+    return not (
+        _unobserved
+        or torch.jit.is_tracing()
         or torch._C._functorch.peek_interpreter_stack() is not None
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
