@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import Floats
 
-# Okabe and Ito's colour-blind-safe palette, with grey in place of yellow and black.
-PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f")
+# The dashboard's colour-blind-safe lines, from js/src/ui/theme.ts.
+PALETTE = (
+    *("#0b6bcb", "#e07b00", "#009e73", "#cc5fa0", "#4db3e6"),
+    *("#5b3fa8", "#a39200", "#882255", "#3a4454", "#9c6644"),
+)
 
 _LOSSES = ("loss/total", "validation/loss")
 

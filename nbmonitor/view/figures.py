@@ -43,11 +43,12 @@ class LiveFigure:
         )
         self._y_axis = bqplot.Axis(
             scale=self._scales["y"],
-            orientation="vertical",
             tick_format=".4~g",
             label_offset="56px",
             **look,
         )
+        # As a keyword, this draws a deprecation warning from bqplot 0.13.
+        self._y_axis.orientation = "vertical"
         self.figure = bqplot.Figure(
             axes=[self._x_axis, self._y_axis],
             fig_margin={"top": 40, "bottom": 50, "left": 75, "right": 25},
@@ -143,7 +144,8 @@ class _File:
         samples = self._reader.histograms(kind, name)
         if not samples.counts.size:
             raise ValueError(f"{name!r} has no histogram of its {kind}: watch with bins above 0.")
-        return int(samples.steps[-1]), samples.edges[-1], samples.counts[-1]
+        bins = samples.bins[-1]
+        return int(samples.steps[-1]), samples.edges[-1, : bins + 1], samples.counts[-1, :bins]
 
 
 def series_figure(reader: RunReader, names: Sequence[str]) -> bqplot.Figure:
