@@ -1,1 +1,1 @@
-"""Everything that draws a run: the dashboard, its saved copy, figures and the progress bar."""
+"""Everything that shows a run: the bounded history, the widget, saved copies and figures."""

@@ -1,0 +1,141 @@
+/** Pointing at, picking from, zooming and panning a plot, by pointer or keyboard. */
+
+import { clamp } from "../numbers";
+import { el, onKeys, set } from "../ui/dom";
+import type { Stage } from "../ui/stage";
+import type { Scene } from "./plot";
+
+// A press that moves fewer pixels than this is a click.
+const DRAG_PIXELS = 5;
+const KEY_MOVE = 0.02;
+
+export class Gestures {
+  readonly #selection = set(el("div", "selection"), { hidden: "" });
+  /** Where the pointer is, from 0 to 1 each way. */
+  #point: [x: number, y: number] | undefined;
+  #drag: { from: number; panning: boolean; moved: boolean } | undefined;
+
+  constructor(
+    private readonly stage: Stage,
+    focusable: HTMLElement,
+    private readonly area: HTMLElement,
+    private readonly scene: () => Scene | undefined,
+  ) {
+    area.append(this.#selection);
+    area.addEventListener("pointerdown", (event) => this.#press(event));
+    area.addEventListener("pointermove", (event) => this.#move(event));
+    area.addEventListener("pointerup", (event) => this.#release(event));
+    area.addEventListener("pointercancel", () => this.#endDrag());
+    area.addEventListener("pointerleave", () => this.#pointAt(undefined));
+    area.addEventListener("dblclick", () => this.#reset());
+    area.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
+    focusable.addEventListener("blur", () => this.#point && this.#pointAt(undefined));
+    const across = (direction: number) => (event: KeyboardEvent) =>
+      event.shiftKey ? this.#pan(direction * 0.2) : this.#nudge(direction * KEY_MOVE, 0);
+    const upwards = (direction: number) => () =>
+      this.#nudge(0, direction * (this.scene()?.rowHeight ?? 0));
+    onKeys(focusable, {
+      ArrowLeft: across(-1),
+      ArrowRight: across(1),
+      ArrowUp: upwards(1),
+      ArrowDown: upwards(-1),
+      Enter: () => this.#point && this.scene()?.pick?.(...this.#point),
+      "+": () => this.#zoom(0.5),
+      "=": () => this.#zoom(0.5),
+      "-": () => this.#zoom(2),
+      "0": () => this.#reset(),
+    });
+  }
+
+  /** Brings the tooltip up to date after a redraw. */
+  refresh(): void {
+    if (this.#point) this.#pointAt(this.#point);
+  }
+
+  #locate(event: MouseEvent): [number, number] {
+    const { left, bottom, width, height } = this.area.getBoundingClientRect();
+    const [x, y] = [(event.clientX - left) / width, (bottom - event.clientY) / height];
+    return [clamp(x, 0, 1), clamp(y, 0, 1)];
+  }
+
+  #pointAt(point: [number, number] | undefined): void {
+    this.#point = point;
+    const scene = this.scene();
+    if (scene?.shared) this.stage.moveCursor(point && scene.x.value(point[0]));
+    const { left, bottom, width, height } = this.area.getBoundingClientRect();
+    const [x, y] = point ?? [0, 0];
+    const tip = point && !this.#drag?.moved ? scene?.probe?.(x, y) : undefined;
+    this.stage.tooltip.show(tip, left + x * width, bottom - y * height);
+  }
+
+  #nudge(right: number, up: number): void {
+    const [x, y] = this.#point ?? [0.5, 0.5];
+    this.#pointAt([clamp(x + right, 0, 1), clamp(y + up, 0, 1)]);
+  }
+
+  #press(event: PointerEvent): void {
+    if (event.button !== 0) return;
+    this.#drag = { from: this.#locate(event)[0], panning: event.shiftKey, moved: false };
+    this.area.setPointerCapture(event.pointerId);
+  }
+
+  #move(event: PointerEvent): void {
+    const point = this.#locate(event);
+    const drag = this.#drag;
+    if (drag && this.scene()?.shared) {
+      const distance = point[0] - drag.from;
+      drag.moved ||= Math.abs(distance) * this.area.clientWidth >= DRAG_PIXELS;
+      if (drag.panning) {
+        this.#pan(-distance);
+        drag.from = point[0];
+      } else {
+        this.#selection.hidden = !drag.moved;
+        this.#selection.style.left = `${Math.min(point[0], drag.from) * 100}%`;
+        this.#selection.style.width = `${Math.abs(distance) * 100}%`;
+      }
+    }
+    this.#pointAt(point);
+  }
+
+  #release(event: PointerEvent): void {
+    const [drag, scene, point] = [this.#drag, this.scene(), this.#locate(event)];
+    this.#endDrag();
+    if (!drag || !scene || drag.panning) return;
+    if (drag.moved) {
+      const [from, to] = [scene.x.value(drag.from), scene.x.value(point[0])];
+      this.stage.zoomTo([Math.min(from, to), Math.max(from, to)]);
+    } else {
+      scene.pick?.(...point);
+    }
+  }
+
+  #endDrag(): void {
+    this.#drag = undefined;
+    this.#selection.hidden = true;
+  }
+
+  #wheel(event: WheelEvent): void {
+    // A bare wheel scrolls the notebook. A trackpad's pinch arrives with the control key.
+    if (!(event.ctrlKey || event.metaKey) || !this.scene()?.shared) return;
+    event.preventDefault();
+    this.#zoom(Math.exp(clamp(event.deltaY, -40, 40) / 100));
+  }
+
+  #zoom(factor: number): void {
+    if (!this.scene()?.shared) return;
+    const [low, high] = this.stage.domain;
+    const fixed = low + (this.#point?.[0] ?? 0.5) * (high - low);
+    this.stage.zoomTo([fixed - (fixed - low) * factor, fixed + (high - fixed) * factor]);
+  }
+
+  #pan(share: number): void {
+    const { zoom } = this.stage.state;
+    if (!zoom || !this.scene()?.shared) return;
+    const shift = share * (zoom[1] - zoom[0]);
+    this.stage.zoomTo([zoom[0] + shift, zoom[1] + shift]);
+  }
+
+  #reset(): void {
+    if (this.scene()?.shared) this.stage.zoomTo(undefined);
+  }
+}

@@ -1,0 +1,257 @@
+/** Series over the shared axis. */
+
+import type { Series } from "../data/series";
+import type { Timeline } from "../data/timeline";
+import { integer, inUnit, number, type Unit } from "../format";
+import { at, last, nearest, type Range } from "../numbers";
+import { set } from "../ui/dom";
+import type { Stage } from "../ui/stage";
+import { faded, linePaint } from "../ui/theme";
+import type { Tip } from "../ui/tooltip";
+import { Card, type Heading } from "./card";
+import { Legend } from "./legend";
+import { describeStep, type Mark, marksNear, paintMarks } from "./marks";
+import type { Painter } from "./painter";
+import type { Scene, Size, Stroke } from "./plot";
+import { axisScale, fittedScale, type Scale } from "./scales";
+import { dotted, nonFiniteStretches, project, type Trace, trace, valueRange } from "./traces";
+
+export interface Line {
+  name: string;
+  label: string;
+  /** An index into the palette. */
+  color: number;
+  series: Series;
+  timeline: Timeline;
+  smooth?: boolean;
+  /** Hidden until the user asks for it. */
+  optional?: boolean;
+  /** The edges of a band around the line. */
+  spread?: [low: Series, high: Series];
+}
+
+export interface LineSpec extends Heading {
+  lines: Line[];
+  unit?: Unit;
+  /**
+   * The scale until the user chooses. "wide" is logarithmic once the values span many decades, and
+   * "linear" offers no choice.
+   */
+  scale?: "log" | "wide" | "linear";
+  /** Values that the axis always includes. */
+  include?: number[];
+  /** A range of values to shade. */
+  band?: Range;
+  marks?: Mark[];
+  /** "shared" where the lines are runs, whose key stands elsewhere. */
+  legend?: "none" | "shared";
+  onPick?: (step: number) => void;
+}
+
+interface Drawn extends Trace {
+  line: Line;
+  color: string;
+  dashed: boolean;
+  spread: Trace[];
+}
+
+const WIDE_RATIO = 2_000;
+const MAX_LEGEND_VALUES = 3;
+const MAX_TIP_ROWS = 12;
+// Points are drawn as dots when they lie at least this many pixels apart.
+const DOT_SPACING = 12;
+
+export class LineChart {
+  readonly card: Card;
+  readonly #legend: Legend;
+
+  constructor(
+    private readonly stage: Stage,
+    private readonly id: string,
+  ) {
+    this.card = new Card(stage, id);
+    this.#legend = new Legend((name, shown) => stage.turn(`line ${id} ${name}`, shown));
+    this.card.foot.append(this.#legend.element);
+  }
+
+  show(spec: LineSpec): void {
+    const { theme } = this.stage;
+    const entries = spec.lines.map((line) => ({
+      ...line,
+      ...linePaint(theme, line.color),
+      shown: this.stage.isOn(`line ${this.id} ${line.name}`, !line.optional),
+    }));
+    const lines = spec.lines.filter((_, index) => entries[index]?.shown);
+    const log = this.card.isLog(spec.scale === "log" || (spec.scale === "wide" && isWide(lines)));
+    this.#legend.update(spec.legend ? [] : entries);
+    this.card.show({
+      ...spec,
+      log: spec.scale === "linear" ? undefined : log,
+      thinned: lines.some(({ series }) => series.thinned),
+      compose: (size) => this.#compose(spec, lines, log, size),
+      key: () => entries.filter(({ shown }) => shown),
+      rows: () => [
+        ["series", "step", "value"],
+        ...lines.flatMap(({ name, series }) =>
+          Array.from(series.steps, (step, i) => [name, step, series.values[i]]),
+        ),
+      ],
+    });
+  }
+
+  #compose(spec: LineSpec, lines: Line[], log: boolean, size: Size): Scene {
+    const { axis, domain, smoothing, theme, spotlight } = this.stage;
+    const drawn = lines.map((line): Drawn => {
+      const inView = (series: Series) =>
+        trace(series, line.timeline, axis, domain, line.smooth ? smoothing : 0);
+      const spread = line.spread?.map(inView) ?? [];
+      return { line, ...inView(line.series), ...linePaint(theme, line.color), spread };
+    });
+    const [low, high] = valueRange([...drawn, ...drawn.flatMap((d) => d.spread)], domain, log);
+    const also = [...(spec.include ?? []), ...(spec.band ?? [])].filter((v) => !log || v > 0);
+    const x = axisScale(axis, domain);
+    const y = fittedScale([Math.min(low, ...also), Math.max(high, ...also)], log, spec.unit);
+
+    const faint: Stroke[] = [];
+    const strong: Stroke[] = [];
+    const dots = drawn.map(({ line, xs, values, smoothed, color, dashed }) => {
+      const opacity = spotlight === undefined || spotlight === line.name ? 1 : 0.15;
+      const raw = project(xs, values, x, y);
+      const across = Math.min(last(raw.xs), 1) - Math.max(at(raw.xs, 0), 0);
+      const sparse = (xs.length - 1) * DOT_SPACING <= across * size.width;
+      const rawOpacity = opacity * (smoothed ? (lines.length > 4 ? 0.14 : 0.3) : 1);
+      if (smoothed) faint.push({ ...raw, color: faded(color, rawOpacity), width: 1 });
+      const main = smoothed ? project(xs, smoothed, x, y) : raw;
+      strong.push({ ...main, color: faded(color, opacity), width: 1.6, dashed });
+      return { points: dotted(raw, sparse), color: faded(color, opacity * (smoothed ? 0.6 : 1)) };
+    });
+    const marks = spec.marks ?? [];
+    const points = drawn.reduce((sum, { xs }) => sum + xs.length, 0);
+    set(this.card.element, { "data-points": points, "data-range": `${low},${high}` });
+    return {
+      x,
+      y,
+      shared: true,
+      grid: true,
+      strokes: [...faint, ...strong].filter(({ xs }) => xs.length > 1),
+      under: (painter) => {
+        if (spec.band) {
+          const [bottom, top] = [y.position(spec.band[0]), y.position(spec.band[1])];
+          painter.rectangle(0, 1, bottom, top, faded(theme.good, 0.1));
+        }
+        for (const each of drawn) paintSpread(painter, each, x, y);
+        paintNonFinite(painter, drawn, x, spec.legend === "shared");
+      },
+      over: (painter) => {
+        for (const { points, color } of dots) painter.dots(points, color, 2.4);
+        paintMarks(painter, x, marks);
+      },
+      trace: (cursor) => {
+        const found = cursor === undefined ? [] : pointsAt(drawn, cursor, domain);
+        this.#showValues(spec, cursor === undefined ? undefined : found);
+        return found.map(({ each, index }) => ({
+          x: x.position(at(each.xs, index)),
+          y: y.position(at(each.smoothed ?? each.values, index)),
+          color: each.color,
+        }));
+      },
+      probe: (position) => {
+        const tip = this.#tip(pointsAt(drawn, x.value(position), domain), spec.unit);
+        return tip && { ...tip, notes: marksNear(x, marks, position) };
+      },
+      pick: (position) => {
+        const [first] = pointsAt(drawn, x.value(position), domain);
+        if (first) spec.onPick?.(at(first.each.steps, first.index));
+      },
+    };
+  }
+
+  /** Beside each label, the value at the cursor, or else the latest. */
+  #showValues({ lines, unit }: LineSpec, found: Found[] | undefined): void {
+    const usual = lines.filter(({ optional }) => !optional);
+    this.#legend.showValues((name) => {
+      const line = usual.find((each) => each.name === name);
+      if (!line || usual.length > MAX_LEGEND_VALUES) return "";
+      const point = found?.find(({ each }) => each.line === line);
+      return inUnit(found ? point?.each.values[point.index] : last(line.series.values), unit);
+    });
+  }
+
+  #tip(found: Found[], unit: Unit | undefined): Tip | undefined {
+    const [closest] = [...found].sort((a, b) => a.distance - b.distance);
+    if (!closest) return undefined;
+    const stepOf = ({ each, index }: Found) => at(each.steps, index);
+    const value = ({ each, index }: Found) => at(each.smoothed ?? each.values, index);
+    const ordered = found.length > 4 ? [...found].sort((a, b) => value(b) - value(a)) : found;
+    const rows = ordered.slice(0, MAX_TIP_ROWS).map((point) => {
+      const { line, values, smoothed, color } = point.each;
+      const asides = [
+        smoothed && Number.isFinite(value(point)) && `smoothed ${inUnit(value(point), unit)}`,
+        stepOf(point) !== stepOf(closest) && `step ${integer(stepOf(point))}`,
+      ];
+      const aside = asides.filter(Boolean).join(", ");
+      return { label: line.label, value: inUnit(values[point.index], unit), color, aside };
+    });
+    return { title: describeStep(this.stage, closest.each.line.timeline, stepOf(closest)), rows };
+  }
+}
+
+interface Found {
+  each: Drawn;
+  index: number;
+  distance: number;
+}
+
+/** Each line's point nearest to the cursor, unless the line ends well short of it. */
+function pointsAt(drawn: Drawn[], cursor: number, domain: Range): Found[] {
+  const reach = (domain[1] - domain[0]) * 0.05;
+  return drawn.flatMap((each) => {
+    const index = nearest(each.xs, cursor);
+    const covered = cursor > at(each.xs, 0) - reach && cursor < last(each.xs) + reach;
+    return covered ? [{ each, index, distance: Math.abs(at(each.xs, index) - cursor) }] : [];
+  });
+}
+
+/** Whether a linear axis would press most of the values flat. */
+function isWide(lines: Line[]): boolean {
+  let [low, high] = [Number.POSITIVE_INFINITY, 0];
+  for (const { series } of lines) {
+    for (const value of series.values) {
+      if (value < 0) return false;
+      if (value > 0 && value < low) low = value;
+      if (value > high && Number.isFinite(value)) high = value;
+    }
+  }
+  return high / low > WIDE_RATIO;
+}
+
+function paintSpread(painter: Painter, { spread, color }: Drawn, x: Scale, y: Scale): void {
+  const [low, high] = spread.map(({ xs, values, smoothed }) => {
+    const path = project(xs, smoothed ?? values, x, y);
+    return {
+      xs: path.xs.filter((_, i) => path.ys[i] !== null),
+      ys: path.ys.filter((v) => v !== null),
+    };
+  });
+  if (!low || !high) return;
+  const [xs, ys] = [low.xs.concat(high.xs.reverse()), low.ys.concat(high.ys.reverse())];
+  painter.polygon(xs, ys, faded(color, 0.16));
+}
+
+/** Where `separately`, each line's stretches are a strip in its own colour, and nothing is shaded. */
+function paintNonFinite(painter: Painter, drawn: Drawn[], x: Scale, separately: boolean): void {
+  const { error } = painter.theme;
+  const strip = (3 * painter.ratio) / painter.height;
+  const affected = drawn.filter(({ values }) => !values.every(Number.isFinite));
+  affected.forEach((each, row) => {
+    const top = separately ? 1 - row * strip : 1;
+    const color = separately ? each.color : error;
+    nonFiniteStretches(each).forEach(({ from, to, value }, index) => {
+      const [left, right] = [x.position(from), x.position(to)];
+      if (right < 0 || left > 1) return;
+      if (!separately && !row) painter.rectangle(left, right, 0, 1, faded(error, 0.09), 2);
+      painter.rectangle(left, right, top - strip, top, color, 3);
+      if (!index) painter.caption(left, number(value), color);
+    });
+  });
+}

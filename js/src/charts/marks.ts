@@ -1,0 +1,55 @@
+/** Events drawn across a chart: findings, continuations, gaps and the picked step. */
+
+import type { Severity } from "../data/facts";
+import type { Timeline } from "../data/timeline";
+import { duration, integer, number } from "../format";
+import type { Stage } from "../ui/stage";
+import { faded } from "../ui/theme";
+import type { Painter } from "./painter";
+import type { Scale } from "./scales";
+
+export interface Mark {
+  style: Severity | "continued" | "gap" | "picked" | "batch";
+  /** On the shared axis. */
+  from: number;
+  to?: number;
+  text?: string;
+}
+
+export function paintMarks(painter: Painter, x: Scale, marks: Mark[]): void {
+  const { theme } = painter;
+  for (const { style, from, to = from } of marks) {
+    const [left, right] = [x.position(from), x.position(to)];
+    if (right < 0 || left > 1) continue;
+    if (style === "continued") {
+      painter.rule(left, theme.muted, true);
+      painter.caption(left, "continued", theme.muted);
+    } else if (style === "gap") {
+      painter.rectangle(left, right, 0, 1, faded(theme.muted, 0.2), 2);
+      painter.caption(left, "gap", theme.muted);
+    } else if (style === "picked") {
+      painter.rule(left, theme.text);
+    } else if (style !== "batch") {
+      painter.flag(left, style === "note" ? theme.muted : theme[style]);
+    }
+  }
+}
+
+/** The texts of the marks near a position. */
+export function marksNear(x: Scale, marks: Mark[], position: number): string[] {
+  const reach = 0.015;
+  const near = ({ from, to = from }: Mark) =>
+    position > x.position(from) - reach && position < x.position(to) + reach;
+  return marks.flatMap((mark) => (mark.text && near(mark) ? [mark.text] : [])).slice(0, 3);
+}
+
+/** "Step 120", and where that is on the chosen axis. */
+export function describeStep(stage: Stage, timeline: Timeline, step: number): string {
+  const position = timeline.position(stage.axis, step);
+  const also = {
+    step: "",
+    epoch: ` · epoch ${number(position, 3)}`,
+    time: ` · ${duration(position)}`,
+  };
+  return `Step ${integer(step)}${also[stage.axis]}`;
+}

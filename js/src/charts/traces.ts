@@ -1,0 +1,115 @@
+/** Turns a series into what is drawn of it. No DOM. */
+
+import { type Series, smooth } from "../data/series";
+import type { Axis, Timeline } from "../data/timeline";
+import { at, clamp, lowerBound, type Range } from "../numbers";
+import type { Scale } from "./scales";
+
+/** The points of a series that lie in view, and the nearest one beyond each edge. */
+export interface Trace {
+  steps: Float64Array;
+  /** On the shared axis. */
+  xs: Float64Array;
+  values: Float64Array;
+  smoothed?: Float64Array;
+}
+
+const smoothings = new WeakMap<Series, { span: number; values: Float64Array }>();
+
+function smoothOnce(series: Series, span: number): Float64Array {
+  let known = smoothings.get(series);
+  if (known?.span !== span) known = { span, values: smooth(series, span) };
+  smoothings.set(series, known);
+  return known.values;
+}
+
+export function trace(
+  series: Series,
+  timeline: Timeline,
+  axis: Axis,
+  domain: Range,
+  span: number,
+): Trace {
+  const { steps, values } = series;
+  const xs = axis === "step" ? steps : steps.map((step) => timeline.position(axis, step));
+  const from = Math.max(lowerBound(xs, domain[0]) - 1, 0);
+  const to = timeline.has(axis) ? lowerBound(xs, domain[1]) + 1 : 0;
+  return {
+    steps: steps.subarray(from, to),
+    xs: xs.subarray(from, to),
+    values: values.subarray(from, to),
+    smoothed: span ? smoothOnce(series, span).subarray(from, to) : undefined,
+  };
+}
+
+/** The least and greatest finite values in view; with `positive`, of those above zero. */
+export function valueRange(traces: Trace[], domain: Range, positive: boolean): Range {
+  let [low, high] = [Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY];
+  const include = (value: number) => {
+    if (!Number.isFinite(value) || (positive && value <= 0)) return;
+    if (value < low) low = value;
+    if (value > high) high = value;
+  };
+  for (const { xs, values, smoothed } of traces) {
+    const last = xs.length - 1;
+    for (const ys of smoothed ? [values, smoothed] : [values]) {
+      for (let i = 0; i <= last; i++) {
+        const x = at(xs, i);
+        // A point beyond an edge counts where its line crosses that edge.
+        const inner = x < domain[0] ? i + 1 : x > domain[1] ? i - 1 : i;
+        const share = (clamp(x, ...domain) - x) / (at(xs, inner) - x);
+        include(inner === i ? at(ys, i) : at(ys, i) * (1 - share) + at(ys, inner) * share);
+      }
+    }
+  }
+  return [low, high];
+}
+
+export interface Path {
+  xs: number[];
+  ys: (number | null)[];
+}
+
+/** Positions for a stroke. What a log scale cannot show runs off its bottom edge. */
+export function project(xs: Float64Array, values: Float64Array, x: Scale, y: Scale): Path {
+  const path: Path = { xs: new Array(xs.length), ys: new Array(xs.length) };
+  for (let i = 0; i < xs.length; i++) {
+    const value = at(values, i);
+    path.xs[i] = x.position(at(xs, i));
+    path.ys[i] = Number.isFinite(value) ? clamp(y.position(value), -20, 20) : null;
+  }
+  // A canvas drops a line whose end lies very far outside it.
+  pullIn(path, 0, 1, -1);
+  pullIn(path, xs.length - 1, xs.length - 2, 2);
+  return path;
+}
+
+function pullIn({ xs, ys }: Path, outer: number, inner: number, limit: number): void {
+  const share = (limit - at(xs, outer)) / (at(xs, inner) - at(xs, outer));
+  if (!(share > 0 && share < 1)) return;
+  const [from, to] = [ys[outer], ys[inner]];
+  xs[outer] = limit;
+  if (typeof from === "number" && typeof to === "number") ys[outer] = from + share * (to - from);
+}
+
+/** The points to draw as dots: all if `all`, or else those that no line reaches. */
+export function dotted({ xs, ys }: Path, all: boolean): [number, number][] {
+  const points: [number, number][] = [];
+  ys.forEach((y, i) => {
+    const lone = typeof ys[i - 1] !== "number" && typeof ys[i + 1] !== "number";
+    if (y !== null && (all || lone)) points.push([at(xs, i), y]);
+  });
+  return points;
+}
+
+/** Each unbroken stretch of NaN or infinity: where it lies, and its first value. */
+export function nonFiniteStretches({ xs, values }: Trace) {
+  const stretches: { from: number; to: number; value: number }[] = [];
+  for (let i = 0; i < xs.length; i++) {
+    if (Number.isFinite(values[i])) continue;
+    const first = i;
+    while (i + 1 < xs.length && !Number.isFinite(values[i + 1])) i++;
+    stretches.push({ from: at(xs, first), to: at(xs, i), value: at(values, first) });
+  }
+  return stretches;
+}

@@ -1,0 +1,25 @@
+/** Draws the self-contained copies that nbmonitor/view/page.py writes. */
+
+import { dashboard } from "./dashboard";
+import { Run } from "./data/run";
+import { mount } from "./ui/mount";
+import type { View } from "./ui/shell";
+import { decode, type Frame, inflate } from "./wire";
+
+type Header = { view: "run"; viewId: string | null };
+
+function viewOf({ data, arrays }: Frame<Header>): View {
+  const run = new Run();
+  run.receive(arrays);
+  return dashboard(run, data.viewId);
+}
+
+export async function showCopy(key: string, script: Element | null, base64: string): Promise<void> {
+  // Some hosts run a script away from the place where it stood.
+  const selector = `[data-nbmonitor-copy="${key}"]`;
+  const own = script?.closest(selector);
+  const frame = decode<Header>(await inflate(base64));
+  for (const container of own ? [own] : document.querySelectorAll(selector)) {
+    mount(container, viewOf(frame));
+  }
+}

@@ -1,0 +1,134 @@
+/** The JSON of nbmonitor/view/facts.py. A run file may lack any key of its entries. */
+
+type Maybe<T> = { [Key in keyof T]?: T[Key] | null };
+
+export type Status = "running" | "finished" | "interrupted" | "failed" | "killed";
+export type Severity = "error" | "warning" | "note";
+export type Settings = Record<string, unknown>;
+
+export type Session = Maybe<{
+  run_id: string;
+  started: number;
+  process_id: number;
+  host: string;
+  os: string;
+  architecture: string;
+  python: string;
+  torch: string;
+  nbmonitor: string;
+  backends: Settings;
+  default_dtype: string;
+  processors: Maybe<{ name: string; logical: number; physical: number }>;
+  memory_bytes: number;
+  devices: Maybe<{ id: string; name: string; capacity_bytes: number }>[];
+  environment: Settings;
+  config: Settings;
+  settings: Settings;
+  ranks: Maybe<{ rank: number; host: string; process_id: number }>[];
+}>;
+
+export type Module = { name: string } & Maybe<{
+  type: string;
+  parameter_count: number;
+  outputs: unknown[];
+  order: number;
+}>;
+
+export type Parameter = { name: string } & Maybe<{
+  shape: number[];
+  count: number;
+  dtype: string;
+  trainable: boolean;
+  group: string;
+}>;
+
+export type Model = Maybe<{
+  class: string;
+  modules: Module[];
+  parameters: Parameter[];
+  optimizers: Maybe<{
+    name: string;
+    type: string;
+    groups: Maybe<{ name: string; settings: Settings }>[];
+  }>[];
+}>;
+
+export interface Structure {
+  name: string;
+  session: Session;
+  sessions: ({ step: number } & Maybe<{ started: number; host: string }>)[];
+  model: Model;
+}
+
+export interface Finding {
+  rule: string;
+  severity: Severity;
+  step: number;
+  subject: string | null;
+  message: string;
+  advice: string;
+}
+
+export type Gap = { step: number } & Maybe<{ what: string; reason: string; last_step: number }>;
+
+export type Confusion = { step: number } & Maybe<{
+  phase: string;
+  head: string;
+  class_names: string[];
+  counts: number[][];
+}>;
+
+export type Operator = Maybe<{
+  name: string;
+  calls: number;
+  self_cpu_seconds: number;
+  cpu_seconds: number;
+  self_device_seconds: number;
+  device_seconds: number;
+}>;
+
+export interface Batch {
+  step: number;
+  text: string;
+}
+
+export interface Notes {
+  gaps: Gap[];
+  labels: Maybe<{ about: string; text: string }>[];
+  confusions: Confusion[];
+  profiles: ({ step: number } & Maybe<{ seconds: number; operators: Operator[] }>)[];
+  findings: Finding[];
+  finding_count: number;
+  batches: Batch[];
+}
+
+export interface Pulse {
+  step: number;
+  status: Status;
+  error: string | null;
+  progress: Maybe<{
+    phase: string;
+    epoch: number;
+    last_epoch: number;
+    batch: number;
+    batches: number;
+    fraction: number;
+    seconds_left: number;
+  }>;
+}
+
+function concerns(about: string | null | undefined, subjects: string[]): boolean {
+  return subjects.some((subject) => subject === about || subject.startsWith(`${about}/`));
+}
+
+/** The gaps in any of the series, kinds or tensors named by `subjects`. */
+export function gapsIn(notes: Notes, subjects: string[]): Gap[] {
+  return notes.gaps.filter((gap) => concerns(gap.what, subjects));
+}
+
+/** What to say beside `subjects`: their labels, and why anything is missing. */
+export function remarksOn(notes: Notes, subjects: string[]): string {
+  const labels = notes.labels.filter((label) => concerns(label.about, subjects));
+  const gaps = gapsIn(notes, subjects).map((gap) => `Gap at step ${gap.step}: ${gap.reason}`);
+  return [...new Set([...labels.map((label) => label.text), ...gaps])].join(" · ");
+}

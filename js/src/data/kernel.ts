@@ -1,0 +1,57 @@
+/** Questions to the kernel, which nbmonitor/view/queries.py answers when it is idle. */
+
+export interface Query {
+  about: "series" | "tensor" | "heatmap" | "batch" | "news";
+  [key: string]: unknown;
+}
+
+export interface Reply {
+  id?: string;
+  error?: string;
+}
+
+interface Topic {
+  /** A busy kernel answers late, so each topic has at most one question on its way. */
+  waiting?: { id: string; key: string; era: unknown; read: (frame: DataView) => unknown };
+  answered?: { key: string; era: unknown; value: unknown };
+}
+
+export class Kernel {
+  /** Why the last question failed, if it did. */
+  problem: string | undefined;
+  readonly #topics = new Map<string, Topic>();
+
+  constructor(
+    private readonly send: (message: { id: string; query: Query }) => void,
+    private readonly onAnswer: () => void,
+  ) {}
+
+  /**
+   * The answer to `query` if it has come; otherwise asks. When `era` changes it asks again, and
+   * gives the old answer meanwhile.
+   */
+  ask<Value>(query: Query, era: unknown, read: (frame: DataView) => Value): Value | undefined {
+    const topic = this.#topics.get(query.about) ?? {};
+    this.#topics.set(query.about, topic);
+    const key = JSON.stringify(query);
+    const known = topic.answered?.key === key ? topic.answered : undefined;
+    if (!topic.waiting && (!known || known.era !== era)) {
+      // Random, because every view of a widget receives every reply.
+      const id = Math.random().toString(36).slice(2);
+      topic.waiting = { id, key, era, read };
+      this.send({ id, query });
+    }
+    return known?.value as Value | undefined;
+  }
+
+  receive(reply: Reply, frame: DataView | undefined): void {
+    for (const [about, topic] of this.#topics) {
+      if (!topic.waiting || topic.waiting.id !== reply.id) continue;
+      const { key, era, read } = topic.waiting;
+      const news = about !== "news" || this.problem !== reply.error;
+      this.#topics.set(about, { answered: { key, era, value: frame && read(frame) } });
+      this.problem = reply.error;
+      if (news) this.onAnswer();
+    }
+  }
+}

@@ -1,0 +1,142 @@
+/** Everything known about one run: the frames of nbmonitor/view/feed.py, decoded. */
+
+import type { Range } from "../numbers";
+import { decode } from "../wire";
+import type { Batch, Notes, Pulse, Structure } from "./facts";
+import type { Kernel } from "./kernel";
+import { extend, readTable, refine, type Series, type TableHeader } from "./series";
+import { KINDS, type Kind, readKinds, type Samples, Tensors } from "./tensors";
+import { Timeline } from "./timeline";
+
+export const FRAMES = ["base", "tail", "structure", "notes", "latest", "past"] as const;
+export type FrameName = (typeof FRAMES)[number];
+
+/** The recorded series of a table, which travel behind a slash to stay apart from the clock. */
+export function recorded(table: Map<string, Series>): Map<string, Series> {
+  const named = [...table].filter(([name]) => name.startsWith("/"));
+  return new Map(named.map(([name, series]) => [name.slice(1), series]));
+}
+
+export class Run {
+  series = new Map<string, Series>();
+  tensors = new Map<Kind, Tensors>();
+  timeline = new Timeline(new Map());
+  pulse: Pulse = { step: 0, status: "running", error: null, progress: {} };
+  structure: Structure = { name: "", session: {}, sessions: [], model: {} };
+  notes: Notes = {
+    gaps: [],
+    labels: [],
+    confusions: [],
+    profiles: [],
+    findings: [],
+    finding_count: 0,
+    batches: [],
+  };
+  kernel: Kernel | undefined;
+  /** False for a saved copy, which will never change. */
+  live = false;
+
+  #base = new Map<string, Series>();
+  #tail = new Map<string, Series>();
+  #latest = new Map<string, Samples>();
+  #past = new Map<string, Samples>();
+
+  /** Takes the frames that have changed. */
+  receive(frames: ReadonlyMap<string, ArrayBufferView>): void {
+    const read = <Value>(name: FrameName, parse: (bytes: ArrayBufferView) => Value) => {
+      const bytes = frames.get(name);
+      return bytes?.byteLength ? parse(bytes) : undefined;
+    };
+    this.structure = read("structure", decode<Structure>)?.data ?? this.structure;
+    this.notes = read("notes", decode<Notes>)?.data ?? this.notes;
+
+    const base = read("base", decode<TableHeader>);
+    const tail = read("tail", decode<TableHeader & { pulse: Pulse }>);
+    if (base) this.#base = readTable(base);
+    if (tail) [this.#tail, this.pulse] = [readTable(tail), tail.data.pulse];
+    if (base || tail) this.#joinSeries();
+
+    const [latest, past] = [read("latest", readKinds), read("past", readKinds)];
+    this.#latest = latest ?? this.#latest;
+    this.#past = past ?? this.#past;
+    if (latest || past) this.#joinTensors();
+  }
+
+  /** The named series, with what the kernel can add between the `zoom` steps. */
+  detailed(names: string[], zoom: Range | undefined): Map<string, Series> {
+    const thinned = names.filter((name) => this.series.get(name)?.thinned);
+    if (!zoom || !thinned.length) return this.series;
+    const query = { about: "series", names: thinned, ...limits(zoom) } as const;
+    const era = Math.min(this.pulse.step, query.last ?? 0);
+    const details = this.kernel?.ask(query, era, (frame) => readTable(decode(frame)));
+    const series = new Map(this.series);
+    for (const [name, detail] of details ?? []) {
+      series.set(name, refine(series.get(name) ?? detail, detail));
+    }
+    return series;
+  }
+
+  /** The kinds that `name` has, with the kernel's detail of that tensor. */
+  tensor(name: string, zoom: Range | undefined): Map<Kind, Tensors> {
+    const query = { about: "tensor", name, ...limits(zoom) } as const;
+    const details = this.kernel?.ask(query, this.#era, readKinds);
+    const found = new Map<Kind, Tensors>();
+    for (const [kind, tensors] of this.tensors) {
+      if (tensors.index.has(name)) found.set(kind, withPast(tensors, details?.get(kind)));
+    }
+    return found;
+  }
+
+  /** All tensors of a kind, with the kernel's detail of one statistic. */
+  heatmap(kind: Kind, statistic: string, zoom: Range | undefined): Tensors | undefined {
+    const tensors = this.tensors.get(kind);
+    const query = { about: "heatmap", kind, statistic, ...limits(zoom) } as const;
+    return tensors && withPast(tensors, this.kernel?.ask<Samples>(query, this.#era, decode));
+  }
+
+  batchAt(step: number): Batch | undefined {
+    const query = { about: "batch", first: step, last: step } as const;
+    return this.kernel?.ask(query, this.#era, (frame) => decode<Batch[]>(frame).data)?.[0];
+  }
+
+  /** Changes when the run has grown by a twentieth, or ended: time to read the file again. */
+  get #era(): number {
+    const { status, step } = this.pulse;
+    return status === "running" ? -Math.round(20 * Math.log1p(step)) : step;
+  }
+
+  #joinSeries(): void {
+    const table = new Map(this.#base);
+    for (const [name, newer] of this.#tail) {
+      const older = table.get(name);
+      table.set(name, older ? extend(older, newer) : newer);
+    }
+    const { batch, batches, phase } = this.pulse.progress;
+    const training = batch && batches && (phase ?? "train") === "train";
+    this.timeline = new Timeline(table, training ? batch / batches : undefined);
+    this.series = recorded(table);
+  }
+
+  #joinTensors(): void {
+    this.tensors = new Map();
+    for (const kind of KINDS) {
+      const latest = this.#latest.get(kind);
+      if (latest) this.tensors.set(kind, new Tensors(latest, this.#past.get(kind)));
+    }
+  }
+}
+
+function limits(zoom: Range | undefined): { first?: number; last?: number } {
+  return zoom ? { first: Math.max(Math.floor(zoom[0]), 0), last: Math.ceil(zoom[1]) } : {};
+}
+
+// Kept, so that the grids that a `Tensors` has built last from one redraw to the next.
+const joined = new WeakMap<Samples, Tensors>();
+
+function withPast(tensors: Tensors, past: Samples | undefined): Tensors {
+  if (!past) return tensors;
+  const known = joined.get(past);
+  const detailed = known?.latest === tensors.latest ? known : new Tensors(tensors.latest, past);
+  joined.set(past, detailed);
+  return detailed;
+}

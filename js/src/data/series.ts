@@ -1,0 +1,104 @@
+/** Scalar series, as nbmonitor/view/thinning.py sends them. */
+
+import { at, last, lowerBound } from "../numbers";
+import { column, type Frame } from "../wire";
+
+/**
+ * Points at ascending steps. Each stands for `weights` finite values since the point before it,
+ * whose mean is `means`; a series that is not `thinned` holds every recorded point.
+ */
+export interface Series {
+  steps: Float64Array;
+  values: Float64Array;
+  means: Float64Array;
+  weights: Float64Array;
+  thinned: boolean;
+}
+
+export interface TableHeader {
+  names: string[];
+}
+
+const COLUMNS = ["steps", "values", "means", "weights"] as const;
+
+export function makeSeries(steps: ArrayLike<number>, values: ArrayLike<number>): Series {
+  const own = new Float64Array(values);
+  const weights = own.map((value) => Number(Number.isFinite(value)));
+  return { steps: new Float64Array(steps), values: own, means: own, weights, thinned: false };
+}
+
+export function readTable(frame: Frame<TableHeader>): Map<string, Series> {
+  const ends = column(frame, "ends");
+  const entries = frame.data.names.map((name, index): [string, Series] => {
+    const part = (key: string) => column(frame, key).subarray(ends[index - 1] ?? 0, ends[index]);
+    const series = makeSeries(part("steps"), part("values"));
+    if (part("weights").every((weight, i) => weight === series.weights[i])) return [name, series];
+    const means = new Float64Array(part("means"));
+    return [name, { ...series, means, weights: new Float64Array(part("weights")), thinned: true }];
+  });
+  return new Map(entries);
+}
+
+type Stretch = [series: Series, from: number, to: number];
+
+function concatenate(stretches: Stretch[], thinned: boolean): Series {
+  const length = stretches.reduce((sum, [, from, to]) => sum + to - from, 0);
+  const [steps, values, means, weights] = COLUMNS.map((key) => {
+    const joined = new Float64Array(length);
+    let offset = 0;
+    for (const [series, from, to] of stretches) {
+      joined.set(series[key].subarray(from, to), offset);
+      offset += to - from;
+    }
+    return joined;
+  }) as [Float64Array, Float64Array, Float64Array, Float64Array];
+  return { steps, values, means, weights, thinned };
+}
+
+/** The points of both. Where they share a step, `newer` supersedes. */
+export function extend(older: Series, newer: Series): Series {
+  const stretches: Stretch[] = [];
+  let from = 0;
+  let next = 0;
+  for (; at(newer.steps, next) <= last(older.steps); next++) {
+    const position = lowerBound(older.steps, at(newer.steps, next));
+    stretches.push([older, from, position], [newer, next, next + 1]);
+    from = position + Number(older.steps[position] === newer.steps[next]);
+  }
+  stretches.push([older, from, older.steps.length], [newer, next, newer.steps.length]);
+  return concatenate(stretches, older.thinned || newer.thinned);
+}
+
+/** `coarse`, with `detail` in place of the stretch that it covers. */
+export function refine(coarse: Series, detail: Series): Series {
+  const stretches: Stretch[] = [
+    [coarse, 0, lowerBound(coarse.steps, at(detail.steps, 0))],
+    [detail, 0, detail.steps.length],
+    [coarse, lowerBound(coarse.steps, last(detail.steps) + 1), coarse.steps.length],
+  ];
+  return concatenate(stretches, true);
+}
+
+/**
+ * At each point, the mean of the finite values so far, each weighted by exp(-age / span) with its
+ * age in steps. Dividing by the weights leaves no start-up bias. Non-finite points give NaN.
+ */
+export function smooth(series: Series, span: number): Float64Array {
+  const { steps, values, means, weights } = series;
+  const smoothed = new Float64Array(steps.length);
+  let mean = 0;
+  let total = 0;
+  for (let i = 0; i < steps.length; i++) {
+    const decay = (i ? at(steps, i - 1) - at(steps, i) : -1) / span;
+    const count = at(weights, i);
+    total *= Math.exp(decay);
+    if (count > 0 && Number.isFinite(means[i])) {
+      // The values behind a thinned point are taken as evenly spaced: a geometric sum.
+      const weight = count === 1 ? 1 : Math.expm1(decay) / Math.expm1(decay / count);
+      mean = mean * (total / (total + weight)) + at(means, i) * (weight / (total + weight));
+      total += weight;
+    }
+    smoothed[i] = Number.isFinite(values[i]) ? mean : Number.NaN;
+  }
+  return smoothed;
+}

@@ -1,0 +1,138 @@
+/** Tensor statistics and histograms, as nbmonitor/view/tensor_frames.py sends them. */
+
+import { at, last, lowerBound } from "../numbers";
+import { column, decode, type Frame } from "../wire";
+import { makeSeries, type Series } from "./series";
+
+export const KINDS = [
+  "parameters",
+  "gradients",
+  "updates",
+  "activations",
+  "activation_gradients",
+] as const;
+export type Kind = (typeof KINDS)[number];
+
+export const ABSENT = 0;
+export const FINITE = 1;
+export const NON_FINITE = 2;
+
+export type Samples = Frame<{ names: string[]; statistics: string[] }>;
+
+/** One statistic of every tensor. A tensor's row starts at `index * steps.length`. */
+export interface Grid {
+  steps: number[];
+  values: Float64Array;
+  states: Uint8Array;
+}
+
+/** Equal bins from `low` to `high`. Counts that are not `exact` were quantised. */
+export interface Histogram {
+  step: number;
+  low: number;
+  high: number;
+  counts: Float64Array;
+  exact: boolean;
+}
+
+export function readKinds(bytes: ArrayBufferView): Map<string, Samples> {
+  return new Map([...decode(bytes).arrays].map(([kind, frame]) => [kind, decode(frame)]));
+}
+
+/** The tensors of one kind: their past, carried on to the latest sample of each. */
+export class Tensors {
+  readonly names: string[];
+  readonly index: Map<string, number>;
+  readonly #pastIndex: Map<string, number>;
+  readonly #grids = new Map<string, Grid>();
+
+  constructor(
+    readonly latest: Samples,
+    private readonly past?: Samples,
+  ) {
+    this.names = latest.data.names;
+    this.index = new Map(this.names.map((name, row) => [name, row]));
+    this.#pastIndex = new Map(past?.data.names.map((name, row) => [name, row]));
+  }
+
+  /** The statistics that this kind has. */
+  get statistics(): string[] {
+    return this.latest.data.statistics;
+  }
+
+  /** Whether the statistic's past is here, and not only its latest value. */
+  holds(statistic: string): boolean {
+    return this.past?.data.statistics.includes(statistic) ?? true;
+  }
+
+  grid(statistic: string): Grid {
+    const grid = this.#grids.get(statistic) ?? this.#buildGrid(statistic, this.names);
+    this.#grids.set(statistic, grid);
+    return grid;
+  }
+
+  /** One tensor's statistic, at the steps where it was sampled. */
+  track(name: string, statistic: string): Series {
+    const { steps, values, states } = this.#buildGrid(statistic, [name]);
+    const sampled = (_: number, i: number) => states[i] !== ABSENT;
+    return makeSeries(steps.filter(sampled), values.filter(sampled));
+  }
+
+  histograms(name: string): Histogram[] {
+    const past = this.past ? histogramsOf(this.past, this.#pastIndex.get(name)) : [];
+    const latest = histogramsOf(this.latest, this.index.get(name));
+    return [...past.filter(({ step }) => step !== latest[0]?.step), ...latest].sort(
+      (a, b) => a.step - b.step,
+    );
+  }
+
+  #buildGrid(statistic: string, names: string[]): Grid {
+    const past = this.holds(statistic) ? this.past : undefined;
+    const pastSteps = past ? Array.from(column(past, "steps")) : [];
+    const latestSteps = column(this.latest, "steps");
+    const rows = names.map((name) => this.index.get(name) ?? -1);
+    const newer = rows.map((row) => at(latestSteps, row));
+    const isNewer = (step: number) => step > (pastSteps.length ? last(pastSteps) : -1);
+    const steps = [...pastSteps, ...new Set(newer.filter(isNewer).sort((a, b) => a - b))];
+    const values = new Float64Array(names.length * steps.length).fill(Number.NaN);
+    const states = new Uint8Array(values.length);
+    const [latestValues, nonFinite] = [statistic, "non_finite"].map((key) =>
+      column(this.latest, key),
+    );
+    names.forEach((name, position) => {
+      const start = position * steps.length;
+      const pastRow = this.#pastIndex.get(name);
+      if (past && pastRow !== undefined) {
+        const stretch = [pastRow * pastSteps.length, (pastRow + 1) * pastSteps.length] as const;
+        values.set(column(past, statistic).subarray(...stretch), start);
+        states.set(column(past, "states").subarray(...stretch), start);
+      }
+      const [row, step] = [at(rows, position), at(newer, position)];
+      const sample = lowerBound(steps, step);
+      if (steps[sample] !== step) return;
+      values[start + sample] = latestValues?.[row] ?? Number.NaN;
+      states[start + sample] = nonFinite?.[row] ? NON_FINITE : FINITE;
+    });
+    return { steps, values, states };
+  }
+}
+
+function histogramsOf(samples: Samples, tensor: number | undefined): Histogram[] {
+  const part = (name: string) => column(samples, `histogram_${name}`);
+  const [tensors, widths] = [part("tensors"), part("widths")];
+  const found: Histogram[] = [];
+  for (let row = 0, start = 0; row < tensors.length; start += at(widths, row++)) {
+    if (tensors[row] !== tensor) continue;
+    const peak = at(part("peaks"), row);
+    const bins = new Float64Array(part("bins").subarray(start, start + at(widths, row)));
+    const fromCode = (code: number) => code && Math.max(Math.round(peak * (code / 255) ** 4), 1);
+    found.push({
+      step: at(part("steps"), row),
+      low: at(part("lows"), row),
+      high: at(part("highs"), row),
+      counts: peak ? bins.map(fromCode) : bins,
+      exact: !peak,
+    });
+  }
+  return found;
+}

@@ -1,0 +1,56 @@
+/** Converts between steps and the other two horizontal axes. */
+
+import { at, interpolate, last } from "../numbers";
+import type { Series } from "./series";
+
+export type Axis = "step" | "epoch" | "time";
+
+interface Knots {
+  steps: ArrayLike<number>;
+  positions: ArrayLike<number>;
+}
+
+export class Timeline {
+  readonly firstStep: number;
+  readonly lastStep: number;
+  readonly #knots: Partial<Record<Axis, Knots>> = {};
+
+  /** `table` is a run's table as sent. `epochShare` is how much of the last epoch is done. */
+  constructor(table: Map<string, Series>, epochShare?: number) {
+    const all = [...table.values()];
+    this.lastStep = Math.max(0, ...all.map(({ steps }) => last(steps)));
+    this.firstStep = Math.min(this.lastStep, ...all.map(({ steps }) => at(steps, 0)));
+    const seconds = table.get("seconds");
+    if (seconds) this.#knots.time = { steps: seconds.steps, positions: seconds.values };
+    const starts = table.get("epoch_starts");
+    if (starts) this.#knots.epoch = epochKnots(starts, this.lastStep, epochShare);
+  }
+
+  has(axis: Axis): boolean {
+    return axis === "step" || axis in this.#knots;
+  }
+
+  position(axis: Axis, step: number): number {
+    const knots = this.#knots[axis];
+    if (!knots) return axis === "step" ? step : Number.NaN;
+    return interpolate(knots.steps, knots.positions, step);
+  }
+
+  step(axis: Axis, position: number): number {
+    const knots = this.#knots[axis];
+    return knots ? interpolate(knots.positions, knots.steps, position) : position;
+  }
+}
+
+/** The axis counts finished epochs, so epoch 0 runs from 0 to 1. */
+function epochKnots(starts: Series, lastStep: number, share?: number): Knots {
+  const steps = Array.from(starts.steps, (step) => step - 1);
+  const positions = Array.from(starts.values);
+  const before = steps.length - 2;
+  const length = (last(steps) - at(steps, before)) / (last(positions) - at(positions, before));
+  const done = length > 0 ? (lastStep - last(steps)) / length : (share ?? 1);
+  return {
+    steps: [...steps, lastStep],
+    positions: [...positions, last(positions) + Math.min(done, 1)],
+  };
+}

@@ -1,0 +1,70 @@
+/** Numbers as people read them. */
+
+export type Unit = "number" | "percent" | "bytes" | "seconds";
+
+export const MISSING = "–";
+
+const GROUPED = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+
+export function integer(value: number): string {
+  return GROUPED.format(value);
+}
+
+export function number(value: number, digits = 4): string {
+  if (Number.isNaN(value)) return "NaN";
+  if (!Number.isFinite(value)) return value > 0 ? "∞" : "-∞";
+  const size = Math.abs(value);
+  if (size < 1e7 && (Number.isInteger(value) || size >= 10 ** (digits - 1))) return integer(value);
+  if (size >= 1e-3 && size < 1e7) return value.toPrecision(digits).replace(/.*e.*/, integer(value));
+  return exponential(value, Math.min(digits, 3) - 1);
+}
+
+export function exponential(value: number, decimals: number): string {
+  return value.toExponential(decimals).replace("e+", "e");
+}
+
+/** A count in three digits and a suffix: 12.3k, 1.50M. */
+export function compact(value: number, suffixes = ["", "k", "M", "B", "T"]): string {
+  const rounded = Number(value.toPrecision(3));
+  const power = Math.min(Math.floor(Math.log10(Math.abs(rounded)) / 3), suffixes.length - 1);
+  if (!(power > 0)) return `${rounded}${suffixes[0]}`;
+  return `${number(rounded / 1000 ** power, 3)}${suffixes[power]}`;
+}
+
+export const BYTE_SUFFIXES = [" B", " kB", " MB", " GB", " TB"];
+
+export function duration(seconds: number): string {
+  if (seconds === 0) return "0 s";
+  if (seconds < 1e-3) return `${number(seconds * 1e6, 3)} µs`;
+  if (seconds < 1) return `${number(seconds * 1e3, 3)} ms`;
+  if (seconds < 59.5) return `${number(seconds, 3)} s`;
+  const whole = Math.round(seconds);
+  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  const minutes = Math.round(seconds / 60);
+  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+export function inUnit(value: number | null | undefined, unit: Unit = "number"): string {
+  if (value === null || value === undefined) return MISSING;
+  if (unit === "number" || !Number.isFinite(value)) return number(value);
+  if (unit === "percent") return `${number(value * 100, 3)}%`;
+  return unit === "bytes" ? compact(value, BYTE_SUFFIXES) : duration(value);
+}
+
+/** Any JSON value, as it would be typed. */
+export function literal(value: unknown): string {
+  if (value === undefined) return MISSING;
+  if (value === null) return "None";
+  if (typeof value === "boolean") return value ? "True" : "False";
+  if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
+  return typeof value === "object" ? JSON.stringify(value) : String(value);
+}
+
+export function plural(count: number, noun: string): string {
+  return `${integer(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** A name of ours, such as `loss_spike`, as words. */
+export function sentence(name: string): string {
+  return name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " ");
+}

@@ -1,0 +1,2 @@
+export { showCopy } from "./copy";
+export { showWidget } from "./widget";

@@ -1,0 +1,41 @@
+/** A run's events, as marks for its charts. */
+
+import type { Mark } from "../charts/marks";
+import { type Finding, gapsIn } from "../data/facts";
+import type { Run } from "../data/run";
+import { at, lowerBound } from "../numbers";
+import type { Stage } from "../ui/stage";
+
+/** Continuations, the gaps in `subjects`, and the findings that `concern` a chart. */
+export function marksFor(
+  run: Run,
+  stage: Stage,
+  subjects: string[],
+  concern = (finding: Finding) => subjects.includes(finding.subject ?? ""),
+): Mark[] {
+  const place = (step: number) => run.timeline.position(stage.axis, step);
+  const continued = run.structure.sessions
+    .slice(1)
+    .filter(({ step }) => step > 0)
+    .map(({ step }): Mark => {
+      return { style: "continued", from: place(step), text: `Continued after step ${step}.` };
+    });
+  const gaps = gapsIn(run.notes, subjects).map(({ step, last_step, what, reason }): Mark => {
+    // A gap with no stated end lasts until the next point.
+    const steps =
+      run.series.get(what ?? "")?.steps ?? run.series.get(subjects[0] ?? "")?.steps ?? [];
+    const next = at(steps, lowerBound(steps, step + 1));
+    const end = last_step ?? (next ? next - 1 : run.timeline.lastStep);
+    return { style: "gap", from: place(step - 0.5), to: place(end + 0.5), text: `Gap: ${reason}` };
+  });
+  const findings = run.notes.findings
+    .filter(concern)
+    .map(({ severity, step, message }) => ({ style: severity, from: place(step), text: message }));
+  return [...gaps, ...continued, ...findings];
+}
+
+export function pickedMark(run: Run, stage: Stage): Mark[] {
+  const { step } = stage.state;
+  if (step === undefined) return [];
+  return [{ style: "picked", from: run.timeline.position(stage.axis, step) }];
+}

@@ -1,0 +1,105 @@
+/** The run's name, how far it has come, and its latest numbers. */
+
+import type { Severity } from "../data/facts";
+import { groupSeries, RANKS } from "../data/grouping";
+import type { Run } from "../data/run";
+import { duration, integer, number, plural, sentence } from "../format";
+import { last } from "../numbers";
+import { button } from "../ui/controls";
+import { el, fill, set, setText } from "../ui/dom";
+import type { Part } from "../ui/shell";
+import type { Stage } from "../ui/stage";
+import { tile } from "../ui/table";
+
+const MAX_TILES = 6;
+export const SEVERITIES: Severity[] = ["error", "warning", "note"];
+
+export class Header implements Part {
+  readonly element: HTMLElement;
+  readonly #name = el("h2", "clip");
+  readonly #status = el("span", "status");
+  readonly #findings: HTMLElement;
+  readonly #position = el("div", "position clip");
+  readonly #tiles = el("div", "tiles");
+  readonly #bar = set(el("div", "progress"), { role: "progressbar", "aria-label": "Progress" });
+
+  constructor(
+    private readonly run: Run,
+    stage: Stage,
+    private readonly root: HTMLElement,
+  ) {
+    this.#findings = button("badge", () => stage.change({ tab: "findings" }));
+    const title = el("div", "title", this.#name, this.#status, this.#findings);
+    const identity = el("div", "identity", title, this.#position);
+    this.element = el("header", "header", identity, this.#tiles, this.#bar);
+  }
+
+  update(): void {
+    const { pulse, structure, notes, live } = this.run;
+    const running = pulse.status === "running";
+    setText(set(this.#name, { title: structure.name }), structure.name);
+    set(this.#status, { "data-status": pulse.status });
+    setText(this.#status, running && !live ? "Saved while running" : sentence(pulse.status));
+
+    const worst = SEVERITIES.find((level) => notes.findings.some((f) => f.severity === level));
+    set(this.#findings, { "data-severity": worst, hidden: worst ? undefined : "" });
+    setText(this.#findings, plural(notes.finding_count, "finding"));
+
+    const position = this.#describePosition();
+    setText(set(this.#position, { title: position }), position);
+    fill(this.#tiles, ...this.#latestValues());
+    const done = running ? Math.round((pulse.progress.fraction ?? 0) * 1000) / 10 : 0;
+    set(this.#bar, { "aria-valuenow": done, hidden: done ? undefined : "" });
+    this.#bar.style.width = `${done}%`;
+    set(this.root, {
+      "data-step": pulse.step,
+      "data-status": pulse.status,
+      "data-live": live,
+      role: "region",
+      "aria-label": `Dashboard of ${structure.name}`,
+    });
+  }
+
+  #describePosition(): string {
+    const { pulse, timeline, kernel, live } = this.run;
+    const { epoch, last_epoch: lastEpoch, seconds_left: left, phase } = pulse.progress;
+    const running = pulse.status === "running";
+    const counted = Math.ceil(timeline.position("epoch", pulse.step));
+    const reached = running && typeof epoch === "number" ? epoch + 1 : counted;
+    const planned = typeof lastEpoch === "number" && (running || lastEpoch + 1 > reached);
+    const seconds = timeline.position("time", pulse.step);
+    return [
+      reached > 0 && `Epoch ${integer(reached)}${planned ? ` of ${integer(lastEpoch + 1)}` : ""}`,
+      `Step ${integer(pulse.step)}`,
+      seconds > 0 && roughly(seconds),
+      running && live && typeof left === "number" && `${roughly(left)} left`,
+      running && phase !== "train" && phase,
+      pulse.error,
+      kernel?.problem,
+    ]
+      .filter(Boolean)
+      .join(" · ");
+  }
+
+  /** Both losses, and each metric from the first pass that has it, or else from training. */
+  #latestValues(): HTMLElement[] {
+    const { series } = this.run;
+    const groups = groupSeries([...series.keys()]).filter(({ rank }) => rank <= RANKS.metric);
+    const shown = groups.flatMap(({ title, rank, members }) => {
+      const pass = members.find(({ phase }) => phase !== "train" && phase !== "train_epoch");
+      const train = members.find(({ phase }) => phase === "train");
+      const chosen = rank === RANKS.loss ? [train, pass] : [pass ?? train];
+      return chosen.flatMap((member) => (member ? [{ title, ...member }] : []));
+    });
+    return shown.slice(0, MAX_TILES).map(({ title, name, phase }) => {
+      const value = last(series.get(name)?.values ?? []);
+      const caption =
+        phase === "train" ? title : `${title}, ${phase?.replace("validation", "val.")}`;
+      return set(tile(caption, number(value), !Number.isFinite(value)), { title: name });
+    });
+  }
+}
+
+function roughly(seconds: number): string {
+  return seconds >= 1 && seconds < 59 ? `${Math.round(seconds)} s` : duration(seconds);
+}

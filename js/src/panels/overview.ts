@@ -1,0 +1,208 @@
+/** Losses, metrics, the learning rate, update ratios, the confusion matrix and the user's series. */
+
+import { Card } from "../charts/card";
+import { ChartGrid, type GridItem } from "../charts/chart-grid";
+import { confusionChart } from "../charts/confusion";
+import type { Mark } from "../charts/marks";
+import { type Batch, type Confusion, remarksOn } from "../data/facts";
+import { type Group, groupSeries, passesAmong, RANKS } from "../data/grouping";
+import type { Run } from "../data/run";
+import type { Series } from "../data/series";
+import { USUAL_RATIOS } from "../data/statistics";
+import { integer, inUnit, plural } from "../format";
+import { lowerBound } from "../numbers";
+import { button, Menu } from "../ui/controls";
+import { changeDetector, el, fill } from "../ui/dom";
+import type { Part } from "../ui/shell";
+import type { Stage } from "../ui/stage";
+import { sheet, table } from "../ui/table";
+import { marksFor, pickedMark } from "./events";
+import { isNoisy, scaleOf } from "./series-style";
+import { ratioLines } from "./update-ratios";
+
+const BY_EPOCH_COLOR = 4;
+
+export class Overview implements Part {
+  readonly element: HTMLElement;
+  readonly #grid: ChartGrid;
+  readonly #confusion: Card;
+  readonly #confusionMenu: Menu<string>;
+  readonly #batches = el("div", "cell");
+  readonly #batchesChanged = changeDetector();
+  #series = new Map<string, Series>();
+
+  constructor(
+    private readonly run: Run,
+    private readonly stage: Stage,
+  ) {
+    this.#grid = new ChartGrid(stage);
+    this.element = this.#grid.element;
+    this.#confusion = new Card(stage, "confusion");
+    this.#confusionMenu = new Menu("Confusion matrix of", (confusion) =>
+      stage.change({ confusion }),
+    );
+    this.#confusion.foot.append(
+      this.#confusionMenu.element,
+      el("span", "remark clip", "rows are true classes"),
+    );
+  }
+
+  update(): void {
+    const grid = this.#grid;
+    const groups = groupSeries([...this.run.series.keys()]);
+    const ranked = (rank: number, otherwise?: GridItem) => {
+      const items = groups.filter((group) => group.rank === rank).map((group) => this.#item(group));
+      return items.length || !otherwise ? items : [otherwise];
+    };
+    const metrics = "monitor.step(loss, outputs=logits, targets=y)";
+    const optimizer = "nbmonitor.watch(model, optimizer)";
+    const items = [
+      ...ranked(RANKS.loss, grid.hint("loss", "Loss", "No loss yet.", "monitor.step(loss)")),
+      ...ranked(RANKS.metric, grid.hint("accuracy", "Metrics", "No metrics yet.", metrics)),
+      ...ranked(
+        RANKS.rate,
+        grid.hint("learning_rate", "Learning rate", "No optimizer seen.", optimizer),
+      ),
+      this.#ratios(),
+      ...this.#confusionItem(),
+      ...this.#batchItem(),
+      ...ranked(RANKS.part),
+      ...ranked(RANKS.user),
+      ...ranked(RANKS.other),
+    ];
+    grid.show(items, (names) => {
+      this.#series = this.run.detailed(names, this.stage.zoomSteps);
+    });
+  }
+
+  #item(group: Group): GridItem {
+    const { run, stage } = this;
+    const names = group.members.map(({ name }) => name);
+    return this.#grid.lines(group.key, group.title, names, () => {
+      const phases = ["train", ...passesAmong([...run.series.keys()])];
+      const lines = group.members.flatMap((member, index) => {
+        const series = this.#series.get(member.name);
+        if (!series) return [];
+        const byEpoch = member.phase === "train_epoch";
+        const color = byEpoch
+          ? BY_EPOCH_COLOR
+          : member.phase
+            ? phases.indexOf(member.phase)
+            : index;
+        const optional = byEpoch && group.members.some(({ phase }) => phase === "train");
+        const smooth = isNoisy(group, member);
+        return [{ ...member, series, color, optional, smooth, timeline: run.timeline }];
+      });
+      const remark = [this.#skipped(group), remarksOn(run.notes, names)]
+        .filter(Boolean)
+        .join(" · ");
+      const spec = { lines, remark, marks: marksFor(run, stage, names), ...scaleOf(group) };
+      if (group.rank !== RANKS.loss) return spec;
+      const marks = [...marksFor(run, stage, names, () => true), ...this.#batchMarks()];
+      const onPick = (step: number) =>
+        stage.change({ step: step === stage.state.step ? undefined : step });
+      return { ...spec, marks: [...marks, ...pickedMark(run, stage)], onPick };
+    });
+  }
+
+  #skipped(group: Group): string {
+    const flags = group.key === "amp/skipped" && this.run.series.get(group.key);
+    if (!flags) return "";
+    const count = flags.means.reduce((sum, mean, i) => sum + mean * (flags.weights[i] ?? 0), 0);
+    return `${plural(Math.round(count), "step")} skipped`;
+  }
+
+  #ratios(): GridItem {
+    const { run, stage } = this;
+    const [id, title] = ["update_ratios", "Update ratios"];
+    const updates = run.tensors.get("updates");
+    if (!updates) {
+      const code = 'nbmonitor.watch(model, optimizer, tensors=["updates"])';
+      return this.#grid.hint(
+        id,
+        title,
+        remarksOn(run.notes, ["updates"]) || "No updates yet.",
+        code,
+      );
+    }
+    return this.#grid.lines(id, title, [], () => ({
+      remark: remarksOn(run.notes, ["updates"]) || "log10, usual range shaded",
+      lines: ratioLines(updates, run.timeline),
+      band: USUAL_RATIOS,
+      scale: "linear",
+      marks: marksFor(run, stage, ["updates"]),
+    }));
+  }
+
+  #confusionItem(): GridItem[] {
+    const { stage, run } = this;
+    const label = ({ phase, head }: Confusion) =>
+      [head, phase === "train_epoch" ? "train" : phase].filter(Boolean).join(", ");
+    const all = run.notes.confusions.filter(({ counts }) => counts?.length);
+    const chosen =
+      all.find((each) => label(each) === stage.state.confusion) ??
+      all.find(({ phase }) => phase !== "train_epoch") ??
+      all[0];
+    if (!chosen) return [];
+    const title = "Confusion matrix";
+    const show = () => {
+      const options = all.map((each) => ({ value: label(each), label: label(each) }));
+      this.#confusionMenu.update(options, label(chosen));
+      const remark = `step ${integer(chosen.step)}`;
+      this.#confusion.show({ title, remark, ...confusionChart(chosen, stage.theme) });
+      return this.#confusion.element;
+    };
+    return [{ text: title, show }];
+  }
+
+  /** The batches behind the loss's spikes, after that of the picked step if the kernel has it. */
+  get #knownBatches(): Batch[] {
+    const { step } = this.stage.state;
+    const picked = step === undefined ? undefined : this.run.batchAt(step);
+    const spikes = this.run.notes.batches;
+    return picked ? [picked, ...spikes.filter((batch) => batch.step !== step)] : spikes;
+  }
+
+  #batchMarks(): Mark[] {
+    return this.#knownBatches.map(({ step, text }) => {
+      const from = this.run.timeline.position(this.stage.axis, step);
+      return { style: "batch", from, text: `Batch of step ${integer(step)}: ${text}` };
+    });
+  }
+
+  #batchItem(): GridItem[] {
+    const batches = this.#knownBatches;
+    if (!batches.length) return [];
+    const title = "Batches behind the loss";
+    const lossAt = (step: number) => {
+      const loss = this.#series.get("loss/total");
+      const index = lowerBound(loss?.steps ?? [], step);
+      return inUnit(loss?.steps[index] === step ? loss.values[index] : undefined);
+    };
+    const show = () => {
+      const rows = batches.map((batch) => ({ ...batch, loss: lossAt(batch.step) }));
+      if (!this.#batchesChanged(JSON.stringify(rows))) return this.#batches;
+      const link = (step: number) =>
+        button("link", () => zoomAround(this.run, this.stage, step), integer(step));
+      const content = table<(typeof rows)[number]>(
+        [
+          { title: "Step", numeric: true, cell: ({ step }) => link(step) },
+          { title: "Loss", numeric: true, cell: ({ loss }) => loss },
+          { title: "Metadata", cell: ({ text }) => el("code", "", text) },
+        ],
+        rows,
+      );
+      fill(this.#batches, sheet(title, "at its spikes", content));
+      return this.#batches;
+    };
+    return [{ text: title, show }];
+  }
+}
+
+/** Picks `step`, and zooms in on it. */
+export function zoomAround(run: Run, stage: Stage, step: number): void {
+  const reach = Math.max(run.timeline.lastStep / 20, 25);
+  const place = (at: number) => run.timeline.position(stage.axis, at);
+  stage.change({ step });
+  stage.zoomTo([place(step - reach), place(step + reach)]);
+}

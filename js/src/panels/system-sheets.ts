@@ -1,0 +1,106 @@
+/** The System tab's tables. */
+
+import type { Notes, Operator, Session, Structure } from "../data/facts";
+import type { Run } from "../data/run";
+import { integer, inUnit, plural, type Unit } from "../format";
+import { last } from "../numbers";
+import { clipped, hint } from "../ui/dom";
+import { type Column, flatSettings, pairs, sheet, table } from "../ui/table";
+import { shareBar } from "./model";
+
+function date(unix: number | null | undefined): string {
+  if (!unix) return "";
+  return new Date(unix * 1000).toLocaleString(undefined, {
+    dateStyle: "medium",
+    timeStyle: "medium",
+  });
+}
+
+function joined(...parts: unknown[]): string {
+  return parts.filter(Boolean).join(", ");
+}
+
+export function hardwareSheet(session: Session): HTMLElement {
+  const { processors, memory_bytes: memory } = session;
+  const cores = processors?.physical && plural(processors.physical, "core");
+  const threads = processors?.logical && plural(processors.logical, "thread");
+  const devices = (session.devices ?? []).map(
+    ({ id, name, capacity_bytes: size }): [string, string] => [
+      String(id),
+      joined(name, size && inUnit(size, "bytes")),
+    ],
+  );
+  const entries = pairs([
+    ["Host", joined(session.host, session.process_id && `process ${session.process_id}`)],
+    ["System", joined(session.os, session.architecture)],
+    ["Processor", joined(processors?.name, cores, threads)],
+    ["Memory", memory ? inUnit(memory, "bytes") : ""],
+    ...devices,
+    ["Python", session.python],
+    ["torch", joined(session.torch, session.default_dtype)],
+    ...flatSettings(session.backends),
+    ["nbmonitor", session.nbmonitor],
+    ...flatSettings(session.environment),
+  ]);
+  return sheet("Hardware and software", "", entries);
+}
+
+export function recordingSheet({ session, sessions }: Structure): HTMLElement {
+  const starts = sessions.map(({ step, started, host }, index): [string, string] => [
+    index ? `Continued after step ${integer(step)}` : "Started",
+    joined(date(started), sessions.length > 1 && host),
+  ]);
+  const entries = pairs([["Run id", session.run_id], ...starts, ...flatSettings(session.settings)]);
+  return sheet("Recording", "", entries);
+}
+
+export function ranksSheet(run: Run): HTMLElement | undefined {
+  const { ranks } = run.structure.session;
+  if (!ranks?.length) return undefined;
+  type Rank = (typeof ranks)[number];
+  const latest = (title: string, series: string, unit: Unit): Column<Rank> => ({
+    title,
+    numeric: true,
+    cell: ({ rank }) => {
+      const values = run.series.get(`system/rank/${rank}/${series}`)?.values;
+      return inUnit(values && last(values), unit);
+    },
+  });
+  const columns: Column<Rank>[] = [
+    { title: "Rank", cell: ({ rank }) => String(rank) },
+    { title: "Host", cell: ({ host }) => host },
+    { title: "Process", numeric: true, cell: (rank) => String(rank.process_id ?? "") },
+    latest("Examples/s", "examples_per_second", "number"),
+    latest("Data wait", "data_wait_fraction", "percent"),
+    latest("Memory", "process_bytes", "bytes"),
+  ];
+  return sheet("Processes", plural(ranks.length, "rank"), table(columns, ranks));
+}
+
+export function profileTable(profile: Notes["profiles"][number] | undefined): HTMLElement {
+  if (!profile) return hint("No step has been profiled.", "monitor.profile_next_step()");
+  const operators = profile.operators ?? [];
+  const onDevice = operators.some((operator) => operator.device_seconds);
+  const own = (op: Operator) => (onDevice ? op.self_device_seconds : op.self_cpu_seconds) ?? 0;
+  const total = operators.reduce((sum, operator) => sum + own(operator), 0);
+  const time = (title: string, key: Exclude<keyof Operator, "name">): Column<Operator> => ({
+    title,
+    numeric: true,
+    cell: (operator) => inUnit(operator[key], "seconds"),
+  });
+  const device = [
+    time("Own device", "self_device_seconds"),
+    time("Total device", "device_seconds"),
+  ];
+  return table<Operator>(
+    [
+      { title: "Operator", cell: ({ name }) => clipped("", name ?? "") },
+      { title: "Calls", numeric: true, cell: ({ calls }) => inUnit(calls) },
+      time("Own CPU", "self_cpu_seconds"),
+      time("Total CPU", "cpu_seconds"),
+      ...(onDevice ? device : []),
+      { title: "", cell: (operator) => shareBar(own(operator) / (total || 1)) },
+    ],
+    [...operators].sort((a, b) => own(b) - own(a)),
+  );
+}

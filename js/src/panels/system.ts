@@ -1,0 +1,139 @@
+/** Speed, memory, the monitor's own cost, the machine, and the operator profile. */
+
+import { ChartGrid } from "../charts/chart-grid";
+import { remarksOn } from "../data/facts";
+import type { Run } from "../data/run";
+import type { Series } from "../data/series";
+import { compact, integer, inUnit, type Unit } from "../format";
+import { last } from "../numbers";
+import { Menu } from "../ui/controls";
+import { changeDetector, el, fill } from "../ui/dom";
+import type { Part } from "../ui/shell";
+import type { Stage } from "../ui/stage";
+import { sheet, tile } from "../ui/table";
+import { marksFor } from "./events";
+import { hardwareSheet, profileTable, ranksSheet, recordingSheet } from "./system-sheets";
+
+/** A series whose name, after system/, fits the pattern goes on the chart, under the label. */
+const CHARTS: [pattern: RegExp, title: string, label: string, unit: Unit][] = [
+  [/^examples_per_second$/, "Examples a second", "all", "number"],
+  [/^rank\/(\d+)\/examples_per_second$/, "Examples a second", "rank $1", "number"],
+  [/^data_wait_fraction$/, "Waiting for data", "share of the time", "percent"],
+  [/^rank\/(\d+)\/data_wait_fraction$/, "Waiting for data", "rank $1", "percent"],
+  [/^monitor_fraction$/, "Cost of monitoring", "share of the time", "percent"],
+  [/^memory\/process_bytes$/, "Process memory", "in use", "bytes"],
+  [/^memory\/process_(peak)_bytes$/, "Process memory", "$1", "bytes"],
+  [/^rank\/(\d+)\/process_bytes$/, "Process memory", "rank $1", "bytes"],
+  [/^memory\/(.+)\/(allocated|peak|capacity)_bytes$/, "Memory of $1", "$2", "bytes"],
+  [/^memory\/machine_(used|capacity)_bytes$/, "Machine memory", "$1", "bytes"],
+  [/^epoch_seconds$/, "Time per epoch and pass", "epoch", "seconds"],
+  [/^pass_seconds\/(.+)$/s, "Time per epoch and pass", "$1", "seconds"],
+  [/^batches_per_second$/, "Batches a second", "all", "number"],
+  [/^data_wait_seconds$/, "Wait for each batch", "mean", "seconds"],
+  [/^gc\/(\d)\/seconds$/, "Garbage collection time", "gen. $1", "seconds"],
+  [/^gc\/(\d)\/collections$/, "Garbage collections", "gen. $1", "number"],
+];
+
+const TOTALS: [series: string, label: string, format: (value: number) => string][] = [
+  ["run_seconds", "Run time", (value) => inUnit(value, "seconds")],
+  ["total_examples", "Examples", compact],
+  ["total_batches", "Batches", compact],
+  ["memory/process_peak_bytes", "Peak memory", (value) => inUnit(value, "bytes")],
+  ["monitor_seconds", "Spent monitoring", (value) => inUnit(value, "seconds")],
+];
+
+interface SystemChart {
+  unit: Unit;
+  members: { name: string; label: string }[];
+}
+
+function groupSystem(names: string[]): Map<string, SystemChart> {
+  const charts = new Map<string, SystemChart>();
+  const rest = new Set(
+    names.filter((name) => name.startsWith("system/")).map((name) => name.slice(7)),
+  );
+  const add = (name: string, title: string, label: string, unit: Unit) => {
+    const members = charts.get(title)?.members ?? [];
+    charts.set(title, { unit, members: [...members, { name: `system/${name}`, label }] });
+    rest.delete(name);
+  };
+  for (const [pattern, title, label, unit] of CHARTS) {
+    for (const name of [...rest].filter((each) => pattern.test(each))) {
+      add(name, name.replace(pattern, title), name.replace(pattern, label), unit);
+    }
+  }
+  for (const [name] of TOTALS) rest.delete(name);
+  for (const name of [...rest]) add(name, `system/${name}`, name, "number");
+  return charts;
+}
+
+export class System implements Part {
+  readonly element: HTMLElement;
+  readonly #totals = el("div", "tiles totals");
+  readonly #grid: ChartGrid;
+  readonly #ranks = el("div", "cell");
+  readonly #sheets = el("div", "columns");
+  readonly #profiles: Menu<string>;
+  readonly #changed = changeDetector();
+
+  constructor(
+    private readonly run: Run,
+    private readonly stage: Stage,
+  ) {
+    this.#grid = new ChartGrid(stage);
+    this.#profiles = new Menu("Profiled step", (profile) => stage.change({ profile }));
+    this.element = el("div", "stack", this.#totals, this.#ranks, this.#grid.element, this.#sheets);
+  }
+
+  update(): void {
+    const { run } = this;
+    const totals = TOTALS.map(([name, label, format]) => {
+      const values = run.series.get(`system/${name}`)?.values;
+      return values && tile(label, format(last(values)));
+    });
+    fill(this.#totals, ...totals);
+    fill(this.#ranks, ranksSheet(run));
+    this.#showCharts();
+    this.#showSheets();
+  }
+
+  #showCharts(): void {
+    const { run, stage } = this;
+    let detailed = new Map<string, Series>();
+    const items = [...groupSystem([...run.series.keys()])].map(([title, { unit, members }]) => {
+      const names = members.map(({ name }) => name);
+      return this.#grid.lines(`system ${title}`, title, names, () => ({
+        unit,
+        include: [0],
+        remark: remarksOn(run.notes, names),
+        marks: marksFor(run, stage, names),
+        lines: members.flatMap((member, color) => {
+          const series = detailed.get(member.name);
+          return series ? [{ ...member, color, series, timeline: run.timeline }] : [];
+        }),
+      }));
+    });
+    const code = 'nbmonitor.watch(..., every=Every(system="auto"))';
+    const none = this.#grid.hint("system", "Speed and memory", "Nothing measured yet.", code);
+    this.#grid.show(items.length ? items : [none], (names) => {
+      detailed = run.detailed(names, stage.zoomSteps);
+    });
+  }
+
+  #showSheets(): void {
+    const { structure, notes } = this.run;
+    const steps = notes.profiles.map(({ step }) => String(step));
+    const profile = notes.profiles.at(steps.indexOf(this.stage.state.profile ?? ""));
+    if (!this.#changed(structure, profile?.step, steps.join())) return;
+    const options = notes.profiles.map(({ step, seconds }) => ({
+      value: String(step),
+      label: `Step ${integer(step)}, ${inUnit(seconds, "seconds")}`,
+    }));
+    this.#profiles.update(options, String(profile?.step));
+    fill(
+      this.#sheets,
+      sheet("Operator profile", profile && this.#profiles.element, profileTable(profile)),
+      el("div", "stack", hardwareSheet(structure.session), recordingSheet(structure)),
+    );
+  }
+}

@@ -1,0 +1,43 @@
+/** What the user has chosen. It outlives updates, and passes from a widget to its saved copy. */
+
+import type { Kind } from "../data/tensors";
+import type { Axis } from "../data/timeline";
+import type { Range } from "../numbers";
+
+export interface State {
+  tab?: string;
+  axis: Axis;
+  /** In the units of `axis`. */
+  zoom?: Range;
+  /** In steps. Until it is chosen, it follows the length of the run. */
+  smoothing?: number;
+  filter: string;
+  /** On-off choices, such as a chart's log scale, by a key of their own. */
+  switches: Map<string, boolean>;
+  kind?: Kind;
+  statistics: Partial<Record<Kind, string>>;
+  tensor?: string;
+  search: string;
+  /** The step picked on a chart or with the time slider; otherwise the latest. */
+  step?: number;
+  confusion?: string;
+  profile?: string;
+  sort?: { column: string; descending: boolean };
+}
+
+const MAX_REMEMBERED = 100;
+const remembered = new Map<string, State>();
+
+/** A copy, so that two views of one widget go their own ways. */
+export function recall(viewId: string | null): State {
+  const known = viewId === null ? undefined : remembered.get(viewId);
+  if (known) return structuredClone(known);
+  return { axis: "step", filter: "", switches: new Map(), statistics: {}, search: "" };
+}
+
+export function remember(viewId: string | null, state: State): void {
+  if (viewId === null) return;
+  remembered.delete(viewId);
+  remembered.set(viewId, state);
+  for (const old of [...remembered.keys()].slice(0, -MAX_REMEMBERED)) remembered.delete(old);
+}

@@ -1,0 +1,113 @@
+"""What the dashboard shows besides numbers, as bounded JSON. js/src/data/facts.ts types it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from nbmonitor.records import Entry, Finding, Points
+from nbmonitor.view.spikes import Spikes
+
+# How many of each are shown. The file has the rest.
+_MAX_FINDINGS = 200
+_MAX_NOTES = 200
+_MAX_CONFUSIONS = 8
+_MAX_PROFILES = 4
+_MAX_OPERATORS = 100
+
+
+class Facts:
+    """Three groups, by how often they change: `structure`, `notes` and `pulse`."""
+
+    def __init__(self) -> None:
+        self.structure_revision = 0
+        self.notes_revision = 0
+        self.spikes = Spikes()
+        self._session: Mapping[str, Any] = {}
+        self._model: Mapping[str, Any] = {}
+        self._status: Mapping[str, Any] = {}
+        self._progress: Mapping[str, Any] = {}
+        self._sessions: list[dict[str, Any]] = []
+        self._findings: list[dict[str, Any]] = []
+        self._finding_count = 0
+        self._notes: dict[str, dict[object, dict[str, Any]]] = {
+            "gaps": {},
+            "labels": {},
+            "confusions": {},
+            "profiles": {},
+        }
+
+    def add(self, entry: Entry) -> None:
+        data = entry.data
+        match entry.topic:
+            case "progress":
+                self._progress = data
+            case "status":
+                self._status = data
+            case "batch":
+                self.notes_revision += self.spikes.add_batch(entry)
+            case "model":
+                self.structure_revision += data != self._model
+                self._model = data
+            case "session":
+                self._session, self._progress, self._status = data, {}, {}
+                began = {"step": entry.step, "started": data.get("started")}
+                self._sessions = [*self._sessions[-_MAX_NOTES:], began | {"host": data.get("host")}]
+                self.structure_revision += 1
+            case "gap":
+                key = (entry.step, data.get("what"), data.get("reason"))
+                self._note("gaps", key, entry.step, data, _MAX_NOTES)
+            case "label":
+                self._note("labels", (data.get("about"), data.get("text")), 0, data, _MAX_NOTES)
+            case "confusion":
+                subject = (data.get("phase"), data.get("head"))
+                self._note("confusions", subject, entry.step, data, _MAX_CONFUSIONS)
+            case "profile":
+                top = {**data, "operators": _slowest(data.get("operators", []))}
+                self._note("profiles", entry.step, entry.step, top, _MAX_PROFILES)
+
+    def add_finding(self, finding: Finding) -> None:
+        self._finding_count += 1
+        self.notes_revision += 1
+        self._findings.append(dataclasses.asdict(finding))
+        if len(self._findings) > _MAX_FINDINGS:
+            notes = (at for at, kept in enumerate(self._findings) if kept["severity"] == "note")
+            del self._findings[next(notes, -1)]
+
+    def add_loss(self, loss: Points) -> None:
+        self.notes_revision += self.spikes.add_loss(loss)
+
+    def structure(self) -> dict[str, Any]:
+        return {"session": self._session, "sessions": self._sessions, "model": self._model}
+
+    def notes(self) -> dict[str, Any]:
+        return {
+            **{group: list(notes.values()) for group, notes in self._notes.items()},
+            "findings": self._findings,
+            "finding_count": self._finding_count,
+            "batches": self.spikes.to_json(),
+        }
+
+    def pulse(self) -> dict[str, Any]:
+        return {
+            "status": self._status.get("status", "running"),
+            "error": self._status.get("error"),
+            "progress": self._progress,
+        }
+
+    def _note(
+        self, group: str, key: object, step: int, data: Mapping[str, Any], limit: int
+    ) -> None:
+        notes = self._notes[group]
+        note = {**data, "step": step}
+        if notes.get(key) != note:
+            notes[key] = note
+            self.notes_revision += 1
+        if len(notes) > limit:
+            del notes[next(iter(notes))]
+
+
+def _slowest(operators: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    def own_seconds(operator: Mapping[str, Any]) -> float:
+        return sum(operator.get(key) or 0.0 for key in ("self_cpu_seconds", "self_device_seconds"))
+
+    return sorted(operators, key=own_seconds, reverse=True)[:_MAX_OPERATORS]

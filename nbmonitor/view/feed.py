@@ -1,0 +1,76 @@
+"""Which frames a view is sent, and when.
+
+Each frame replaces the one before it under its name, so the latest frames are the whole state and
+a view that opens late misses nothing. Series travel as a `base`, which is seldom sent, and a small
+`tail` of the points since.
+"""
+
+import time
+from collections.abc import Callable
+
+from nbmonitor.view import wire
+from nbmonitor.view.history import History
+from nbmonitor.view.tensor_frames import pack_latest, pack_past
+from nbmonitor.view.thinning import EMPTY, is_thinned, merge, pack_table, thin
+
+# After a frame is sent, its name rests for as long as it takes at this many bytes a second.
+_RATES = {
+    "base": 70_000,
+    "tail": 70_000,
+    "past": 50_000,
+    "latest": 50_000,
+    "notes": 15_000,
+    "structure": 15_000,
+}
+# Tensors take longer to pack than their size suggests, and change slowly to the eye.
+_LEAST_REST = {"past": 2.0, "latest": 0.9}
+_TAIL_POINTS = 800
+
+
+class Feed:
+    """The frames that bring one widget, or one saved copy, up to date with a history."""
+
+    def __init__(self, history: History, clock: Callable[[], float] = time.monotonic) -> None:
+        self._history = history
+        self._clock = clock
+        self._rests_until = dict.fromkeys(_RATES, float("-inf"))
+        self._sent: dict[str, object] = {}
+        self._batch_count = 0
+        self._tail = EMPTY
+
+    def frames(self, *, force: bool = False) -> dict[str, bytes]:
+        """The frames that have changed and are due; with `force`, all that have changed."""
+        history, now = self._history, self._clock()
+        due = {name for name, until in self._rests_until.items() if force or now >= until}
+        frames = self._series(due)
+        others: dict[str, tuple[int, Callable[[], bytes]]] = {
+            "structure": (history.facts.structure_revision, history.pack_structure),
+            "notes": (history.facts.notes_revision, lambda: wire.pack(history.facts.notes())),
+            "latest": (history.tensors.revision, lambda: pack_latest(history.tensors)),
+            "past": (history.tensors.revision, lambda: pack_past(history.tensors)),
+        }
+        for name, (revision, pack) in others.items():
+            if name in due and self._sent.get(name) != revision:
+                frames[name], self._sent[name] = pack(), revision
+        for name, frame in frames.items():
+            least = _LEAST_REST.get(name, 0) if history.tensors.revision else 0
+            self._rests_until[name] = now + max(len(frame) / _RATES[name], least)
+        return frames
+
+    def _series(self, due: set[str]) -> dict[str, bytes]:
+        series = self._history.series
+        batches = series.since(self._batch_count) if "base" in self._sent else None
+        tail = merge([self._tail, *(batches or ())])
+        frames = {}
+        if "base" in due and (batches is None or tail.size > _TAIL_POINTS or is_thinned(tail)):
+            self._sent["base"], batches, tail = series.batch_count, [], EMPTY
+            frames["base"] = pack_table(series.table(), series.wire_names)
+        if batches is None:
+            return frames
+        self._tail, self._batch_count = thin(tail, _TAIL_POINTS), series.batch_count
+        pulse = self._history.pulse()
+        state = (series.batch_count, pulse)
+        if frames or ("tail" in due and self._sent.get("tail") != state):
+            self._sent["tail"] = state
+            frames["tail"] = pack_table(self._tail, series.wire_names, pulse=pulse)
+        return frames

@@ -1,0 +1,96 @@
+"""A run as the views see it: bounded, and the same whether it is live or reopened."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nbmonitor.errors import unknown_name
+from nbmonitor.records import (
+    Clock,
+    Entry,
+    Floats,
+    Ints,
+    Kind,
+    Points,
+    Record,
+    Scalars,
+    TensorStats,
+)
+from nbmonitor.view import wire
+from nbmonitor.view.facts import Facts
+from nbmonitor.view.replay import Replay
+from nbmonitor.view.series_history import SeriesHistory
+from nbmonitor.view.tensor_history import TensorHistory
+
+if TYPE_CHECKING:
+    from nbmonitor.store.reader import RunReader
+
+
+class History:
+    """Takes a run's records. Neither its memory nor the cost of a record grows with the run."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.series = SeriesHistory()
+        self.tensors = TensorHistory()
+        self.facts = Facts()
+
+    @classmethod
+    def load(cls, reader: RunReader) -> History:
+        """The history of what the file holds now. More records can be added to it."""
+        history = cls(reader.path.stem)
+        history.catch_up(reader, Replay(reader))
+        return history
+
+    def catch_up(self, reader: RunReader, replay: Replay) -> None:
+        """Add what `replay` has not yet read from the file."""
+        known = set(self.facts.spikes.unexplained())
+        for record in replay.read():
+            self.add(record)
+        for step in set(self.facts.spikes.unexplained()) - known:
+            for entry in reader.entries("batch", first=step, last=step):
+                self.add(entry)
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Scalars):
+            self.series.add(record.series)
+            if "loss/total" in record.series:
+                self.facts.add_loss(record.series["loss/total"])
+        elif isinstance(record, Clock):
+            self.series.add_clock(record)
+        elif isinstance(record, TensorStats):
+            self.tensors.add(record)
+        elif isinstance(record, Entry):
+            self.facts.add(record)
+            if begins_pause(record):
+                self.series.pause(record.step)
+        else:
+            self.facts.add_finding(record)
+
+    def series_names(self) -> list[str]:
+        return list(self.series.numbers)
+
+    def points(self, name: str) -> Points:
+        """A series, thinned to at most about 2,000 points that include its minima and maxima."""
+        if name not in self.series.numbers:
+            raise KeyError(unknown_name("series", name, self.series.numbers))
+        return self.series.points(name)
+
+    def latest_sample(self, kind: Kind, name: str) -> tuple[int, Floats, Ints] | None:
+        """The step, edges and counts of a tensor's latest histogram, if it has one."""
+        history = self.tensors.kinds.get(kind)
+        return history.latest_sample(name) if history else None
+
+    def pack_structure(self) -> bytes:
+        return wire.pack({"name": self.name, **self.facts.structure()})
+
+    def pulse(self) -> dict[str, object]:
+        """What the header shows, and changes at nearly every update."""
+        return {"step": self.series.last_step, **self.facts.pulse()}
+
+
+def begins_pause(entry: Entry) -> bool:
+    """Whether training stood still after the entry's step."""
+    if entry.topic == "status":
+        return bool(entry.data.get("status") != "running")
+    return entry.topic == "session"

@@ -1,0 +1,90 @@
+"""Answers to a view's questions, read from the file at full resolution."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbmonitor.records import KINDS, STATISTICS, Ints, Kind
+from nbmonitor.view import wire
+from nbmonitor.view.histograms import Histograms, exact_histograms
+from nbmonitor.view.series_history import TOTAL_POINTS
+from nbmonitor.view.spikes import describe_batch
+from nbmonitor.view.tensor_frames import pack_samples
+from nbmonitor.view.thinning import merge, pack_table, spread_evenly, tabulate, thin
+
+if TYPE_CHECKING:
+    from nbmonitor.store.reader import RunReader
+
+# These keep an answer under 2 MB. Zooming in brings the limited number closer together.
+_TENSOR_SAMPLES = 1_000
+_TENSOR_BINS = 25_000
+_HEATMAP_SAMPLES = 300
+_HEATMAP_CELLS = 150_000
+
+
+def answer(reader: RunReader, query: Mapping[str, Any]) -> bytes:
+    """The frame that answers a query from js/src/data/kernel.ts."""
+    first, last = query.get("first"), query.get("last")
+    match query["about"]:
+        case "series":
+            return _series(reader, query["names"], first, last)
+        case "tensor":
+            kinds = [kind for kind in KINDS if query["name"] in reader.tensor_names(kind)]
+            frames = {str(k): _tensor(reader, k, query["name"], first, last) for k in kinds}
+            return wire.nest(None, frames)
+        case "heatmap":
+            return _heatmap(reader, query["kind"], query["statistic"], first, last)
+        case "batch":
+            entries = reader.entries("batch", first=first, last=last)
+            return wire.pack([{"step": at.step, "text": describe_batch(at)} for at in entries[:1]])
+    raise ValueError(f"Unknown query {query['about']!r}.")
+
+
+def _series(reader: RunReader, names: list[str], first: int | None, last: int | None) -> bytes:
+    tables = (
+        thin(tabulate([(number, reader.series(name, first=first, last=last))]), TOTAL_POINTS)
+        for number, name in enumerate(names)
+    )
+    return pack_table(thin(merge(list(tables)), TOTAL_POINTS), names)
+
+
+def _chosen(steps: Ints, first: int | None, last: int | None, limit: int) -> Ints:
+    """Positions of evenly spaced steps from `first` to `last`, and of one beyond each."""
+    start = 0 if first is None else max(int(np.searchsorted(steps, first)) - 1, 0)
+    stop = len(steps) if last is None else int(np.searchsorted(steps, last, "right")) + 1
+    return start + spread_evenly(steps[start:stop], limit)
+
+
+def _tensor(reader: RunReader, kind: Kind, name: str, first: int | None, last: int | None) -> bytes:
+    steps, values = reader.tensor_stats(kind, name)
+    recorded = reader.histograms(kind, name)
+    bins = max(recorded.counts.shape[1], 1)
+    shown = _chosen(recorded.steps, first, last, _TENSOR_BINS // bins)
+    at_histograms = np.searchsorted(steps, recorded.steps[shown]).clip(max=len(steps) - 1)
+    rows = np.union1d(_chosen(steps, first, last, _TENSOR_SAMPLES), at_histograms)
+    only = np.zeros(1, np.int64)
+    lows, highs = (values[at_histograms, STATISTICS[kind].index(end)] for end in ("min", "max"))
+    histograms: list[Histograms] = []
+    for at, row in enumerate(shown):
+        # Rows from a session with fewer bins are padded, with NaN edges.
+        width = max(np.count_nonzero(~np.isnan(recorded.edges[row])) - 1, 1)
+        step, counts = recorded.steps[[row]], recorded.counts[[row], :width]
+        histograms.append(exact_histograms(only, step, lows[[at]], highs[[at]], counts))
+    samples = {int(steps[row]): [(only, values[[row]])] for row in rows}
+    return pack_samples(kind, [name], samples, STATISTICS[kind], histograms)
+
+
+def _heatmap(
+    reader: RunReader, kind: Kind, statistic: str, first: int | None, last: int | None
+) -> bytes:
+    steps = np.unique(reader.tensor_steps(kind))
+    numbers = {name: number for number, name in enumerate(reader.tensor_names(kind))}
+    limit = min(max(_HEATMAP_CELLS // max(len(numbers), 1), 4), _HEATMAP_SAMPLES)
+    samples: dict[int, list[Any]] = {}
+    for sample in reader.samples(kind, steps[_chosen(steps, first, last, limit)], histograms=False):
+        rows = np.array([numbers[name] for name in sample.names], np.int64)
+        samples.setdefault(sample.step, []).append((rows, sample.values))
+    return pack_samples(kind, list(numbers), samples, [statistic])

@@ -1,0 +1,115 @@
+"""A run file as the records that a live view would have got."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbmonitor.records import KINDS, Entry, Ints, Kind, Record, Scalars, TensorStats, Topic
+from nbmonitor.view.tensor_history import Allowance, allowance
+from nbmonitor.view.thinning import spread_evenly
+
+if TYPE_CHECKING:
+    from nbmonitor.store.reader import RunReader
+
+# The samples at the first few findings are loaded too, so that a click on one has them to show.
+_FINDING_SAMPLES = 8
+
+
+class Replay:
+    """Each `read` gives what the file has gained since the one before, with tensors thinned."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self._reader = reader
+        self._entry_counts: dict[Topic, int] = {}
+        self._entry_steps: dict[Topic, int] = {}
+        self._series_steps: dict[str, int] = {}
+        self._tensor_steps: dict[Kind, int] = {}
+        self._clock_step = 0
+        self._finding_count = 0
+
+    def read(self) -> Iterator[Record]:
+        # Read first and given last, so that "finished" never shows over unfinished curves.
+        status = self.status()
+        yield from self._entries()
+        clock = self._reader.clock(first=self._clock_step + 1)
+        if len(clock.steps):
+            self._clock_step = int(clock.steps[-1])
+            yield clock
+        for name in self._reader.series_names():
+            # From the last known step, whose value may have been superseded.
+            points = self._reader.series(name, first=self._series_steps.get(name))
+            if len(points.steps):
+                self._series_steps[name] = int(points.steps[-1])
+                yield Scalars({name: points})
+        findings = self._reader.findings()[self._finding_count :]
+        self._finding_count += len(findings)
+        yield from findings
+        yield from self._tensors([finding.step for finding in findings[:_FINDING_SAMPLES]])
+        yield status
+
+    def status(self) -> Entry:
+        """The status as it is now. No entry in the file says "killed"."""
+        status = self._reader.status()
+        latest = self._reader.latest("status")
+        data = {**(latest.data if latest else {}), "status": status}
+        return Entry(self._reader.last_step(), "status", data)
+
+    def _entries(self) -> Iterator[Entry]:
+        few: tuple[Topic, ...] = ("session", "status", "gap", "label")
+        for topic in few:
+            entries = self._reader.entries(topic)
+            yield from entries[self._entry_counts.get(topic, 0) :]
+            self._entry_counts[topic] = len(entries)
+        many: tuple[Topic, ...] = ("confusion", "profile")
+        for topic in many:
+            for entry in self._reader.entries(topic, first=self._entry_steps.get(topic)):
+                self._entry_steps[topic] = entry.step
+                yield entry
+        replaced: tuple[Topic, ...] = ("model", "progress")
+        yield from filter(None, map(self._reader.latest, replaced))
+
+    def _tensors(self, notable: list[int]) -> Iterator[TensorStats]:
+        names = {kind: self._reader.tensor_names(kind) for kind in KINDS}
+        allowed = allowance(sum(map(len, names.values())))
+        for kind in filter(names.get, KINDS):
+            steps = np.unique(self._reader.tensor_steps(kind))
+            steps = steps[steps > self._tensor_steps.get(kind, -1)]
+            if len(steps):
+                yield from self._samples(kind, names[kind], steps, notable, allowed)
+                self._tensor_steps[kind] = int(steps[-1])
+
+    def _samples(
+        self, kind: Kind, names: list[str], steps: Ints, notable: list[int], allowed: Allowance
+    ) -> list[TensorStats]:
+        reader = self._reader
+        candidates = steps
+        if kind == "updates" and len(steps) > max(allowed.histogram_samples, 4):
+            # Update ratios may be sampled more often than histograms are.
+            candidates = np.intersect1d(steps, reader.histograms(kind, names[0]).steps)
+        full = candidates[spread_evenly(candidates, max(allowed.histogram_samples, 2))]
+        at_findings = steps[np.minimum(np.searchsorted(steps, notable), len(steps) - 1)]
+        plain = np.union1d(steps[spread_evenly(steps, allowed.samples)], at_findings)
+        samples = [
+            *reader.samples(kind, full),
+            *reader.samples(kind, np.setdiff1d(plain, full), histograms=False),
+        ]
+        if kind not in self._tensor_steps:
+            samples = self._with_rare_tensors(kind, names, samples)
+        return sorted(samples, key=lambda sample: sample.step)
+
+    def _with_rare_tensors(
+        self, kind: Kind, names: list[str], samples: list[TensorStats]
+    ) -> list[TensorStats]:
+        """Adds the last sample of each tensor that the evenly spaced ones missed."""
+        seen = {name for sample in samples if sample.counts.size for name in sample.names}
+        if not seen:
+            return samples
+        for name in names:
+            if name not in seen and len(steps := self._reader.histograms(kind, name).steps):
+                last = self._reader.samples(kind, steps[-1:])
+                seen.update(name for sample in last for name in sample.names)
+                samples = [sample for sample in samples if sample.step != steps[-1]] + last
+        return samples

@@ -1,0 +1,107 @@
+"""The scalar series of a run and its clock, in bounded memory."""
+
+from collections import deque
+from collections.abc import Mapping
+
+import numpy as np
+
+from nbmonitor.records import NO_EPOCH, Clock, Points
+from nbmonitor.view.thinning import EMPTY, MAX_POINTS, PointTable, merge, tabulate, thin
+
+# At up to 18 bytes a point, a frame of all series stays under 900 kB.
+TOTAL_POINTS = 48_000
+# Folding batches into the table takes time in proportion to the table, so it is done seldom.
+_FOLD_POINTS = 30_000
+_FOLD_BATCHES = 200
+# A view that falls further behind than this starts again from the table.
+_RECENT_BATCHES = 64
+# The clock and the system's series are smooth or secondary, and get fewer points.
+_MINOR_SHARE = 0.25
+
+# The clock travels as two series. Recorded names travel behind a slash, so none can collide.
+_SECONDS, _EPOCH_STARTS = 0, 1
+
+
+class SeriesHistory:
+    """Takes points in batches, and gives all of them thinned, or the batches since a mark."""
+
+    def __init__(self, budget: int = TOTAL_POINTS) -> None:
+        self.numbers: dict[str, int] = {}
+        self.wire_names = ["seconds", "epoch_starts"]
+        self.batch_count = 0
+        self.last_step = 0
+        self._budget = budget
+        self._shares = [_MINOR_SHARE, _MINOR_SHARE]
+        self._table = EMPTY
+        self._unfolded: list[PointTable] = []
+        self._unfolded_points = 0
+        self._recent: deque[PointTable] = deque(maxlen=_RECENT_BATCHES)
+        self._pauses: list[int] = []
+        self._time: float | None = None
+        self._seconds = 0.0
+        self._epoch = NO_EPOCH
+
+    def add(self, series: Mapping[str, Points]) -> None:
+        self._append(tabulate([(self._number(name), points) for name, points in series.items()]))
+
+    def pause(self, step: int) -> None:
+        """Training stood still after `step`. The time axis leaves the wait out."""
+        if step >= self.last_step:
+            self._pauses.append(step)
+
+    def add_clock(self, clock: Clock) -> None:
+        if not len(clock.steps):
+            return
+        before = clock.times[0] if self._time is None else self._time
+        durations = np.maximum(np.diff(clock.times, prepend=before), 0)
+        if self._pauses:
+            resumed = np.searchsorted(clock.steps, self._pauses, side="right")
+            durations[resumed[resumed < len(durations)]] = 0
+            self._pauses = [step for step in self._pauses if step >= clock.steps[-1]]
+        seconds = self._seconds + durations.cumsum()
+        series = [(_SECONDS, Points(clock.steps, seconds.astype(np.float32).astype(np.float64)))]
+        starts = (np.diff(clock.epochs, prepend=self._epoch) != 0) & (clock.epochs != NO_EPOCH)
+        if starts.any():
+            epochs = clock.epochs[starts].astype(np.float64)
+            series.append((_EPOCH_STARTS, Points(clock.steps[starts], epochs)))
+        self._time, self._seconds = float(clock.times[-1]), float(seconds[-1])
+        self._epoch, self.last_step = int(clock.epochs[-1]), int(clock.steps[-1])
+        self._append(tabulate(series))
+
+    def table(self) -> PointTable:
+        """Every series, thinned."""
+        if self._unfolded:
+            merged = merge([self._table, *self._unfolded])
+            self._table = thin(merged, self._budget, np.array(self._shares))
+            self._unfolded, self._unfolded_points = [], 0
+        return self._table
+
+    def since(self, batch_count: int) -> list[PointTable] | None:
+        """The batches that followed the first `batch_count`, or None if some are forgotten."""
+        missed = self.batch_count - batch_count
+        if missed > len(self._recent):
+            return None
+        return [self._recent[-back] for back in range(missed, 0, -1)]
+
+    def points(self, name: str) -> Points:
+        self._unfolded = [merge(self._unfolded)]
+        parts = [table.only(self.numbers[name]) for table in (self._table, *self._unfolded)]
+        table = thin(merge(parts), MAX_POINTS)
+        return Points(table.steps, table.values)
+
+    def _number(self, name: str) -> int:
+        if name not in self.numbers:
+            self.numbers[name] = len(self.wire_names)
+            self.wire_names.append(f"/{name}")
+            self._shares.append(_MINOR_SHARE if name.startswith("system/") else 1.0)
+        return self.numbers[name]
+
+    def _append(self, batch: PointTable) -> None:
+        if batch.size > _FOLD_POINTS:
+            batch = thin(batch, self._budget)
+        self.batch_count += 1
+        self._recent.append(batch)
+        self._unfolded.append(batch)
+        self._unfolded_points += batch.size
+        if self._unfolded_points > _FOLD_POINTS or len(self._unfolded) > _FOLD_BATCHES:
+            self.table()

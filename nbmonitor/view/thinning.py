@@ -1,0 +1,158 @@
+"""Many series in one table, thinned without hiding a spike or biasing a running mean."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbmonitor.records import Floats, Ints, Points
+from nbmonitor.view import wire
+
+# About two points for each pixel of a wide chart.
+MAX_POINTS = 2_000
+_MIN_POINTS = 8
+_LIMITS = np.geomspace(MAX_POINTS, _MIN_POINTS, 32)
+_STEP_BITS = 48
+
+
+class PointTable(NamedTuple):
+    """Points, ordered by series number and then by step.
+
+    A point stands for the `weights` finite values that were recorded since the point before it,
+    its own included, and `means` is their mean. Smoothing reads those; the line joins `values`.
+    """
+
+    series: Ints
+    steps: Ints
+    values: Floats
+    means: Floats
+    weights: Floats
+
+    @property
+    def size(self) -> int:
+        return len(self.steps)
+
+    def take(self, rows: Ints | slice) -> "PointTable":
+        return PointTable(*(column[rows] for column in self))  # type: ignore[arg-type]
+
+    def only(self, number: int) -> "PointTable":
+        return self.take(slice(*np.searchsorted(self.series, [number, number + 1])))
+
+
+def tabulate(series: Sequence[tuple[int, Points]]) -> PointTable:
+    """A table of recorded points, from pairs of series number and points."""
+    ordered = sorted(series, key=lambda pair: pair[0])
+    numbers = np.array([number for number, _ in ordered], np.int64)
+    lengths = np.array([len(points.steps) for _, points in ordered], np.int64)
+    steps = np.concatenate([np.empty(0, np.int64), *(points.steps for _, points in ordered)])
+    values = np.concatenate([np.empty(0), *(points.values for _, points in ordered)])
+    finite = np.isfinite(values)
+    return PointTable(
+        numbers.repeat(lengths), steps, values, np.where(finite, values, 0), finite.astype(float)
+    )
+
+
+EMPTY = tabulate([])
+
+
+def merge(tables: Sequence[PointTable]) -> PointTable:
+    """One table of all the points. Of two at one series and step, the later table's stays."""
+    filled = [table for table in tables if table.size]
+    if len(filled) < 2:
+        return filled[0] if filled else EMPTY
+    joined = PointTable(*map(np.concatenate, zip(*filled, strict=True)))
+    keys = (joined.series << _STEP_BITS) | joined.steps
+    order = np.argsort(keys, kind="stable")
+    return joined.take(order[_ends(keys[order])])
+
+
+def thin(table: PointTable, budget: int, shares: Floats | None = None) -> PointTable:
+    """At most `MAX_POINTS` of each series, and fewer if that is needed for about `budget` in all.
+
+    `shares` scales each series' allowance. A series keeps its first point and its last two (the
+    last may yet be superseded), and each bucket's minimum, maximum and first non-finite value.
+    """
+    if table.size <= min(budget, _MIN_POINTS):
+        return table
+    lasts = np.flatnonzero(_ends(table.series))
+    lengths = np.diff(lasts, prepend=-1)
+    firsts = lasts - lengths + 1
+    limits = _limits(lengths, budget, 1.0 if shares is None else shares[table.series[lasts]])
+    if (lengths <= limits).all():
+        return table
+
+    # Widths are powers of two, so that a wider bucket is a union of narrower ones.
+    spans = table.steps[lasts] - table.steps[firsts] + 1
+    shifts = np.ceil(np.log2(spans / (limits // 2 - 2))).astype(np.int64)
+    buckets = table.steps >> np.where(lengths > limits, shifts, 0).repeat(lengths)
+    buckets[lasts] = -1
+    ends = _ends(buckets)
+    ends[lasts] = True
+    keep = _extremes(table.values, np.flatnonzero(ends))
+    keep[firsts] = keep[lasts] = keep[np.maximum(lasts - 1, firsts)] = True
+    return _absorb(table, np.flatnonzero(keep))
+
+
+def pack_table(table: PointTable, names: Sequence[str], **data: object) -> bytes:
+    """The table as a frame, with further `data` in its header."""
+    lasts = np.flatnonzero(_ends(table.series))
+    arrays = {
+        "ends": wire.whole(lasts + 1),
+        "steps": wire.whole(table.steps),
+        "values": wire.exact(table.values),
+    }
+    if is_thinned(table):
+        arrays |= {"means": wire.rounded(table.means), "weights": wire.whole(table.weights)}
+    return wire.pack({"names": [names[n] for n in table.series[lasts].tolist()], **data}, arrays)
+
+
+def is_thinned(table: PointTable) -> bool:
+    """Whether any point stands for a finite value other than its own."""
+    return bool((table.weights != np.isfinite(table.values)).any())
+
+
+def spread_evenly(steps: Ints, limit: int) -> Ints:
+    """Positions of up to `limit` of the ascending `steps`, evenly spaced from first to last."""
+    if len(steps) <= limit:
+        return np.arange(len(steps))
+    targets = np.linspace(steps[-1], steps[0], limit)
+    return np.unique(np.searchsorted(steps, targets))
+
+
+def _ends(keys: Ints) -> NDArray[np.bool_]:
+    """Marks the last of each run of equal keys."""
+    ends = np.ones(len(keys), bool)
+    np.not_equal(keys[1:], keys[:-1], out=ends[:-1])
+    return ends
+
+
+def _limits(lengths: Ints, budget: int, shares: Floats | float) -> Ints:
+    """Each series' allowance: short series leave what they do not need to the long ones."""
+    candidates = np.maximum(_LIMITS[:, None] * shares, _MIN_POINTS).astype(np.int64)
+    too_many = np.count_nonzero(np.minimum(candidates, lengths).sum(axis=1) > budget)
+    return np.asarray(candidates[min(int(too_many), len(candidates) - 1)])
+
+
+def _extremes(values: Floats, lasts: Ints) -> NDArray[np.bool_]:
+    """Marks the first minimum, last maximum and first non-finite value of each bucket."""
+    sizes = np.diff(lasts, prepend=-1)
+    firsts = lasts - sizes + 1
+    bucket = np.arange(len(lasts)).repeat(sizes)
+    finite = np.isfinite(values)
+    usable = np.where(finite, values, np.nan)
+    lowest = np.flatnonzero(usable == np.fmin.reduceat(usable, firsts).repeat(sizes))[::-1]
+    highest = np.flatnonzero(usable == np.fmax.reduceat(usable, firsts).repeat(sizes))
+    keep = np.zeros(len(values), bool)
+    for rows in (lowest, highest, np.flatnonzero(~finite)[::-1]):
+        keep[rows[_ends(bucket[rows])]] = True
+    return keep
+
+
+def _absorb(table: PointTable, kept: Ints) -> PointTable:
+    """The kept rows, each standing also for the dropped ones just before it."""
+    starts = np.concatenate([[0], kept[:-1] + 1])
+    weights = np.add.reduceat(table.weights, starts)
+    with np.errstate(all="ignore"):
+        means = np.add.reduceat(table.means * table.weights, starts) / np.maximum(weights, 1)
+    return PointTable(table.series[kept], table.steps[kept], table.values[kept], means, weights)
