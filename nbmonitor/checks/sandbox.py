@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from nbmonitor.capture.forward import unobserved
 from nbmonitor.capture.names import unwrap_model
 from nbmonitor.checks.inventory import Inventory, name_models, take_inventory
 from nbmonitor.checks.nested import map_leaves, named_leaves
@@ -79,7 +80,7 @@ class Sandbox:
             # The model may write to its input, which autograd forbids for a leaf.
             return leaf if value.requires_grad else leaf.clone()
 
-        with torch.inference_mode(False), torch.enable_grad(), _uncompiled():
+        with torch.inference_mode(False), torch.enable_grad(), _uncompiled(), unobserved():
             for name, parameter in self.inventory.parameters.items():
                 copies[id(parameter)] = make_leaf(name, parameter)
             arguments = map_leaves(self._inputs, "input", argument)

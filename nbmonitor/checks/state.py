@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 Replace = Callable[[Tensor], Tensor]
 
-# A longer container of plain values is data, such as a vocabulary, and is left alone.
+# A longer container of plain values is data, such as a vocabulary, and too slow to compare after
+# each evaluation. It only loses what was appended to it.
 _MAX_PLAIN_ITEMS = 1_000
 
 
@@ -89,6 +90,8 @@ class SavedState:
         elif isinstance(value, dict | list | set | deque | tuple):
             parts = value.values() if isinstance(value, dict) else value
             if len(parts) > _MAX_PLAIN_ITEMS and not any(map(_is_torch_object, parts)):
+                if isinstance(value, list):
+                    self._rewinds.append(partial(value.__delitem__, slice(len(value), None)))
                 return ()
             if not isinstance(value, tuple):
                 self._containers.append((value, dict(value) if parts is not value else list(value)))

@@ -182,11 +182,13 @@ class Restless(nn.Module):
         self.hidden = [nn.BatchNorm1d(2)]
         self.table = nn.Embedding(2, 2, max_norm=0.1).requires_grad_(False)
         self.generator = torch.Generator()
+        self.sizes = [4] * 5_000
         self.calls, self.history, self.total = 0, {"losses": []}, torch.zeros(())
 
     def forward(self, x):
         self.calls += 1
         self.total += 1
+        self.sizes.append(len(x))
         self.cache = self.hidden[0](nn.functional.dropout(self.layers(x), 0.1))
         self.history["losses"].append(self.cache.sum())
         self.layers.eval()

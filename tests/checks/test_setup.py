@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nbmonitor import check_gradients
 from nbmonitor.checks.model import setup_findings
+from tests.checks.helpers import squares
 
 
 def mlp():
@@ -265,6 +267,10 @@ def test_ddp_has_plain_names():
     model = nn.parallel.DistributedDataParallel(mlp())
     assert check(model, sgd(model)) == []
     assert check(model, sgd(model.module[3]))[0].subject == "0.weight"
+    x = torch.randn(4, 3)
+    assert check_gradients(model, squares, x, skip="0.weight")
+    squares(model, x).backward()
+    assert all(parameter.grad.dtype == torch.float32 for parameter in model.parameters())
 
 
 @pytest.mark.usefixtures("process_group")
