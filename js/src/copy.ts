@@ -1,14 +1,17 @@
 /** Draws the self-contained copies that nbmonitor/view/page.py writes. */
 
+import { comparisonView } from "./comparison";
 import { dashboard } from "./dashboard";
+import { type ComparisonHeader, readComparison } from "./data/comparison";
 import { Run } from "./data/run";
 import { mount } from "./ui/mount";
 import type { View } from "./ui/shell";
 import { decode, type Frame, inflate } from "./wire";
 
-type Header = { view: "run"; viewId: string | null };
+type Header = { view: "run"; viewId: string | null } | ComparisonHeader;
 
 function viewOf({ data, arrays }: Frame<Header>): View {
+  if (data.view === "comparison") return comparisonView(readComparison({ data, arrays }));
   const run = new Run();
   run.receive(arrays);
   return dashboard(run, data.viewId);

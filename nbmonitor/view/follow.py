@@ -28,11 +28,9 @@ class Follower(Dashboard):
         if reader is None:
             return
         revision = reader.revision()
-        if revision == self._revision:
-            self._history.add(self._replay.status())
-        elif reader.resumes() != self._resumes:
+        if revision != self._revision and reader.resumes() != self._resumes:
             self._feed = Feed(self._load(reader))
-        else:
+        elif revision != self._revision:
             self._history.catch_up(reader, self._replay)
             self._revision = revision
         self.publish(force=self._history.pulse()["status"] != "running")

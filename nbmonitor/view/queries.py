@@ -69,9 +69,7 @@ def _tensor(reader: RunReader, kind: Kind, name: str, first: int | None, last: i
     lows, highs = (values[at_histograms, STATISTICS[kind].index(end)] for end in ("min", "max"))
     histograms: list[Histograms] = []
     for at, row in enumerate(shown):
-        # Rows from a session with fewer bins are padded, with NaN edges.
-        width = max(np.count_nonzero(~np.isnan(recorded.edges[row])) - 1, 1)
-        step, counts = recorded.steps[[row]], recorded.counts[[row], :width]
+        step, counts = recorded.steps[[row]], recorded.counts[[row], : recorded.bins[row]]
         histograms.append(exact_histograms(only, step, lows[[at]], highs[[at]], counts))
     samples = {int(steps[row]): [(only, values[[row]])] for row in rows}
     return pack_samples(kind, [name], samples, STATISTICS[kind], histograms)
@@ -80,7 +78,7 @@ def _tensor(reader: RunReader, kind: Kind, name: str, first: int | None, last: i
 def _heatmap(
     reader: RunReader, kind: Kind, statistic: str, first: int | None, last: int | None
 ) -> bytes:
-    steps = np.unique(reader.tensor_steps(kind))
+    steps = reader.tensor_steps(kind)
     numbers = {name: number for number, name in enumerate(reader.tensor_names(kind))}
     limit = min(max(_HEATMAP_CELLS // max(len(numbers), 1), 4), _HEATMAP_SAMPLES)
     samples: dict[int, list[Any]] = {}

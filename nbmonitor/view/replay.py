@@ -32,7 +32,7 @@ class Replay:
 
     def read(self) -> Iterator[Record]:
         # Read first and given last, so that "finished" never shows over unfinished curves.
-        status = self.status()
+        status = self._status()
         yield from self._entries()
         clock = self._reader.clock(first=self._clock_step + 1)
         if len(clock.steps):
@@ -50,7 +50,7 @@ class Replay:
         yield from self._tensors([finding.step for finding in findings[:_FINDING_SAMPLES]])
         yield status
 
-    def status(self) -> Entry:
+    def _status(self) -> Entry:
         """The status as it is now. No entry in the file says "killed"."""
         status = self._reader.status()
         latest = self._reader.latest("status")
@@ -75,7 +75,7 @@ class Replay:
         names = {kind: self._reader.tensor_names(kind) for kind in KINDS}
         allowed = allowance(sum(map(len, names.values())))
         for kind in filter(names.get, KINDS):
-            steps = np.unique(self._reader.tensor_steps(kind))
+            steps = self._reader.tensor_steps(kind)
             steps = steps[steps > self._tensor_steps.get(kind, -1)]
             if len(steps):
                 yield from self._samples(kind, names[kind], steps, notable, allowed)

@@ -1,0 +1,131 @@
+/** Several runs and their results, as nbmonitor/view/comparison.py sends them. */
+
+import { literal } from "../format";
+import { decode, type Frame } from "../wire";
+import type { Status } from "./facts";
+import { recorded } from "./run";
+import { readTable, type Series } from "./series";
+import { Timeline } from "./timeline";
+
+/** JSON has no NaN or infinity, so they come as text. */
+type Sent = number | "nan" | "inf" | "-inf";
+
+export interface Measure {
+  which: "best" | "final";
+  series: string;
+  /** 1 if higher is better, -1 if lower is, 0 if neither. */
+  direction: number;
+}
+
+export interface ComparisonHeader {
+  view: "comparison";
+  keys: string[];
+  measures: Measure[];
+  ranking: number | null;
+  runs: {
+    name: string;
+    status: Status;
+    steps: number;
+    /** For each key, its value in a list, which is empty if the run lacks the key. */
+    config: unknown[][];
+    values: (Sent | null)[];
+  }[];
+  groupBy: string | null;
+  groups: { value: unknown; members: number[]; summaries: ([Sent, Sent] | null)[] }[];
+}
+
+/** A run, or a group of runs. */
+export interface Entrant {
+  name: string;
+  /** Its place in the palette. */
+  color: number;
+  status?: Status;
+  /** Its steps, or its number of runs. */
+  size: number;
+  /** For each key, the values that its runs have. */
+  config: unknown[][];
+  values: (number | undefined)[];
+  spreads?: (number | undefined)[];
+  timeline: Timeline;
+  series: Map<string, Series>;
+  band?: [low: Map<string, Series>, high: Map<string, Series>];
+}
+
+export interface Comparison extends Omit<ComparisonHeader, "runs" | "groups"> {
+  runs: Entrant[];
+  groups: Entrant[];
+}
+
+function received(value: Sent | null | undefined): number | undefined {
+  return typeof value === "string"
+    ? Number(value.replace("inf", "Infinity"))
+    : (value ?? undefined);
+}
+
+export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Comparison {
+  const table = (name: string): Map<string, Series> => {
+    const bytes = arrays.get(name);
+    return bytes ? readTable(decode(bytes)) : new Map();
+  };
+  const curves = (all: Map<string, Series>) => ({
+    timeline: new Timeline(all),
+    series: recorded(all),
+  });
+  const runs = data.runs.map(({ steps, values, ...run }, color): Entrant => {
+    return {
+      ...run,
+      color,
+      size: steps,
+      values: values.map(received),
+      ...curves(table(`run ${color}`)),
+    };
+  });
+  const groups = data.groups.map(({ value, members, summaries }, color): Entrant => {
+    const distinct = (key: number) => {
+      const values = members.flatMap((member) => runs[member]?.config[key] ?? []);
+      return [...new Map(values.map((each) => [JSON.stringify(each), each])).values()];
+    };
+    return {
+      name: `${data.groupBy} = ${literal(value)}`,
+      color,
+      size: members.length,
+      config: data.keys.map((_, key) => distinct(key)),
+      values: summaries.map((summary) => received(summary?.[0])),
+      spreads: summaries.map((summary) => received(summary?.[1])),
+      band: [recorded(table(`low ${color}`)), recorded(table(`high ${color}`))],
+      ...curves(table(`mean ${color}`)),
+    };
+  });
+  return { ...data, runs, groups };
+}
+
+const COLLATOR = new Intl.Collator("en", { numeric: true });
+
+/** Sorts numbers by size and the rest as text. What is missing or NaN comes last either way. */
+export function sortedBy<Row>(
+  rows: Row[],
+  value: (row: Row) => unknown,
+  descending: boolean,
+): Row[] {
+  const missing = (item: unknown) => Number(item === undefined || Number.isNaN(item));
+  return [...rows].sort((first, second) => {
+    const [a, b] = [value(first), value(second)];
+    if (missing(a) || missing(b)) return missing(a) - missing(b);
+    const numeric = typeof a === "number" && typeof b === "number";
+    const order = numeric
+      ? Number(a > b) - Number(a < b)
+      : COLLATOR.compare(literal(a), literal(b));
+    return descending ? -order : order;
+  });
+}
+
+/** The entrant with the best value of a measure, if one has a finite value. */
+export function winner(
+  entrants: Entrant[],
+  measures: Measure[],
+  index: number,
+): Entrant | undefined {
+  const direction = measures[index]?.direction;
+  const finite = entrants.filter(({ values }) => Number.isFinite(values[index]));
+  return direction ? sortedBy(finite, ({ values }) => values[index], direction > 0)[0] : undefined;
+}

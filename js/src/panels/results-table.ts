@@ -1,0 +1,198 @@
+/** A comparison's sortable table. It is also the key to the charts. */
+
+import { saveCsv } from "../charts/download";
+import { type Comparison, type Entrant, sortedBy, winner } from "../data/comparison";
+import { integer, inUnit, literal, MISSING, number, sentence } from "../format";
+import { button } from "../ui/controls";
+import { type Child, changeDetector, clipped, el, fill, set } from "../ui/dom";
+import type { Stage } from "../ui/stage";
+import { linePaint } from "../ui/theme";
+import { swatch } from "../ui/tooltip";
+
+interface Column {
+  id: string;
+  /** The heading over this column and its like. */
+  over: string;
+  title: string;
+  numeric?: boolean;
+  /** Whether the first click sorts from high to low. */
+  descending?: boolean;
+  value: (entrant: Entrant) => unknown;
+  cell: (entrant: Entrant) => Child;
+}
+
+export function isShown(stage: Stage, { name }: Entrant): boolean {
+  return stage.isOn(`entrant ${name}`, true);
+}
+
+export class ResultsTable {
+  readonly element = el("div", "results");
+  readonly #changed = changeDetector();
+  readonly #columns: Column[];
+  /** Each button by what it acts on, so that focus can stay on it when the table is rebuilt. */
+  readonly #buttons = new Map<string, HTMLElement>();
+
+  constructor(
+    private readonly stage: Stage,
+    private readonly comparison: Comparison,
+    private readonly entrants: Entrant[],
+  ) {
+    this.#columns = this.#buildColumns();
+    this.element.addEventListener("pointerleave", () => this.#spotlight(undefined));
+  }
+
+  update(): void {
+    const { stage, entrants } = this;
+    if (!this.#changed(stage.state.sort, stage.theme, ...entrants.map((e) => isShown(stage, e))))
+      return;
+    const focused = [...this.#buttons].find(([, element]) => element.matches(":focus"))?.[0];
+    const rows = this.#sorted().map((entrant) => {
+      const cells = this.#columns.map((column, i) =>
+        el("td", this.#classes(i), column.cell(entrant)),
+      );
+      const row = set(el("tr", "", ...cells), { "data-run": entrant.name });
+      row.addEventListener("pointerenter", () => this.#spotlight(entrant));
+      return row;
+    });
+    fill(this.element, el("table", "table", this.#buildHead(), el("tbody", "", ...rows)));
+    this.#buttons.get(focused ?? "")?.focus({ preventScroll: true });
+  }
+
+  saveCsv(): void {
+    const heading = ({ id, over, title }: Column) =>
+      id.startsWith("measure") ? `${title} ${over}` : title;
+    const cells = (entrant: Entrant) =>
+      this.#columns.map((column) => {
+        const value = column.value(entrant);
+        return typeof value === "number" || value === undefined ? value : literal(value);
+      });
+    saveCsv("comparison", [this.#columns.map(heading), ...this.#sorted().map(cells)]);
+  }
+
+  get #sort(): { column: Column | undefined; descending: boolean } {
+    const { sort } = this.stage.state;
+    const find = (id: string | undefined) => this.#columns.find((column) => column.id === id);
+    const chosen = find(sort?.column);
+    const column = chosen ?? find(`measure ${this.comparison.ranking}`);
+    return { column, descending: Boolean(chosen ? sort?.descending : column?.descending) };
+  }
+
+  #sorted(): Entrant[] {
+    const { column, descending } = this.#sort;
+    return column ? sortedBy(this.entrants, column.value, descending) : this.entrants;
+  }
+
+  #spotlight(entrant: Entrant | undefined): void {
+    this.stage.spotlight = entrant && isShown(this.stage, entrant) ? entrant.name : undefined;
+    this.stage.refresh();
+  }
+
+  #startsRun(index: number): boolean {
+    return this.#columns[index]?.over !== this.#columns[index - 1]?.over;
+  }
+
+  #classes(index: number): string {
+    return `${this.#columns[index]?.numeric ? "numeric" : ""} ${this.#startsRun(index) ? "divided" : ""}`;
+  }
+
+  #buildHead(): HTMLElement {
+    const columns = this.#columns;
+    const sort = this.#sort;
+    const overs = columns.flatMap(({ over }, index) => {
+      if (!this.#startsRun(index)) return [];
+      const end = columns.findIndex((_, later) => later > index && this.#startsRun(later));
+      const colspan = (end < 0 ? columns.length : end) - index;
+      return [set(el("th", "divided over", clipped("", over)), { colspan, scope: "colgroup" })];
+    });
+    const titles = columns.map((column, index) => {
+      const current = column === sort.column;
+      const descending = current ? !sort.descending : Boolean(column.descending);
+      const resort = () => this.stage.change({ sort: { column: column.id, descending } });
+      const label = `Sort by ${column.title} ${column.id.startsWith("measure") ? column.over : ""}`;
+      const control = set(button("sorter", resort, clipped("", column.title)), {
+        "aria-label": label.trim(),
+      });
+      this.#buttons.set(column.id, control);
+      const order = current ? (sort.descending ? "descending" : "ascending") : undefined;
+      return set(el("th", this.#classes(index), control), { scope: "col", "aria-sort": order });
+    });
+    return el("thead", "", el("tr", "", ...overs), el("tr", "", ...titles));
+  }
+
+  #nameCell(entrant: Entrant): HTMLElement {
+    const { stage } = this;
+    const { name, status } = entrant;
+    const shown = isShown(stage, entrant);
+    const { color, dashed } = linePaint(stage.theme, entrant.color);
+    const toggle = () => {
+      stage.turn(`entrant ${name}`, !shown);
+      this.#spotlight(entrant);
+    };
+    const unusual = status && status !== "finished";
+    const badge = unusual && set(el("span", "status", sentence(status)), { "data-status": status });
+    const control = button("legend-item", toggle, swatch(color, dashed), clipped("", name), badge);
+    this.#buttons.set(`entrant ${name}`, control);
+    return set(control, { "aria-pressed": shown });
+  }
+
+  #buildColumns(): Column[] {
+    const { keys, measures, groups, groupBy } = this.comparison;
+    const grouped = this.entrants === groups;
+    const name: Column = {
+      id: "name",
+      over: " ",
+      title: grouped ? "Group" : "Run",
+      value: (entrant) => entrant.name,
+      cell: (entrant) => this.#nameCell(entrant),
+    };
+    const size: Column = {
+      id: "size",
+      over: "",
+      title: grouped ? "Runs" : "Steps",
+      numeric: true,
+      value: (entrant) => entrant.size,
+      cell: (entrant) => integer(entrant.size),
+    };
+    const config = keys.map((key, index): Column => {
+      const text = ({ config }: Entrant) => config[index]?.map(literal).join(", ") || MISSING;
+      const value = (entrant: Entrant) => {
+        const [only, ...others] = entrant.config[index] ?? [];
+        return others.length ? text(entrant) : only;
+      };
+      return {
+        id: `config ${key}`,
+        over: "config",
+        title: key,
+        value,
+        cell: (e) => clipped("", text(e)),
+      };
+    });
+    const results = measures.map(({ which, series, direction }, index): Column => {
+      const best = winner(this.entrants, measures, index)?.values[index];
+      const cell = ({ values, spreads }: Entrant) => {
+        const [value, spread] = [values[index], spreads?.[index] ?? Number.NaN];
+        const tone = !Number.isFinite(value ?? 0)
+          ? "alarm"
+          : value === (best ?? null)
+            ? "best"
+            : "";
+        const around =
+          Number.isFinite(spread) && el("span", "remark spread", `± ${number(spread, 2)}`);
+        return el("span", tone, inUnit(value), around);
+      };
+      const value = ({ values }: Entrant) => values[index];
+      const id = `measure ${index}`;
+      return {
+        id,
+        over: series,
+        title: which,
+        numeric: true,
+        descending: direction > 0,
+        value,
+        cell,
+      };
+    });
+    const differing = config.filter(({ title }) => !grouped || title !== groupBy);
+    return [name, size, ...differing, ...results];
+  }
+}
