@@ -1,9 +1,10 @@
-"""Measure run files: the cost of a flush, the size of a point, reads, and the writer's memory.
+"""Measure run files: the cost of a flush, the size of a point, reads, memory, and what a kill loses.
 
 Usage: python benchmarks/storage.py [--folder DIR] [--quick]
 """
 
 import argparse
+import multiprocessing
 import platform
 import statistics
 import tempfile
@@ -14,6 +15,7 @@ import h5py
 import numpy as np
 import psutil
 
+import nbmonitor
 from nbmonitor.records import STATISTICS, Clock, Entry, Points, Scalars, TensorStats
 from nbmonitor.store.reader import RunReader
 from nbmonitor.store.writer import open_writer
@@ -57,14 +59,11 @@ def flushes(folder, series):
 
 def scalars(folder, steps):
     path, series, block = folder / "scalars.h5", 10, 1000
-    writer, memory = new_writer(path), {}
+    writer = new_writer(path)
     for first in range(1, steps, block):
         write_steps(writer, first, block, series)
         writer.flush()
-        memory[first + block - 1] = psutil.Process().memory_info().rss / 1e6
     writer.close()
-    yield f"Memory at {steps // 10:,} steps", f"{memory[steps // 10]:.1f} MB"
-    yield f"Memory at {steps:,} steps", f"{memory[steps]:.1f} MB"
     per_point = (path.stat().st_size / steps - 24) / series
     yield "Bytes per scalar, beside 24 per step for the clock", f"{per_point:.2f}"
     reader = RunReader(path)
@@ -114,6 +113,46 @@ def tensors(folder, count, samples):
     yield "Read one sample of every tensor", milliseconds(lambda: reader.samples("gradients", [10]))
 
 
+def watch(path):
+    import torch
+
+    return nbmonitor.watch(torch.nn.Linear(2, 2), path=path, tensors=(), show=False)
+
+
+def recorder_memory(folder, steps):
+    with watch(folder / "memory.h5") as monitor:
+        for step in range(1, steps + 1):
+            monitor.step(1 / step)
+            if step in (steps // 10, steps):
+                monitor.flush()
+                megabytes = psutil.Process().memory_info().rss / 1e6
+                yield f"Memory of a watched loop at {step:,} steps", f"{megabytes:.1f} MB"
+
+
+def train_for_ever(path, started):
+    """Never sleeps, which is the hardest case for a thread that needs the GIL to commit."""
+    monitor = watch(path)
+    started.set()
+    while True:
+        sum(range(50_000))
+        monitor.step(1.0)
+
+
+def kills(folder, count):
+    context, losses = multiprocessing.get_context("spawn"), []
+    for index in range(count):
+        path, started = folder / f"killed-{index}.h5", context.Event()
+        child = context.Process(target=train_for_ever, args=(path, started))
+        child.start()
+        started.wait()
+        time.sleep(3 + index / count)
+        child.kill()
+        killed = time.time()
+        child.join()
+        losses.append(killed - RunReader(path).clock().times[-1])
+    yield f"Training lost to a kill, the most of {count}", f"{max(losses):.2f} s"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--folder", help="a folder on the disk to measure (default: temporary)")
@@ -129,6 +168,8 @@ def main():
             scalars(folder, 1_000_000 // scale),
             batches(folder, 100_000 // scale),
             tensors(folder, 1000, 2000 // scale),
+            recorder_memory(folder, 1_000_000 // scale),
+            kills(folder, 10 // scale),
         ):
             for what, value in measurements:
                 print(f"{what:<55}{value:>12}", flush=True)

@@ -86,13 +86,13 @@ class Handle:
                 raise
 
     def _read_once(self, offset: int, length: int) -> bytes:
-        if hasattr(os, "pread"):
+        if sys.platform != "win32" and hasattr(os, "pread"):
             return os.pread(self.descriptor, length, offset)
         os.lseek(self.descriptor, offset, os.SEEK_SET)
         return os.read(self.descriptor, length)
 
     def _write_once(self, offset: int, data: memoryview) -> int:
-        if hasattr(os, "pwrite"):
+        if sys.platform != "win32" and hasattr(os, "pwrite"):
             return os.pwrite(self.descriptor, data, offset)
         os.lseek(self.descriptor, offset, os.SEEK_SET)
         return os.write(self.descriptor, data)

@@ -83,7 +83,7 @@ class Overlay:
 
     def __init__(self, read: Callable[[int, int], bytes], change: Change) -> None:
         self.size = change.size
-        # h5py may wrap or swallow what a file object raises.
+        # Kept because h5py may wrap or swallow what a file object raises. Later reads raise it.
         self.failure: BaseException | None = None
         self._read_below = read
         self._start = change.start
@@ -147,6 +147,8 @@ class Overlay:
         return bytes(self.read_at(self._position, length))
 
     def readinto(self, buffer: memoryview) -> int:
+        if self.failure is not None:
+            raise self.failure
         try:
             data = self.read_at(self._position, len(buffer))
         except BaseException as error:

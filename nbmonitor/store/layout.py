@@ -100,8 +100,12 @@ def add_points(file: File, name: str, rows: Rows) -> None:
         table.replace_tail(len(table), replaced)
 
 
-def supersede_after(file: File, step: int) -> None:
-    """Move every row after `step` to a new section. Sessions stay: they did take place."""
+def supersede_after(file: File, step: int, *, resuming: bool) -> None:
+    """Move the rows after `step` to a new section. Sessions stay: they did take place.
+
+    Unless `resuming`, these are the measurements of a step that never finished and will be run
+    again. Findings and gaps then stay too, since they may be what tells why it did not finish.
+    """
     history = resumes(file)
     run, aside = Section(file), Section(file, len(history) + 1)
     moved = _move_rows(run.clock(), aside.clock(), step)
@@ -110,7 +114,7 @@ def supersede_after(file: File, step: int) -> None:
     for kind in KINDS:
         moved |= run.tensors(kind).move_after(step, aside.tensors(kind))
     for topic in run.topics():
-        if topic != "session":
+        if topic in _SORTED_TOPICS or (resuming and topic != "session"):
             moved |= run.entries(topic).move_after(step, aside.entries(topic))
     if moved:
         history.replace_tail(len(history), np.array([step]))

@@ -109,15 +109,14 @@ def _create(path: Path, request: Request, old: Claim | None) -> Opening:
     renamed_to = None
     # The new file comes first, so that a full disk leaves the old one where it is.
     with new_run_beside(path) as new:
-        if old is None:
-            new.move(path, disk.move_without_replacing)
-        elif old.handle.size():
-            renamed_to = _set_aside(old, path)
-            new.move(path, disk.move_without_replacing)
-        else:
+        if old is not None and not old.handle.size():
             if not disk.CAN_MOVE_OPEN_FILES:
                 old.release()
             new.move(path, os.replace)
+        else:
+            renamed_to = None if old is None else _set_aside(old, path)
+            # Left open, it would stay tied to its temporary name, which NFS then cannot remove.
+            new.reopen_at(path, disk.move_without_replacing)
         file = RunFile(new)
     if old is not None:
         old.release()
@@ -189,8 +188,7 @@ def _differences(recorded: Shapes, current: Shapes) -> list[str]:
 def _continue(file: RunFile, resume: int | None) -> Opening:
     stored_step = file.read(lambda tables: Section(tables).last_step())
     step = stored_step if resume is None else resume
-    # Also without a resume: a step that never finished may have left rows, and will be run again.
-    file.edit(lambda tables: layout.supersede_after(tables, step))
+    file.edit(lambda tables: layout.supersede_after(tables, step, resuming=resume is not None))
     return Opening(file, True, step, stored_step, file.read(_last_epoch))
 
 

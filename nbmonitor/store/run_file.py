@@ -48,14 +48,18 @@ class Claim:
             time.sleep(_POLL_SECONDS)
 
     def move(self, target: Path, how: Callable[[Path, Path], None]) -> None:
-        source = self.handle.path
+        """Rename the file, and keep it locked throughout where that can be done."""
         if disk.CAN_MOVE_OPEN_FILES:
-            how(source, target)
+            how(self.handle.path, target)
             self.handle.path = target
         else:
-            self.release()
-            _despite_readers(lambda: how(source, target))
-            self._take(target)
+            self.reopen_at(target, how)
+
+    def reopen_at(self, target: Path, how: Callable[[Path, Path], None]) -> None:
+        """Rename the file while it is closed. Another writer may get it in between."""
+        self.release()
+        _despite_readers(lambda: how(self.handle.path, target))
+        self._take(target)
 
     def release(self) -> None:
         locks.release(self.handle)
@@ -138,7 +142,7 @@ class RunFile:
             self._unapplied = None
 
     def is_deleted(self) -> bool:
-        return self._handle.stat().st_nlink == 0 and not self._handle.path.exists()
+        return self._handle.stat().st_nlink == 0 and not self._handle.is_at(self._handle.path)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -3,9 +3,12 @@
 This uses h5py's low-level interface, which costs a flush a fraction of the usual one's time.
 """
 
+import _thread
 import bisect
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -94,22 +97,67 @@ def use(
     action: Callable[[File], T],
     last_steps: dict[str, int] | None = None,
 ) -> T:
-    """Run `action` on the HDF5 file in `overlay`. If reading the disk fails, that is the error.
-
-    This is no context manager, since an interrupt could leave one suspended with the lock held.
-    """
+    """Run `action` on the HDF5 file in `overlay`. If reading the disk fails, that is the error."""
     # Without a chunk cache, an append writes the new rows rather than their whole chunk.
     options = {} if mode == "r" else {"libver": "earliest", "rdcc_nbytes": 0}
+    results: list[T] = []
+
+    def work() -> None:
+        callers_error = sys.exc_info()[1]
+        try:
+            with _in_use:
+                if overlay.failure is None:
+                    with h5py.File(overlay, mode, **options) as root:
+                        known = {} if last_steps is None else last_steps
+                        results.append(action(File(root, overlay.size, known)))
+                        overlay.expect_metadata()
+        except BaseException as error:
+            overlay.failure = overlay.failure or error
+            _drop_locals(error, up_to=callers_error)
+
     try:
-        with _in_use, h5py.File(overlay, mode, **options) as root:
-            result = action(File(root, overlay.size, {} if last_steps is None else last_steps))
-            overlay.expect_metadata()
-    except Exception:
-        if overlay.failure is None:
+        _away_from_signals(work)
+    except BaseException:
+        # Make the work's next read fail, and wait until it has left HDF5.
+        overlay.failure = InterruptedError()
+        with _in_use:
             raise
     if overlay.failure is not None:
         raise overlay.failure
-    return result
+    return results[0]
+
+
+def _drop_locals(error: BaseException | None, up_to: BaseException | None) -> None:
+    """h5py's frames hold HDF5 objects that point to the overlay.
+
+    If an exception kept those alive past the end of Python, HDF5 would crash releasing them.
+    """
+    while error is not None and error is not up_to:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def _away_from_signals(work: Callable[[], None]) -> None:
+    """Signal handlers run on the main thread, also in the midst of HDF5's calls to the overlay.
+
+    A `KeyboardInterrupt` there leaves HDF5 with a file half open, and it crashes at exit. The bare
+    thread and lock are because an interrupt can also leave a `Thread` or an `Event` stuck.
+    """
+    if threading.get_ident() != threading.main_thread().ident:
+        work()
+        return
+    busy = threading.Lock()
+    busy.acquire()
+
+    def run() -> None:
+        work()
+        busy.release()
+
+    try:
+        _thread.start_new_thread(run, ())
+    except RuntimeError:  # Python is shutting down.
+        run()
+    busy.acquire()
 
 
 class Table:

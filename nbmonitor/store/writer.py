@@ -80,10 +80,9 @@ class RunWriter:
         self._reported: set[str] = set()
         self._refusal: str | None = None
         self._collect: Callable[[], None] | None = None
-        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[threading.Lock] = queue.SimpleQueue()
         self._closing = False
-        # Not `Thread.is_alive`, which an interrupt can leave wrong for good.
-        self._finished = threading.Event()
+        self._finished = False
         self._process_id = os.getpid()
         self._report_opening(opening)
         self._thread = threading.Thread(target=self._work, name="nbmonitor-writer", daemon=True)
@@ -96,7 +95,7 @@ class RunWriter:
 
     def write(self, record: Record) -> None:
         """Queue a record. This never raises, and never waits for the disk."""
-        if os.getpid() != self._process_id or self._finished.is_set():
+        if os.getpid() != self._process_id or self._finished:
             return
         try:
             self._backlog.add(record)
@@ -105,11 +104,13 @@ class RunWriter:
 
     def flush(self) -> None:
         """Return once all that was written is committed, or the disk has refused it."""
-        if os.getpid() != self._process_id or threading.current_thread() is self._thread:
+        if os.getpid() != self._process_id or threading.get_ident() == self._thread.ident:
             return
-        done = threading.Event()
-        self._requests.put(done)
-        while not self._finished.is_set() and not done.wait(_WAKE_SECONDS):
+        # An interrupt can leave an `Event` stuck, or `Thread.is_alive` wrong, but not a bare lock.
+        waiting = threading.Lock()
+        waiting.acquire()
+        self._requests.put(waiting)
+        while not self._finished and not waiting.acquire(timeout=_WAKE_SECONDS):
             pass
 
     def take_problems(self) -> list[str]:
@@ -127,12 +128,10 @@ class RunWriter:
         if os.getpid() != self._process_id:
             return
         self._closing = True
-        self._requests.put(threading.Event())
-        if threading.current_thread() is not self._thread:
-            while not self._finished.wait(_WAKE_SECONDS):
-                pass
+        if threading.get_ident() != self._thread.ident:
+            while not self._finished:
+                self.flush()
             self._thread.join()
-            _open_writers.discard(self)
 
     def _report_opening(self, opening: Opening) -> None:
         if not opening.file.claim.is_locked:
@@ -155,30 +154,26 @@ class RunWriter:
 
     def _work(self) -> None:
         due = time.monotonic() + FLUSH_SECONDS
-        try:
-            while True:
-                request = None
-                with contextlib.suppress(queue.Empty):
-                    request = self._requests.get(timeout=max(due - time.monotonic(), 0))
-                # Read before the commit, which then covers all that was written before `close`.
-                closing = self._closing
-                if request is None:
-                    due = time.monotonic() + FLUSH_SECONDS
-                    self._run_collect()
-                self._commit_backlog()
-                if request is not None:
-                    request.set()
-                if closing:
-                    return
-        finally:
-            self._finish()
-            self._finished.set()
+        while not self._finished:
+            request = None
+            with contextlib.suppress(queue.Empty):
+                request = self._requests.get(timeout=max(due - time.monotonic(), 0))
+            # Read before the commit, which then covers all that was written before `close`.
+            closing = self._closing
+            if request is None:
+                due = time.monotonic() + FLUSH_SECONDS
+                self._run_collect()
+            self._commit_backlog()
+            if closing:
+                self._finish()
+            if request is not None:
+                request.release()
 
     def _run_collect(self) -> None:
         try:
             if self._collect is not None and not self._closing:
                 self._collect()
-        except Exception as error:
+        except BaseException as error:  # Even SystemExit must not end the thread.
             self._report("collect", f"The latest steps could not be collected: {error!r}.")
 
     def _commit_backlog(self) -> None:
@@ -221,6 +216,8 @@ class RunWriter:
         self._backlog.clear()
         self._collect = None
         self._file.close()
+        self._finished = True
+        _open_writers.discard(self)
 
 
 @atexit.register

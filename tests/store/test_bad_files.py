@@ -64,6 +64,19 @@ def test_the_error_names_the_cause_and_the_file_is_untouched(run, case):
     assert os.listdir(run.parent) == [run.name]
 
 
+def test_an_error_that_outlives_python_does_not_crash_it(run):
+    SPOILERS["garbled"][0](run)
+    done = run_python("""
+        import ctypes, nbmonitor
+        try:
+            nbmonitor.open_run("run.h5")
+        except nbmonitor.RunFileError as error:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
+            print(error)
+    """)
+    assert "is damaged" in done.stdout
+
+
 def test_what_is_no_file(path):
     with pytest.raises(FileNotFoundError, match=r"No such run file.*run\.h5"):
         RunReader(path)

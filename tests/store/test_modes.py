@@ -204,9 +204,11 @@ def test_continuing_sets_aside_the_rows_of_a_step_that_never_finished(path):
     writer = writer_at(path)
     write_steps(writer, 1, 5)
     writer.write(sample(6, "a"))
+    writer.write(Finding("rule", "error", 6, None, "Why step 6 failed.", ""))
     writer.close()
     assert writer_at(path).last_step == 5
     assert RunReader(path).tensor_steps("gradients").tolist() == []
+    assert len(RunReader(path).findings()) == 1
 
 
 def test_the_epoch_count_survives_steps_outside_epochs(path):

@@ -18,6 +18,7 @@ from nbmonitor.store.reader import RunReader
 from nbmonitor.store.writer import MODES
 from tests.store.helpers import (
     python_process,
+    run_python,
     sample,
     status,
     wait_until,
@@ -238,3 +239,29 @@ def test_the_thread_collects_and_commits_unasked(path, monkeypatch):
     (problem,) = writer.take_problems()
     assert "a fault in the monitor" in problem
     assert threading.active_count() == threads
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs an interval timer")
+def test_an_interrupt_at_any_moment_of_a_read_or_flush_harms_nothing(path):
+    run_python(
+        """
+        import random, signal
+        from tests.store.helpers import *
+        writer = writer_at(sys.argv[1])
+        write_steps(writer, 1, 5000)
+        writer.flush()
+        reader = RunReader(writer.path)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for step in range(5001, 5401):
+            write_steps(writer, step, step)
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
+                reader.series("loss") if step % 8 else writer.flush()
+                time.sleep(0.02)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        writer.close()
+        assert reader.series("loss").steps.tolist() == list(range(1, 5401))
+        """,
+        path,
+    )
