@@ -42,7 +42,9 @@ function header({ runs, keys, measures, ranking }: Comparison): Part {
   const verdict = best ? [`Best: ${best.name}`, ...settings].join(" · ") : "";
   const tiles = measures.flatMap(({ which, series }, index) => {
     const wanted = best && which === measures[ranking ?? 0]?.which;
-    return wanted ? [tile(series, inUnit(best.values[index]))] : [];
+    return wanted
+      ? [tile(`${which} ${series.replace("validation/", "val. ")}`, inUnit(best.values[index]))]
+      : [];
   });
   const title = el("div", "title", el("h2", "clip", `${plural(runs.length, "run")} compared`));
   const identity = el("div", "identity", title, clipped("position", verdict));

@@ -15,11 +15,14 @@ export function number(value: number, digits = 4): string {
   if (!Number.isFinite(value)) return value > 0 ? "∞" : "-∞";
   const size = Math.abs(value);
   if (size < 1e7 && (Number.isInteger(value) || size >= 10 ** (digits - 1))) return integer(value);
+  // A value that was typed, such as a learning rate, reads best as it was typed.
+  const typed = Number(value.toPrecision(2)) === value;
+  if (typed) return size >= 1e-3 && size < 1e7 ? String(value) : exponential(value, undefined);
   if (size >= 1e-3 && size < 1e7) return value.toPrecision(digits).replace(/.*e.*/, integer(value));
   return exponential(value, Math.min(digits, 3) - 1);
 }
 
-export function exponential(value: number, decimals: number): string {
+export function exponential(value: number, decimals: number | undefined): string {
   return value.toExponential(decimals).replace("e+", "e");
 }
 

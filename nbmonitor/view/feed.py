@@ -5,8 +5,8 @@ a view that opens late misses nothing. Series travel as a `base`, which is seldo
 `tail` of the points since.
 """
 
-import time
 from collections.abc import Callable
+from time import monotonic
 
 from nbmonitor.view import wire
 from nbmonitor.view.history import History
@@ -30,9 +30,8 @@ _TAIL_POINTS = 800
 class Feed:
     """The frames that bring one widget, or one saved copy, up to date with a history."""
 
-    def __init__(self, history: History, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, history: History) -> None:
         self._history = history
-        self._clock = clock
         self._rests_until = dict.fromkeys(_RATES, float("-inf"))
         self._sent: dict[str, object] = {}
         self._batch_count = 0
@@ -40,7 +39,7 @@ class Feed:
 
     def frames(self, *, force: bool = False) -> dict[str, bytes]:
         """The frames that have changed and are due; with `force`, all that have changed."""
-        history, now = self._history, self._clock()
+        history, now = self._history, monotonic()
         due = {name for name, until in self._rests_until.items() if force or now >= until}
         frames = self._series(due)
         others: dict[str, tuple[int, Callable[[], bytes]]] = {

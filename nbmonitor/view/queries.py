@@ -83,6 +83,6 @@ def _heatmap(
     limit = min(max(_HEATMAP_CELLS // max(len(numbers), 1), 4), _HEATMAP_SAMPLES)
     samples: dict[int, list[Any]] = {}
     for sample in reader.samples(kind, steps[_chosen(steps, first, last, limit)], histograms=False):
-        rows = np.array([numbers[name] for name in sample.names], np.int64)
+        rows = np.array([numbers.setdefault(name, len(numbers)) for name in sample.names], np.int64)
         samples.setdefault(sample.step, []).append((rows, sample.values))
     return pack_samples(kind, list(numbers), samples, [statistic])

@@ -10,7 +10,7 @@ from nbmonitor.records import Entry, Floats, Ints, Points
 MAX_SPIKES = 12
 MAX_TEXT = 600
 # A spike stands this many typical step-to-step changes above the steps just before it.
-_THRESHOLD = 5.0
+_THRESHOLD = 6.0
 _WINDOW = 20
 # Metadata waits this many steps for its loss, which arrives in batches.
 _WAITING = 2_000

@@ -57,6 +57,6 @@ export class Raster {
 export function columnEdges(centres: number[]): number[] {
   const [first, last] = [at(centres, 0), at(centres, centres.length - 1)];
   const middles = centres.slice(1).map((centre, i) => (centre + at(centres, i)) / 2);
-  if (!middles.length) return [first - 0.04, first + 0.04];
+  if (!middles.length) return [first - 0.1, first + 0.1];
   return [2 * first - at(middles, 0), ...middles, 2 * last - at(middles, middles.length - 1)];
 }

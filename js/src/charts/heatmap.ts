@@ -4,14 +4,16 @@ import type { Statistic } from "../data/statistics";
 import { ABSENT, type Grid, NON_FINITE, type Tensors } from "../data/tensors";
 import type { Timeline } from "../data/timeline";
 import { inUnit } from "../format";
-import { at, clamp, nearest, quantile, type Range } from "../numbers";
+import { at, clamp, last, nearest, quantile, type Range } from "../numbers";
 import { changeDetector, el, fill } from "../ui/dom";
 import type { Stage } from "../ui/stage";
 import { Card, type Heading } from "./card";
 import { columnEdges, RAMP, Raster, rampColor, rgb } from "./colors";
+import { type Block, blocksOf, labelled } from "./heatmap-rows";
 import { describeStep, type Mark, marksNear, paintMarks } from "./marks";
 import type { Scene, Size } from "./plot";
-import { axisScale, linearScale, logScale, type Scale, type Tick } from "./scales";
+import { axisScale, linearScale, logScale, type Scale } from "./scales";
+import { shorten, textWidth } from "./text";
 
 export interface HeatmapSpec extends Heading {
   tensors: Tensors;
@@ -32,13 +34,13 @@ interface Picture {
 }
 
 const AXIS_HEIGHT = 30;
-const LABEL_HEIGHT = 13;
-const CHARACTER_WIDTH = 5.9;
+const LABEL_HEIGHT = 12;
 
 export class Heatmap {
   readonly card: Card;
   readonly #changed = changeDetector();
   #picture: Picture | undefined;
+  #blocks: Block[] = [];
 
   constructor(private readonly stage: Stage) {
     this.card = new Card(stage, "heatmap");
@@ -70,10 +72,12 @@ export class Heatmap {
   #compose(spec: HeatmapSpec, log: boolean, size: Size): Scene {
     const { grid, names, timeline, statistic, marks } = spec;
     const { axis, domain, theme } = this.stage;
-    const rows = clamp(size.height - AXIS_HEIGHT, 1, names.length);
-    if (this.#changed(grid, names, log, rows, theme) || !this.#picture) {
+    const height = size.height - AXIS_HEIGHT;
+    const rows = clamp(height, 1, names.length);
+    if (this.#changed(grid, names, log, height, theme) || !this.#picture) {
       const colors = colorScale(spec, log);
       this.#picture = paint(spec, colors, rows, theme.error);
+      this.#blocks = blocksOf(names, height / LABEL_HEIGHT);
       this.#showKey(colors, spec);
     }
     const { image, shown } = this.#picture;
@@ -86,29 +90,33 @@ export class Heatmap {
       const cell = (spec.tensors.index.get(name) ?? 0) * centres.length + sample;
       return { name, step: at(grid.steps, sample), cell };
     };
-    const longest = Math.max(...names.map(({ length }) => length));
-    const gutter = Math.round(clamp(longest * CHARACTER_WIDTH + 16, 50, size.width * 0.3));
+    const edge = (row: number) => 1 - row / names.length;
+    const named = labelled(this.#blocks, (LABEL_HEIGHT / height) * names.length);
+    const widest = Math.max(...named.map(({ name }) => textWidth(name)));
+    const gutter = Math.round(clamp(widest + 18, 52, size.width * 0.3));
+    const labels = named.map(({ name, from, to }) => {
+      return { position: edge((from + to) / 2), label: shorten(name, gutter - 12) };
+    });
     const chosen = names.indexOf(spec.chosen ?? "");
-    const labels = (count: number) =>
-      rowLabels(names, chosen, count, (gutter - 14) / CHARACTER_WIDTH);
+    const edges = columnEdges(centres);
+    const [left, right] = [Math.max(at(edges, 0), 0), Math.min(last(edges), 1)];
     return {
       x,
-      y: { ...linearScale([0, 1]), ticks: labels },
+      y: { ...linearScale([0, 1]), ticks: () => labels },
       shared: true,
       grid: false,
       gutter,
-      tickSpace: { y: LABEL_HEIGHT },
+
       rowHeight: 1 / rows,
       over: (painter) => {
-        painter.rectangle(0, 1, 0, 1, theme.grid);
-        painter.columns(image, columnEdges(centres));
-        const edge = (row: number) => 1 - row / names.length;
-        if (size.height / names.length >= 9) {
-          for (let row = 1; row < rows; row++)
-            painter.rectangle(0, 1, edge(row), edge(row), theme.card);
+        painter.rectangle(left, right, 0, 1, theme.grid);
+        painter.columns(image, edges);
+        for (const { from, to } of this.#blocks) {
+          if (((to - from) / names.length) * height < 8) continue;
+          for (const row of [from, to]) painter.rectangle(0, 1, edge(row), edge(row), theme.card);
         }
-        if (chosen >= 0) painter.outline(edge(chosen + 1), edge(chosen));
-        paintMarks(painter, x, marks);
+        if (chosen >= 0) painter.outline(left, right, edge(chosen + 1), edge(chosen));
+        paintMarks(painter, x, marks, true);
       },
       probe: (across, up) => {
         const { name, step, cell } = cellAt(across, up);
@@ -201,15 +209,4 @@ function paint(spec: HeatmapSpec, colors: Scale, rows: number, alarm: string): P
     }
   }
   return { image: raster.toCanvas(), shown };
-}
-
-/** As many names as fit, the chosen one among them, each cut at its front to `length`. */
-function rowLabels(names: string[], chosen: number, count: number, length: number): Tick[] {
-  const stride = Math.ceil(names.length / Math.max(count, 1));
-  const anchor = Math.max(chosen, 0) % stride;
-  return names.flatMap((name, row) => {
-    if (row % stride !== anchor) return [];
-    const label = name.length > length ? `…${name.slice(1 - Math.floor(length))}` : name;
-    return [{ position: 1 - (row + 0.5) / names.length, label }];
-  });
 }

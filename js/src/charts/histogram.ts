@@ -116,7 +116,7 @@ export function distributionChart(stage: Stage, spec: DistributionSpec, log: boo
       const broken = !Number.isFinite(histogram.low);
       shades.forEach((shade, row) => {
         if (broken) raster.put(column, row, alarm, 0.12);
-        else if (shade) raster.put(column, row, color, 0.1 + 0.9 * shade);
+        else if (shade) raster.put(column, row, color, 0.15 + 0.85 * shade);
       });
     });
     return {

@@ -24,6 +24,7 @@ export interface Line {
   series: Series;
   timeline: Timeline;
   smooth?: boolean;
+  dashed?: boolean;
   /** Hidden until the user asks for it. */
   optional?: boolean;
   /** The edges of a band around the line. */
@@ -43,6 +44,8 @@ export interface LineSpec extends Heading {
   /** A range of values to shade. */
   band?: Range;
   marks?: Mark[];
+  /** Whether continuations are named, and not only drawn. */
+  captions?: boolean;
   /** "shared" where the lines are runs, whose key stands elsewhere. */
   legend?: "none" | "shared";
   onPick?: (step: number) => void;
@@ -55,7 +58,7 @@ interface Drawn extends Trace {
   spread: Trace[];
 }
 
-const WIDE_RATIO = 2_000;
+const WIDE_RATIO = 300;
 const MAX_LEGEND_VALUES = 3;
 const MAX_TIP_ROWS = 12;
 // Points are drawn as dots when they lie at least this many pixels apart.
@@ -70,15 +73,17 @@ export class LineChart {
     private readonly id: string,
   ) {
     this.card = new Card(stage, id);
-    this.#legend = new Legend((name, shown) => stage.turn(`line ${id} ${name}`, shown));
+    this.#legend = new Legend(stage, (name, shown) => stage.turn(`line ${id} ${name}`, shown));
     this.card.foot.append(this.#legend.element);
   }
 
   show(spec: LineSpec): void {
     const { theme } = this.stage;
     const entries = spec.lines.map((line) => ({
-      ...line,
-      ...linePaint(theme, line.color),
+      ...linePaint(theme, line.color, line.dashed),
+      name: line.name,
+      label: line.label,
+      optional: line.optional,
       shown: this.stage.isOn(`line ${this.id} ${line.name}`, !line.optional),
     }));
     const lines = spec.lines.filter((_, index) => entries[index]?.shown);
@@ -105,7 +110,7 @@ export class LineChart {
       const inView = (series: Series) =>
         trace(series, line.timeline, axis, domain, line.smooth ? smoothing : 0);
       const spread = line.spread?.map(inView) ?? [];
-      return { line, ...inView(line.series), ...linePaint(theme, line.color), spread };
+      return { line, ...inView(line.series), ...linePaint(theme, line.color, line.dashed), spread };
     });
     const [low, high] = valueRange([...drawn, ...drawn.flatMap((d) => d.spread)], domain, log);
     const also = [...(spec.include ?? []), ...(spec.band ?? [])].filter((v) => !log || v > 0);
@@ -119,7 +124,7 @@ export class LineChart {
       const raw = project(xs, values, x, y);
       const across = Math.min(last(raw.xs), 1) - Math.max(at(raw.xs, 0), 0);
       const sparse = (xs.length - 1) * DOT_SPACING <= across * size.width;
-      const rawOpacity = opacity * (smoothed ? (lines.length > 4 ? 0.14 : 0.3) : 1);
+      const rawOpacity = opacity * (smoothed ? (lines.length > 4 ? 0.14 : 0.32) : 1);
       if (smoothed) faint.push({ ...raw, color: faded(color, rawOpacity), width: 1 });
       const main = smoothed ? project(xs, smoothed, x, y) : raw;
       strong.push({ ...main, color: faded(color, opacity), width: 1.6, dashed });
@@ -144,7 +149,7 @@ export class LineChart {
       },
       over: (painter) => {
         for (const { points, color } of dots) painter.dots(points, color, 2.4);
-        paintMarks(painter, x, marks);
+        paintMarks(painter, x, marks, spec.captions);
       },
       trace: (cursor) => {
         const found = cursor === undefined ? [] : pointsAt(drawn, cursor, domain);
@@ -212,17 +217,19 @@ function pointsAt(drawn: Drawn[], cursor: number, domain: Range): Found[] {
   });
 }
 
-/** Whether a linear axis would press most of the values flat. */
+/** Whether a linear axis would press typical values flat. */
 function isWide(lines: Line[]): boolean {
-  let [low, high] = [Number.POSITIVE_INFINITY, 0];
+  let [high, logSum, count] = [0, 0, 0];
   for (const { series } of lines) {
     for (const value of series.values) {
       if (value < 0) return false;
-      if (value > 0 && value < low) low = value;
-      if (value > high && Number.isFinite(value)) high = value;
+      if (!(value > 0 && Number.isFinite(value))) continue;
+      high = Math.max(high, value);
+      logSum += Math.log(value);
+      count++;
     }
   }
-  return high / low > WIDE_RATIO;
+  return high > WIDE_RATIO * Math.exp(logSum / count);
 }
 
 function paintSpread(painter: Painter, { spread, color }: Drawn, x: Scale, y: Scale): void {

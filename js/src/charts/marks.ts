@@ -16,14 +16,14 @@ export interface Mark {
   text?: string;
 }
 
-export function paintMarks(painter: Painter, x: Scale, marks: Mark[]): void {
+export function paintMarks(painter: Painter, x: Scale, marks: Mark[], captions = false): void {
   const { theme } = painter;
   for (const { style, from, to = from } of marks) {
     const [left, right] = [x.position(from), x.position(to)];
     if (right < 0 || left > 1) continue;
     if (style === "continued") {
       painter.rule(left, theme.muted, true);
-      painter.caption(left, "continued", theme.muted);
+      if (captions) painter.caption(left, "continued", theme.muted);
     } else if (style === "gap") {
       painter.rectangle(left, right, 0, 1, faded(theme.muted, 0.2), 2);
       painter.caption(left, "gap", theme.muted);

@@ -73,8 +73,9 @@ export class Painter {
   }
 
   /** A frame around a row, which shows on any colour. */
-  outline(y0: number, y1: number): void {
+  outline(x0: number, x1: number, y0: number, y1: number): void {
     const { context, ratio, theme } = this;
+    const [left, right] = [Math.round(this.x(x0)), Math.round(this.x(x1))];
     const grow = Math.max(5 * ratio - (this.y(y0) - this.y(y1)), 0) / 2;
     const [top, bottom] = [Math.round(this.y(y1) - grow), Math.round(this.y(y0) + grow)];
     for (const [strokeStyle, inset] of [
@@ -83,12 +84,7 @@ export class Painter {
     ] as const) {
       const edge = inset * ratio;
       Object.assign(context, { strokeStyle, lineWidth: ratio });
-      context.strokeRect(
-        this.x(0) + edge,
-        top + edge,
-        this.width - 2 * edge,
-        bottom - top - 2 * edge,
-      );
+      context.strokeRect(left + edge, top + edge, right - left - 2 * edge, bottom - top - 2 * edge);
     }
   }
 
@@ -126,6 +122,12 @@ export class Painter {
     if (this.#captions.some(([from, to]) => left < to + 4 * ratio && from < left + width)) return;
     this.#captions.push([left, left + width]);
     Object.assign(context, { textAlign: "left", textBaseline: "top", fillStyle: color });
+    Object.assign(context, {
+      strokeStyle: this.theme.card,
+      lineWidth: 4 * ratio,
+      lineJoin: "round",
+    });
+    context.strokeText(text, left, this.y(1) + 9 * ratio);
     context.fillText(text, left, this.y(1) + 9 * ratio);
   }
 

@@ -4,13 +4,14 @@
  */
 
 import uPlot from "uplot";
+import { clamp } from "../numbers";
 import { el, fill, set } from "../ui/dom";
 import type { Drawable, Stage } from "../ui/stage";
-import { FONT } from "../ui/theme";
 import type { Tip } from "../ui/tooltip";
 import { Gestures } from "./gestures";
 import { Painter } from "./painter";
 import type { Scale, Tick } from "./scales";
+import { LABEL_FONT, textWidth } from "./text";
 
 export interface Stroke {
   xs: number[];
@@ -55,8 +56,7 @@ export interface Size {
 }
 
 // One gutter for all, so that charts above one another line up.
-const GUTTER = 50;
-const CHARACTER_WIDTH = 6.4;
+const GUTTER = 52;
 const [TOP, RIGHT, BOTTOM] = [6, 14, 24];
 // What is this near to being scrolled into view is drawn too.
 const LOOKAHEAD = 120;
@@ -139,16 +139,16 @@ export class Plot implements Drawable {
 
   #layOut({ x, y, tickSpace, gutter }: Scene): void {
     const { width, height } = this.#size;
-    const widest = (ticks: Tick[]) =>
-      CHARACTER_WIDTH * Math.max(0, ...ticks.map(({ label }) => label.length));
-    const yTicks = y.ticks((height - TOP - BOTTOM) / (tickSpace?.y ?? 26));
-    this.#gutter = gutter ?? Math.max(GUTTER, Math.ceil(widest(yTicks)) + 6);
+    const widest = (ticks: Tick[]) => Math.max(0, ...ticks.map(({ label }) => textWidth(label)));
+    const yTicks = y.ticks((height - TOP - BOTTOM) / (tickSpace?.y ?? 24));
+    this.#gutter = gutter ?? Math.max(GUTTER, Math.ceil(widest(yTicks)) + 10);
     const across = width - this.#gutter - RIGHT;
-    let xTicks = x.ticks(across / (tickSpace?.x ?? 52));
+    let xTicks = x.ticks(across / (tickSpace?.x ?? clamp(across / 7, 40, 80)));
     const needed = widest(xTicks) + 14;
-    if (!tickSpace?.x && needed > 52) xTicks = x.ticks(across / needed);
+    const apart = ((xTicks[1]?.position ?? 2) - (xTicks[0]?.position ?? 0)) * across;
+    if (!tickSpace?.x && needed > apart) xTicks = x.ticks(across / needed);
     // A label that the canvas's edge would cut is left out.
-    const fits = (tick: Tick) => (1 - tick.position) * across + RIGHT >= widest([tick]) / 2;
+    const fits = (tick: Tick) => (1 - tick.position) * across + RIGHT - 4 >= widest([tick]) / 2;
     this.#ticks = [xTicks.map((tick) => (fits(tick) ? tick : { ...tick, label: "" })), yTicks];
     this.#area.style.inset = `${TOP}px ${RIGHT}px ${BOTTOM}px ${this.#gutter}px`;
   }
@@ -162,7 +162,7 @@ export class Plot implements Drawable {
     old?.destroy();
     const axis = (index: 0 | 1): uPlot.Axis => ({
       scale: index ? "y" : "x",
-      font: `11px ${FONT}`,
+      font: LABEL_FONT,
       gap: index ? 6 : 5,
       space: 1,
       incrs: [1],

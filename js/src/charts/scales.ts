@@ -42,10 +42,10 @@ function labeller(step: number, largest: number, labelling: Labelling): (value: 
   if (labelling === "seconds" || labelling === "clock") {
     return largest < 0.5 ? inUnits(1e-3, " ms") : inUnits(1, " s");
   }
-  if (largest >= 1e9 || largest < 1e-3) {
+  if (largest >= 1e9 || (largest < 0.01 && step < 1e-3)) {
     return (value) => {
       const digits = decimals(10 ** Math.floor(Math.log10(Math.abs(value)) + 1e-9));
-      return exponential(value, Math.min(digits, 16));
+      return exponential(value, Math.min(digits, 16)).replace(/\.?0+e/, "e");
     };
   }
   if (largest >= 1e4 && decimals(1000 ** thousands) <= 1) {
@@ -70,7 +70,7 @@ function linearTicks([low, high]: Range, count: number, labelling: Labelling) {
   const length = clamp(Math.floor(high / step + 1e-9) - first + 1, 0, 50) || 0;
   const values = Array.from({ length }, (_, i) => (first + i) * step);
   const label = labeller(step, Math.max(step, ...values.map(Math.abs)), labelling);
-  return values.map((value) => ({ value, label: value ? label(value).replaceAll("-", "−") : "0" }));
+  return values.map((value) => ({ value, label: value ? label(value) : "0" }));
 }
 
 export function linearScale(range: Range, labelling: Labelling = "number"): Scale {
@@ -105,8 +105,9 @@ export function logScale(range: Range, labelling: Labelling = "number"): Scale {
     return values
       .filter((value) => value >= range[0] && value <= range[1])
       .map((value) => {
-        const label = plain ? labeller(value, value, labelling)(value) : exponential(value, 0);
-        return { value, label: label.replace("-", "−") };
+        const label =
+          plain || value === 1 ? labeller(value, value, labelling)(value) : exponential(value, 0);
+        return { value, label };
       });
   };
   return {

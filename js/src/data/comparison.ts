@@ -96,6 +96,13 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
       ...curves(table(`mean ${color}`)),
     };
   });
+  // The best get the first and clearest colours.
+  for (const entrants of [runs, groups]) {
+    const index = data.ranking ?? -1;
+    const descending = (data.measures[index]?.direction ?? 0) > 0;
+    const ranked = sortedBy(entrants, ({ values }) => values[index], descending);
+    for (const [place, entrant] of ranked.entries()) entrant.color = place;
+  }
   return { ...data, runs, groups };
 }
 

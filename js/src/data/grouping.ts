@@ -88,7 +88,7 @@ function classify(name: string, phases: string[]): [Omit<Group, "members">, Memb
   const prefix = phases.find((phase) => name.startsWith(`${phase}/`));
   const phase = prefix ?? "train";
   const key = (prefix ? name.slice(prefix.length + 1) : name).replace(/^loss\/total$/, "loss");
-  const label = phase === "train_epoch" ? "train, by epoch" : phase;
+  const label = phase === "train_epoch" ? "by epoch" : phase;
   return [
     { key, ...describe(key, prefix !== undefined) },
     { name, label, phase },

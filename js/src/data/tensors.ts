@@ -71,11 +71,20 @@ export class Tensors {
     return grid;
   }
 
-  /** One tensor's statistic, at the steps where it was sampled. */
+  /** The steps at which a tensor was sampled. */
+  steps(name: string): number[] {
+    const { steps, states } = this.#buildGrid(this.past?.data.statistics[0] ?? "count", [name]);
+    return steps.filter((_, i) => states[i] !== ABSENT);
+  }
+
+  /**
+   * One tensor's statistic, where it has one. The NaN of a healthy tensor is no fault and is left
+   * out: a parameter that is all zeros has no update ratio, for one.
+   */
   track(name: string, statistic: string): Series {
     const { steps, values, states } = this.#buildGrid(statistic, [name]);
-    const sampled = (_: number, i: number) => states[i] !== ABSENT;
-    return makeSeries(steps.filter(sampled), values.filter(sampled));
+    const has = (_: number, i: number) => states[i] === NON_FINITE || !Number.isNaN(values[i]);
+    return makeSeries(steps.filter(has), values.filter(has));
   }
 
   histograms(name: string): Histogram[] {

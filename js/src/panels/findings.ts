@@ -24,6 +24,8 @@ const EVIDENCE = new Map<string, [Kind, string]>([
   ["not_updating", ["updates", "log_ratio"]],
 ]);
 
+const WATCHED = "NaN, divergence, dead units, a poor learning rate and the like are reported here.";
+
 export class Findings implements Part {
   readonly element = el("div", "stack findings");
   readonly #changed = changeDetector();
@@ -39,7 +41,7 @@ export class Findings implements Part {
     if (!this.#changed(count, JSON.stringify([gaps, labels]), error, status)) return;
     const rank = ({ severity }: Finding) => SEVERITIES.indexOf(severity);
     const ordered = [...findings].sort((a, b) => rank(a) - rank(b) || a.step - b.step);
-    const calm = status === "running" ? "No findings so far." : "No findings.";
+    const calm = status === "running" ? "No findings so far" : "No findings";
     const more = `${integer(count - findings.length)} more are in the file.`;
     const qualifiers = labels.map(({ about, text }): [string, string] => [`${about}`, `${text}`]);
     fill(
@@ -47,8 +49,7 @@ export class Findings implements Part {
       error && sheet("The run stopped with an error", "", el("code", "error-text", error)),
       ...ordered.map((finding) => this.#card(finding)),
       count > findings.length && hint(more, "run.findings"),
-      !count &&
-        hint(`${calm} NaN, divergence, dead units, a poor learning rate and the like appear here.`),
+      !count && el("div", "calm", el("h3", "", calm), hint(WATCHED)),
       gaps.length > 0 && sheet("Not recorded", "", gapTable(gaps)),
       labels.length > 0 && sheet("How to read the numbers", "", pairs(qualifiers)),
     );

@@ -100,9 +100,15 @@ export class Overview implements Part {
       if (group.rank !== RANKS.loss) return spec;
       const marks = [...marksFor(run, stage, names, () => true), ...this.#batchMarks()];
       const onPick = (step: number) =>
-        stage.change({ step: step === stage.state.step ? undefined : step });
-      return { ...spec, marks: [...marks, ...pickedMark(run, stage)], onPick };
+        stage.change({ step: this.#isPicked(step) ? undefined : step });
+      return { ...spec, marks: [...marks, ...pickedMark(run, stage)], onPick, captions: true };
     });
+  }
+
+  /** Whether `step` is so near the picked one that a click on it means to let that go. */
+  #isPicked(step: number): boolean {
+    const [first, last] = this.stage.zoomSteps ?? [0, this.run.timeline.lastStep];
+    return Math.abs(step - (this.stage.state.step ?? Number.NaN)) <= (last - first) / 200;
   }
 
   #skipped(group: Group): string {
@@ -126,8 +132,8 @@ export class Overview implements Part {
       );
     }
     return this.#grid.lines(id, title, [], () => ({
-      remark: remarksOn(run.notes, ["updates"]) || "log10, usual range shaded",
-      lines: ratioLines(updates, run.timeline),
+      remark: remarksOn(run.notes, ["updates"]) || "of weights, log10",
+      lines: ratioLines(run, updates),
       band: USUAL_RATIOS,
       scale: "linear",
       marks: marksFor(run, stage, ["updates"]),

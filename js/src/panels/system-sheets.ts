@@ -24,12 +24,12 @@ export function hardwareSheet(session: Session): HTMLElement {
   const { processors, memory_bytes: memory } = session;
   const cores = processors?.physical && plural(processors.physical, "core");
   const threads = processors?.logical && plural(processors.logical, "thread");
-  const devices = (session.devices ?? []).map(
-    ({ id, name, capacity_bytes: size }): [string, string] => [
+  const devices = (session.devices ?? [])
+    .filter(({ id }) => id !== "cpu")
+    .map(({ id, name, capacity_bytes: size }): [string, string] => [
       String(id),
       joined(name, size && inUnit(size, "bytes")),
-    ],
-  );
+    ]);
   const entries = pairs([
     ["Host", joined(session.host, session.process_id && `process ${session.process_id}`)],
     ["System", joined(session.os, session.architecture)],
@@ -38,7 +38,7 @@ export function hardwareSheet(session: Session): HTMLElement {
     ...devices,
     ["Python", session.python],
     ["torch", joined(session.torch, session.default_dtype)],
-    ...flatSettings(session.backends),
+    ...flatSettings(session.backends, "torch."),
     ["nbmonitor", session.nbmonitor],
     ...flatSettings(session.environment),
   ]);

@@ -4,7 +4,7 @@ import { ChartGrid } from "../charts/chart-grid";
 import { remarksOn } from "../data/facts";
 import type { Run } from "../data/run";
 import type { Series } from "../data/series";
-import { compact, integer, inUnit, type Unit } from "../format";
+import { integer, inUnit, type Unit } from "../format";
 import { last } from "../numbers";
 import { Menu } from "../ui/controls";
 import { changeDetector, el, fill } from "../ui/dom";
@@ -16,19 +16,22 @@ import { hardwareSheet, profileTable, ranksSheet, recordingSheet } from "./syste
 
 /** A series whose name, after system/, fits the pattern goes on the chart, under the label. */
 const CHARTS: [pattern: RegExp, title: string, label: string, unit: Unit][] = [
-  [/^examples_per_second$/, "Examples a second", "all", "number"],
+  [/^examples_per_second$/, "Examples a second", "total", "number"],
   [/^rank\/(\d+)\/examples_per_second$/, "Examples a second", "rank $1", "number"],
   [/^data_wait_fraction$/, "Waiting for data", "share of the time", "percent"],
   [/^rank\/(\d+)\/data_wait_fraction$/, "Waiting for data", "rank $1", "percent"],
   [/^monitor_fraction$/, "Cost of monitoring", "share of the time", "percent"],
   [/^memory\/process_bytes$/, "Process memory", "in use", "bytes"],
-  [/^memory\/process_(peak)_bytes$/, "Process memory", "$1", "bytes"],
+  [/^memory\/process_peak_bytes$/, "Process memory", "peak", "bytes"],
   [/^rank\/(\d+)\/process_bytes$/, "Process memory", "rank $1", "bytes"],
-  [/^memory\/(.+)\/(allocated|peak|capacity)_bytes$/, "Memory of $1", "$2", "bytes"],
-  [/^memory\/machine_(used|capacity)_bytes$/, "Machine memory", "$1", "bytes"],
+  [/^memory\/(.+)\/allocated_bytes$/, "Memory of $1", "in use", "bytes"],
+  [/^memory\/(.+)\/peak_bytes$/, "Memory of $1", "peak", "bytes"],
+  [/^memory\/(.+)\/capacity_bytes$/, "Memory of $1", "capacity", "bytes"],
+  [/^memory\/machine_used_bytes$/, "Machine memory", "in use", "bytes"],
+  [/^memory\/machine_capacity_bytes$/, "Machine memory", "capacity", "bytes"],
   [/^epoch_seconds$/, "Time per epoch and pass", "epoch", "seconds"],
   [/^pass_seconds\/(.+)$/s, "Time per epoch and pass", "$1", "seconds"],
-  [/^batches_per_second$/, "Batches a second", "all", "number"],
+  [/^batches_per_second$/, "Batches a second", "total", "number"],
   [/^data_wait_seconds$/, "Wait for each batch", "mean", "seconds"],
   [/^gc\/(\d)\/seconds$/, "Garbage collection time", "gen. $1", "seconds"],
   [/^gc\/(\d)\/collections$/, "Garbage collections", "gen. $1", "number"],
@@ -36,8 +39,8 @@ const CHARTS: [pattern: RegExp, title: string, label: string, unit: Unit][] = [
 
 const TOTALS: [series: string, label: string, format: (value: number) => string][] = [
   ["run_seconds", "Run time", (value) => inUnit(value, "seconds")],
-  ["total_examples", "Examples", compact],
-  ["total_batches", "Batches", compact],
+  ["total_examples", "Examples", integer],
+  ["total_batches", "Batches", integer],
   ["memory/process_peak_bytes", "Peak memory", (value) => inUnit(value, "bytes")],
   ["monitor_seconds", "Spent monitoring", (value) => inUnit(value, "seconds")],
 ];
@@ -109,7 +112,8 @@ export class System implements Part {
         marks: marksFor(run, stage, names),
         lines: members.flatMap((member, color) => {
           const series = detailed.get(member.name);
-          return series ? [{ ...member, color, series, timeline: run.timeline }] : [];
+          const dashed = /(peak|capacity)_bytes$/.test(member.name);
+          return series ? [{ ...member, color, dashed, series, timeline: run.timeline }] : [];
         }),
       }));
     });

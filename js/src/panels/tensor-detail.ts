@@ -56,10 +56,10 @@ export class TensorDetail {
     const { run, stage } = this;
     const kinds = [...run.tensor(name, stage.zoomSteps)];
     kinds.sort(([a], [b]) => Number(b === first) - Number(a === first));
-    const [kind, leading] = kinds[0] ?? [];
-    if (!kind || !leading) return;
+    const leading = kinds[0]?.[1];
+    if (!leading) return;
     const withHistograms = leading.histograms(name).map(({ step }) => step);
-    const sampled = Array.from(leading.track(name, usualStatistic(kind)).steps);
+    const sampled = leading.steps(name);
     this.#steps = withHistograms.length > 1 ? withHistograms : sampled;
     const step = stage.state.step ?? last(sampled);
     this.#slider.max = String(this.#steps.length - 1);
@@ -74,7 +74,7 @@ export class TensorDetail {
     const rows = kinds.map(([kind, tensors]) => {
       const row = this.#rows.get(kind) ?? new KindRow(run, stage, kind);
       this.#rows.set(kind, row);
-      row.update(name, tensors);
+      row.update(name, tensors, step);
       return row.element;
     });
     arrange(this.element, [this.#head, ...rows]);
@@ -116,10 +116,10 @@ class KindRow {
     this.element = set(el("div", "kind", this.#summary, charts), { "data-kind": kind });
   }
 
-  update(name: string, tensors: Tensors): void {
+  update(name: string, tensors: Tensors, step: number): void {
     const { run, stage, kind } = this;
     const { timeline } = run;
-    const step = stage.state.step ?? Number.POSITIVE_INFINITY;
+
     const marks = [...marksFor(run, stage, [name, kind]), ...pickedMark(run, stage)];
     const onPick = (step: number) => stage.change({ step });
     this.#summarise(name, tensors, step);
@@ -172,7 +172,7 @@ class KindRow {
 
   /** The statistics of the sample nearest to `step`. */
   #summarise(name: string, tensors: Tensors, step: number): void {
-    const { steps } = tensors.track(name, usualStatistic(this.kind));
+    const steps = tensors.steps(name);
     const sample = steps[nearest(steps, step)];
     const sampled = (statistic: string) => {
       const track = tensors.track(name, statistic);
@@ -191,6 +191,7 @@ class KindRow {
     fill(
       this.#summary,
       el("h4", "", sentence(this.kind)),
+      sample !== step && figure("at step", inUnit(sample)),
       remark && set(el("span", "remark clip qualifier", remark), { title: remark }),
       Boolean(broken) && figure("NaN or ∞", integer(broken ?? 0), "alarm"),
       ...figures,

@@ -17,7 +17,7 @@ export interface Drawable {
   /** Reads the layout, and says whether any of this lies within `visible`. */
   measure(visible: DOMRect): boolean;
   draw(): void;
-  showCursor(position: number | undefined): void;
+  showCursor?(position: number | undefined): void;
 }
 
 export class Stage {
@@ -97,12 +97,12 @@ export class Stage {
 
   get smoothing(): number {
     const steps = this.#longest("step")?.lastStep ?? 0;
-    return this.state.smoothing ?? SPANS.findLast((span) => span <= steps / 120) ?? 0;
+    return this.state.smoothing ?? SPANS.findLast((span) => span <= steps / 80) ?? 0;
   }
 
   moveCursor(position: number | undefined): void {
     this.cursor = position;
-    for (const drawable of this.#drawn) drawable.showCursor(position);
+    for (const drawable of this.#drawn) drawable.showCursor?.(position);
   }
 
   queue(drawable: Drawable): void {

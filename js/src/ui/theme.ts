@@ -35,10 +35,10 @@ export type Theme = typeof LIGHT;
 
 export const FONT = 'system-ui, -apple-system, "Segoe UI", Roboto, "Liberation Sans", sans-serif';
 
-/** The colour of the `index`th line. Past the end of the palette, lines are dashed. */
-export function linePaint(theme: Theme, index: number): { color: string; dashed: boolean } {
+/** The colour of the `index`th line. Past the end of the palette, lines are dashed too. */
+export function linePaint(theme: Theme, index: number, always = false) {
   const colors = theme.lines.split(" ");
-  const dashed = Math.floor(index / colors.length) % 2 === 1;
+  const dashed = always || Math.floor(index / colors.length) % 2 === 1;
   return { color: colors[index % colors.length] ?? theme.accent, dashed };
 }
 

@@ -12,6 +12,7 @@ export class Toolbar {
   readonly #slider: HTMLInputElement;
   readonly #span = el("span", "span-value");
   readonly #reset: HTMLButtonElement;
+  readonly #filter: HTMLInputElement;
 
   constructor(private readonly stage: Stage) {
     const axes = [
@@ -25,7 +26,8 @@ export class Toolbar {
     this.#reset = button("button", () => stage.zoomTo(undefined), "Reset zoom");
     this.#reset.title = "Drag across a chart to zoom in. Double-click it to zoom out.";
     const filter = searchBox("Filter charts", (text) => stage.change({ filter: text }));
-    filter.value = stage.state.filter;
+    filter.placeholder = "Filter";
+    this.#filter = filter;
     const smoothing = el("label", "smoothing", "Smoothing", this.#slider, this.#span);
     this.element = el("div", "toolbar", filter, smoothing, this.#axes.element, this.#reset);
   }
@@ -38,6 +40,7 @@ export class Toolbar {
     this.#slider.value = String(SPANS.indexOf(stage.smoothing));
     set(this.#slider, { "aria-valuetext": span });
     setText(this.#span, span.replace(",000", "k"));
+    if (this.#filter.value !== stage.state.filter) this.#filter.value = stage.state.filter;
     this.#reset.disabled = !stage.state.zoom;
   }
 }
