@@ -1,0 +1,1 @@
+"""The private parts of `nbmonitor.lightning` and `nbmonitor.huggingface`."""

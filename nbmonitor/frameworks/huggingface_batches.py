@@ -1,0 +1,156 @@
+"""Follows the batches of one call of a Hugging Face `Trainer`, of which callbacks hear nothing.
+
+The loss is what `training_step` returns: the Trainer's own term for its log, after any smoothing,
+custom loss and scaling for accumulation. The model's own loss can differ in each of those ways.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nbmonitor.capture.batch import leading_size
+from nbmonitor.capture.names import unwrap_model
+from nbmonitor.frameworks import huggingface_targets as targets
+from nbmonitor.frameworks.intercept import intercept
+from nbmonitor.frameworks.recording import Recording
+from nbmonitor.monitor.framework import Bridge
+
+
+class Batches:
+    """`pass_name` names the pass that evaluation batches belong to, if they are to be recorded."""
+
+    def __init__(self, trainer: Any, recording: Recording, bridge: Bridge) -> None:
+        self._trainer, self._recording, self._bridge = trainer, recording, bridge
+        self.pass_name: str | None = None
+        self._loss: Tensor | None = None
+        self._data_wait: float | None = None
+        self._shifts: bool | None = None
+        self._undo = [
+            intercept(trainer, "get_batch_samples", self._get_batch_samples),
+            intercept(trainer, "training_step", self._training_step),
+            intercept(trainer, "prediction_step", self._prediction_step),
+        ]
+
+    def stop(self) -> None:
+        """Leave the trainer as it was."""
+        for undo in self._undo:
+            undo()
+
+    def end_step(self) -> None:
+        """The update is done."""
+        loss, self._loss = self._loss, None
+        if loss is not None:
+            self._bridge.set_loss(loss)
+        self._bridge.end_step()
+
+    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        began = time.perf_counter()
+        fetched = original(*args, **kwargs)
+        self._data_wait = (time.perf_counter() - began) / max(len(fetched[0]), 1)
+        return fetched
+
+    def _training_step(
+        self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        bridge = self._bridge
+        if bridge.closed:
+            return original(model, inputs, *args, **kwargs)
+        size = _size(inputs)
+        bridge.begin_batch(inputs, self._data_wait)
+        with self._scoring(model, inputs, None):
+            loss = original(model, inputs, *args, **kwargs)
+        with bridge.own_work("the loss"):
+            term = loss.detach().float()
+            self._loss = term if self._loss is None else self._loss + term
+        bridge.monitor.observe(batch_size=size)
+        return loss
+
+    def _prediction_step(
+        self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        bridge = self._bridge
+        if bridge.closed or self.pass_name is None:
+            return original(model, inputs, *args, **kwargs)
+        if bridge.open_pass is None:
+            bridge.begin_pass(self.pass_name)
+        size = _size(inputs)
+        bridge.begin_batch(inputs)
+        with self._scoring(model, inputs, self._real_examples(size)):
+            result = original(model, inputs, *args, **kwargs)
+        bridge.monitor.observe(batch_size=size)
+        return result
+
+    def _real_examples(self, size: int | None) -> int | None:
+        """How many of the batch count, if the ranks' last ones were filled up with repeats."""
+        accelerator = self._trainer.accelerator
+        state = accelerator.gradient_state
+        if size and accelerator.num_processes > 1 and state.end_of_dataloader:
+            return (
+                int(state.remainder - accelerator.process_index * size)
+                if state.remainder > 0
+                else None
+            )
+        return None
+
+    @contextlib.contextmanager
+    def _scoring(self, model: nn.Module, inputs: Any, real_examples: int | None) -> Iterator[None]:
+        """Score the batch's first forward call, at once, as a language model's logits are large."""
+        if not self._can_hook(model, inputs):
+            yield
+            return
+        # The Trainer may take the labels out before the call.
+        waiting = [dict(inputs)]
+
+        def score(_: nn.Module, __: Any, arguments: dict[str, Any], outputs: Any) -> None:
+            if (
+                not torch.compiler.is_compiling()
+                and waiting
+                and not targets.is_generation(arguments)
+            ):
+                given = {name: value for name, value in arguments.items() if value is not None}
+                self._score(outputs, waiting.pop() | given, real_examples)
+
+        # On the outermost wrapper, so outside any compiled graph, and gone before a checkpoint.
+        with model.register_forward_hook(score, with_kwargs=True):
+            yield
+
+    def _can_hook(self, model: nn.Module, inputs: Any) -> bool:
+        if not self._bridge.scores or not isinstance(inputs, Mapping):
+            return False
+        if model._compiled_call_impl is not None or isinstance(model, torch.jit.ScriptModule):
+            reason = "the model is compiled in place; use TrainingArguments(torch_compile=True)"
+            self._bridge.problems.missing("metrics", reason)
+            return False
+        return isinstance(inputs.get("labels"), Tensor)
+
+    def _score(self, outputs: Any, inputs: dict[str, Any], real_examples: int | None) -> None:
+        logits, labels, mask = targets.logits_of(outputs), None, None
+        if logits is None:
+            self._bridge.problems.missing("metrics", "the model returns no logits")
+            return
+        model = unwrap_model(self._trainer.model)
+        with self._bridge.own_work("metrics"):
+            if self._shifts is None:
+                self._shifts = targets.predicts_next_token(model, logits, inputs)
+            labels = inputs.get("shift_labels")
+            if labels is None:
+                labels = targets.shifted(inputs["labels"]) if self._shifts else inputs["labels"]
+            if real_examples is not None:
+                mask = torch.arange(len(labels), device=labels.device) < real_examples
+        if labels is None:
+            return
+        complete = functools.partial(targets.completed, model=model, logits=logits, labels=labels)
+        if self._recording.can_score(logits, labels, mask, complete=complete):
+            self._bridge.score(logits, labels, mask)
+
+
+def _size(inputs: Any) -> int | None:
+    if isinstance(inputs, Mapping):
+        sizes = (leading_size(inputs.get(name)) for name in ("labels", "input_ids"))
+        return next(filter(None, sizes), None) or leading_size(inputs)
+    return leading_size(inputs)

@@ -1,0 +1,180 @@
+"""Follows the training loop of one `Trainer.fit`."""
+
+import math
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from nbmonitor.frameworks.intercept import intercept
+from nbmonitor.frameworks.lightning_values import BackwardLosses, LoggedValues, read_returned
+from nbmonitor.frameworks.recording import Recording
+from nbmonitor.monitor.framework import Bridge
+
+_FETCH = ".train_dataloader_next"
+
+
+class Fit:
+    """A step ends with each batch that moved `global_step`."""
+
+    def __init__(
+        self, trainer: Any, recording: Recording, bridge: Bridge, logged: LoggedValues
+    ) -> None:
+        self._trainer, self._recording, self._bridge = trainer, recording, bridge
+        self._logged = logged
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._keys = {id(value): key for key, value in named_optimizers(trainer).items()}
+        self._backward = BackwardLosses()
+        self._ahead = bridge.step - trainer.global_step
+        self._global_step = trainer.global_step
+        self._batches = 0
+        self._fewest_updates = sys.maxsize
+        self._accumulating = False
+        self._fetches = _FetchTimer(trainer.profiler)
+        self._plan()
+
+    def stop(self) -> None:
+        """Leave the trainer as it was."""
+        for undo in self._fetches.undo:
+            undo()
+
+    def begin_epoch(self, skipped: int = 0) -> None:
+        """Begin the trainer's current epoch."""
+        self.collect_logged()
+        epoch = self._recording.epoch_number(self._trainer.current_epoch)
+        batches = _finite(self._trainer.num_training_batches)
+        self._bridge.begin_epoch(epoch, batches, skipped=skipped)
+
+    def end_epoch(self) -> None:
+        """End it. What the module logs for it comes later."""
+        self._collect_step_values()
+        self._bridge.end_epoch()
+
+    def begin_batch(self, batch: Any, index: int) -> None:
+        """`training_step` is about to run."""
+        if self._bridge.epoch is None:
+            # Resumed within an epoch, Lightning does not announce its start.
+            self.begin_epoch(skipped=index)
+        self._collect_step_values()
+        # Several optimizers move global_step by several. The batch goes to the last of those
+        # steps, so the others must end first. The first batch often steps more than the next.
+        if self._batches > 1:
+            self._advance_to(self._global_step + self._fewest_updates - 1)
+        self._backward = BackwardLosses()
+        self._bridge.begin_batch(batch, self._fetches.take())
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Keep a loss of manual optimization, where `training_step` need not return one."""
+        if not self._automatic and loss.numel() == 1:
+            with self._bridge.own_work("the loss"):
+                loss = loss.detach().float()
+                scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+                scale = getattr(scaler, "_scale", None)
+                self._backward.add(loss.clone() if scale is None else loss / scale.to(loss.device))
+
+    def before_optimizer_step(self, optimizer: Any) -> None:
+        """The losses so far were this optimizer's."""
+        if key := self._keys.get(id(optimizer)):
+            self._backward.assign(key)
+
+    def end_batch(self, returned: Any, batch: Any) -> None:
+        """Observe the batch, and end the step if it made an update."""
+        bridge, global_step = self._bridge, self._trainer.global_step
+        updates, self._global_step = global_step - self._global_step, global_step
+        self._batches, self._fewest_updates = self._batches + 1, min(updates, self._fewest_updates)
+        if not updates and bridge.updated:
+            # An optimizer was stepped behind Lightning's back.
+            self._ahead += 1
+        self._advance_to(global_step - 1)
+        factor = self._trainer.accumulate_grad_batches if self._automatic else 1
+        observe(self._recording, bridge, returned, batch, factor, self._backward.losses())
+        step = bridge.step
+        self._advance_to(global_step)
+        self._accumulating = bridge.step == step
+        self._collect_step_values()
+
+    def collect_logged(self) -> None:
+        """Record what has been logged since our last hook, by the module's hooks above all."""
+        self._collect_step_values()
+        with self._bridge.own_work("logged values"):
+            self._bridge.log(self._logged.of_epochs(self._trainer))
+
+    def _collect_step_values(self) -> None:
+        if not self._accumulating:
+            with self._bridge.own_work("logged values"):
+                self._bridge.log(self._logged.of_steps(self._trainer.fit_loop))
+
+    def _advance_to(self, global_step: int) -> None:
+        while self._bridge.step < global_step + self._ahead:
+            self._bridge.end_step()
+
+    def _plan(self) -> None:
+        trainer = self._trainer
+        limit = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
+        steps = None
+        if 0 < trainer.max_steps <= trainer.estimated_stepping_batches:
+            steps, limit = trainer.max_steps - trainer.global_step, None
+        last_epoch = None if limit is None else self._recording.epoch_number(limit - 1)
+        epochs = None if limit is None else limit - trainer.current_epoch
+        self._bridge.plan(last_epoch, epochs=epochs, steps=steps)
+
+
+class _FetchTimer:
+    """Times the loader alone: the time between batches includes logging and checkpoints."""
+
+    def __init__(self, profiler: Any) -> None:
+        self._began = 0.0
+        self._seconds: float | None = None
+        self.undo = [
+            intercept(profiler, "start", self._action_starts),
+            intercept(profiler, "stop", self._action_stops),
+        ]
+
+    def take(self) -> float | None:
+        seconds, self._seconds = self._seconds, None
+        return seconds
+
+    def _action_starts(self, start: Callable[[str], None], action_name: str) -> None:
+        start(action_name)
+        if action_name.endswith(_FETCH):
+            self._began = time.perf_counter()
+
+    def _action_stops(self, stop: Callable[[str], None], action_name: str) -> None:
+        if action_name.endswith(_FETCH):
+            self._seconds = (self._seconds or 0.0) + time.perf_counter() - self._began
+        stop(action_name)
+
+
+def observe(
+    recording: Recording,
+    bridge: Bridge,
+    returned: Any,
+    batch: Any,
+    loss_factor: int = 1,
+    fallback_loss: Any = None,
+) -> None:
+    """Add what a step method returned to the open step or pass."""
+    loss, outputs, targets, mask, size, from_batch = read_returned(returned, batch, loss_factor)
+    scored = outputs is not None and targets is not None
+    if not (scored and recording.can_score(outputs, targets, mask, offered=not from_batch)):
+        outputs = targets = mask = None
+    loss = fallback_loss if loss is None else loss
+    bridge.monitor.observe(loss, outputs=outputs, targets=targets, mask=mask, batch_size=size)
+
+
+def named_optimizers(trainer: Any) -> dict[str, Any]:
+    """The trainer's optimizers by their class's name, with their index where that repeats."""
+    optimizers = [o for o in trainer.optimizers if type(o).__name__ != "_MockOptimizer"]
+    names = [type(optimizer).__name__ for optimizer in optimizers]
+    uses = Counter(names)
+    return {
+        name if uses[name] == 1 else f"{name}_{index}": optimizers[index]
+        for index, name in enumerate(names)
+    }
+
+
+def _finite(count: float) -> int | None:
+    return int(count) if math.isfinite(count) else None

@@ -1,0 +1,123 @@
+"""Finds losses, outputs, targets and logged values in what a LightningModule hands out."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+_OUTPUT_KEYS = ("logits", "outputs")
+_TARGET_KEYS = ("targets", "labels")
+_BATCH_TARGET_KEYS = (*_TARGET_KEYS, "target", "label")
+_LOADER_SUFFIX = re.compile(r"/dataloader_idx_\d+$")
+_LOSS_NAME = re.compile(r"((val|valid|validation|eval|test)[_/.])?loss(_epoch)?")
+
+
+class Returned(NamedTuple):
+    """What a step method returned. `from_batch` tells that it left the targets to be found."""
+
+    loss: Any = None
+    outputs: Any = None
+    targets: Any = None
+    mask: Any = None
+    batch_size: Any = None
+    from_batch: bool = False
+
+
+def read_returned(returned: Any, batch: Any, loss_factor: int = 1) -> Returned:
+    """`loss_factor` is what Lightning has divided "loss" by."""
+    if not isinstance(returned, Mapping):
+        returned = {"loss": returned}
+    loss: Any = returned.get("loss")
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        loss = loss if isinstance(loss, float) else None
+    elif loss_factor != 1:
+        loss = loss.float() * loss_factor
+    if isinstance(parts := returned.get("losses"), Mapping):
+        loss = dict(parts) if loss is None else {**parts, "total": loss}
+    outputs, targets = _first(returned, _OUTPUT_KEYS), _first(returned, _TARGET_KEYS)
+    # Not for sequences or images, whose targets the step may have shifted or resized.
+    from_batch = targets is None and isinstance(outputs, Tensor) and outputs.ndim <= 2
+    if from_batch:
+        targets = _targets_of(batch)
+    size = returned.get("batch_size")
+    return Returned(loss, outputs, targets, returned.get("mask"), size, from_batch)
+
+
+def _first(values: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((values[key] for key in keys if values.get(key) is not None), None)
+
+
+def _targets_of(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return _first(batch, _BATCH_TARGET_KEYS)
+    return batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
+
+
+class BackwardLosses:
+    """In manual optimization: one batch's losses, as they were given to `manual_backward`."""
+
+    def __init__(self) -> None:
+        self._by_optimizer: dict[str, Tensor] = {}
+        self._pending: list[Tensor] = []
+
+    def add(self, loss: Tensor) -> None:
+        """A backward pass begins."""
+        self._pending.append(loss)
+
+    def assign(self, optimizer: str) -> None:
+        """An optimizer steps with the gradients so far. If it does so again, the first counts."""
+        pending, self._pending = self._pending, []
+        if pending:
+            self._by_optimizer.setdefault(optimizer, sum(pending[1:], pending[0]))
+
+    def losses(self) -> dict[str, Tensor] | None:
+        """Their total, and each optimizer's part if there are several."""
+        parts = [*self._by_optimizer.values(), *self._pending]
+        if not parts:
+            return None
+        named = self._by_optimizer if len(self._by_optimizer) > 1 else {}
+        return {**named, "total": sum(parts[1:], parts[0])}
+
+
+class LoggedValues:
+    """Tells which of the values given to `self.log` are new.
+
+    Lightning's own dicts repeat a value at every step until it is logged again.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._step_values: dict[str, object] = {}
+        self._seen = dict(trainer.logged_metrics)
+
+    def of_steps(self, loop: Any) -> dict[str, Any]:
+        """A loop's new `on_step` values. The trainer stands for the loop that is running."""
+        new = {}
+        results = loop._results
+        for _, metric in results.valid_items():
+            if metric.meta.on_step and metric.meta.logger:
+                name, value = results._forked_name(metric, on_step=True)[1], metric._forward_cache
+                if self._step_values.get(name) is not value:
+                    self._step_values[name] = new[name] = value
+        return new
+
+    def of_epochs(self, trainer: Any) -> dict[str, Any]:
+        """The `on_epoch` values that have been computed since the last call."""
+        seen, self._seen = self._seen, dict(trainer.logged_metrics)
+        return {
+            name: value
+            for name, value in self._seen.items()
+            if seen.get(name) is not value and name not in self._step_values
+        }
+
+
+def split_by_loader(logged: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where there are several loaders: one's own values, without their suffix, and the rest."""
+    own = {_LOADER_SUFFIX.sub("", n): v for n, v in logged.items() if _LOADER_SUFFIX.search(n)}
+    return own, {name: v for name, v in logged.items() if not _LOADER_SUFFIX.search(name)}
+
+
+def logged_loss(logged: Mapping[str, Any]) -> dict[str, Any]:
+    """A value logged as "val_loss" or the like, as "loss"."""
+    losses = [value for name, value in logged.items() if _LOSS_NAME.fullmatch(name)]
+    return {"loss": losses[0]} if len(losses) == 1 else {}

@@ -1,0 +1,250 @@
+"""A callback's run, which outlasts the trainer's calls: each of them opens and closes a monitor."""
+
+import contextlib
+import dataclasses
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from tqdm import tqdm
+
+from nbmonitor.capture.evaluation import Evaluation
+from nbmonitor.errors import ModelMismatchError, NbmonitorError, unknown_name
+from nbmonitor.listener import Listener, RecordEvent
+from nbmonitor.monitor import Monitor, watch
+from nbmonitor.monitor.framework import Bridge
+from nbmonitor.monitor.options import Destination, Options, read_options
+from nbmonitor.records import Entry, Finding, Topic
+from nbmonitor.run import Run, open_run
+from nbmonitor.store.reader import RunReader
+from nbmonitor.view.cell import in_notebook
+from nbmonitor.view.progress import Progress
+
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(watch).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+}
+# What training last said of the run, which a later evaluation does not change.
+_TRAINING_TOPICS: tuple[Topic, ...] = ("model", "progress", "status")
+
+# `Monitor.state_dict()` and "epoch_offset".
+Bookmark = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a trainer is about to work on."""
+
+    model: nn.Module
+    settings: dict[str, Any]
+    rank: int
+    ranks: int
+    has_progress_bar: bool
+    global_step: int
+    # From the checkpoint that the trainer has loaded.
+    bookmark: Bookmark | None = None
+
+
+class Recording:
+    """Checks the options at once, and opens the run when a trainer starts."""
+
+    def __init__(self, path: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> None:
+        for name in options:
+            if name not in _DEFAULTS:
+                raise TypeError(f"MonitorCallback: {unknown_name('option', name, _DEFAULTS)}")
+        # They are read more than once, which would use up an iterator.
+        options = {k: tuple(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+        checked = read_options(nn.Module(), None, path, **{**_DEFAULTS, **options})
+        self._options = {**options, "config": checked.config}
+        self._destination = checked.destination
+        self._bridge: Bridge | None = None
+        # In a copy of the callback: where the original was.
+        self._last: Bookmark | None = None
+        self._epoch_offset = 0
+        self._prints = self._alone = False
+
+    @property
+    def bridge(self) -> Bridge | None:
+        """The open monitor's bridge."""
+        return None if self._bridge is None or self._bridge.closed else self._bridge
+
+    @property
+    def monitor(self) -> Monitor | None:
+        """The latest monitor, open or closed."""
+        return None if self._bridge is None else self._bridge.monitor
+
+    @property
+    def run(self) -> Run:
+        """The run as recorded so far, here or by the processes that the trainer started."""
+        if monitor := self.monitor:
+            return monitor.run
+        if path := self._last["path"] if self._last else self._destination.path:
+            return open_run(path)
+        raise NbmonitorError(
+            "This MonitorCallback has recorded nothing in this process. Train first; if the "
+            "trainer starts its own processes, give the callback a path."
+        )
+
+    def begin_training(
+        self, job: Job, optimizers: Any, scaler: Any, first_epoch: int
+    ) -> Bridge | None:
+        """Open the run at the step that the trainer starts from. None on a rank left out."""
+        self.end(None)
+        if not self._takes_part(job):
+            return None
+        options = self._read(job, optimizers, scaler)
+        bookmark = job.bookmark if job.global_step else None
+        if self._destination.resume is not None:
+            bookmark = None
+        destination = self._resumed(bookmark) if bookmark else self._fresh(job.global_step)
+        self._prints = False
+        if job.has_progress_bar and options.show is None and not in_notebook():
+            self._prints = job.rank == 0
+            listeners = (*options.listeners, *[_FindingPrinter()] * self._prints)
+            options = dataclasses.replace(options, show=False, listeners=listeners)
+        bridge = self._open(options, destination)
+        self._epoch_offset = 0
+        if bookmark:
+            self._epoch_offset = bookmark.get("epoch_offset", 0)
+        elif bridge.step != job.global_step:
+            self._epoch_offset = max(bridge.start.last_epoch + 1 - first_epoch, 0)
+        if ahead := bridge.step - job.global_step:
+            text = f"from step {bridge.step + 1} on, the trainer's global_step is the step"
+            bridge.problems.label("loss", f"{text} {'-' if ahead > 0 else '+'} {abs(ahead)}")
+        return bridge
+
+    def begin_evaluation(self, job: Job) -> Bridge | None:
+        """Open the run after its last step, to add passes. Nothing is superseded."""
+        self.end(None)
+        if not self._takes_part(job):
+            return None
+        options = dataclasses.replace(self._read(job, None, None), show=False)
+        self._prints, bridge = False, None
+        if bookmark := self.bookmark() or job.bookmark:
+            destination = dataclasses.replace(self._resumed(bookmark), resume=None)
+            earlier = _training_entries(destination)
+            # Another architecture's results belong in another run.
+            with contextlib.suppress(ModelMismatchError):
+                bridge = self._open(options, destination)
+        if bridge is None:
+            destination = self._fresh(job.global_step)
+            earlier = _training_entries(destination)
+            bridge = self._open(options, destination)
+        bridge.only_evaluate(earlier if bridge.start.continued else [])
+        return bridge
+
+    def end(self, error: BaseException | None) -> None:
+        """Close the monitor, if it is open."""
+        if (bridge := self.bridge) is None:
+            return
+        bridge.close(error)
+        if self._prints:
+            with contextlib.suppress(OSError, ValueError):
+                tqdm.write(
+                    f"nbmonitor: {bridge.start.path} ends at step {bridge.step:,}", sys.stderr
+                )
+
+    def bookmark(self) -> Bookmark | None:
+        """Plain values from which a checkpoint's run can be continued."""
+        if self._bridge is None:
+            return self._last
+        start, step = self._bridge.start, self._bridge.step
+        place = {"path": str(start.path), "run_id": start.run_id, "step": step}
+        return {**place, "epoch_offset": self._epoch_offset}
+
+    def commit(self) -> None:
+        """A checkpoint is being saved, so the file must hold its steps. Called on every rank."""
+        if bridge := self.bridge:
+            bridge.meet("a checkpoint")
+            bridge.monitor.state_dict()
+
+    def epoch_number(self, trainers: int) -> int:
+        """The run's number for the trainer's epoch; they differ where a new trainer continues."""
+        return trainers + self._epoch_offset
+
+    def should_stop(self) -> bool:
+        """Whether a listener has asked to stop, and every rank will."""
+        if (bridge := self.bridge) is None or not bridge.monitor.should_stop:
+            return False
+        if self._alone:
+            reason = "with distributed=False the other ranks would not hear of it"
+            bridge.problems.missing("a listener's stop", reason, loudly=True)
+        return not self._alone
+
+    def can_score(
+        self,
+        outputs: Any,
+        targets: Any,
+        mask: Any = None,
+        *,
+        offered: bool = False,
+        complete: Callable[[Evaluation], Evaluation] | None = None,
+    ) -> bool:
+        """Whether these give metrics. The more the user did to get them, the louder a no is."""
+        bridge = self.bridge
+        if bridge is None or not bridge.scores:
+            return False
+        error = bridge.settle_task(outputs, targets, mask, complete=complete)
+        if error is not None and self._options.get("evaluation") is not None:
+            bridge.problems.misuse("metrics", error)
+        elif error is not None:
+            reason = str(error).replace(" to watch", " to MonitorCallback").rstrip(".")
+            bridge.problems.missing("metrics", reason, loudly=offered)
+        return error is None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy knows the run, but has no part in the open file."""
+        return {**vars(self), "_bridge": None, "_last": self.bookmark()}
+
+    def _takes_part(self, job: Job) -> bool:
+        self._alone = job.ranks > 1 and not self._options.get("distributed", True)
+        return job.rank == 0 or not self._alone
+
+    def _read(self, job: Job, optimizers: Any, scaler: Any) -> Options:
+        given = {**_DEFAULTS, **self._options}
+        given["config"] = {**job.settings, **given["config"]}
+        given["scaler"] = given["scaler"] or scaler
+        # After a distributed fit, a trainer on one device may still find the process group.
+        given["distributed"] = given["distributed"] and job.ranks > 1
+        return read_options(job.model, optimizers, None, **given)
+
+    def _open(self, options: Options, destination: Destination) -> Bridge:
+        self._bridge = Bridge(dataclasses.replace(options, destination=destination))
+        # `resume` and "create" speak of the file as the callback first found it.
+        path, mode = self._destination.path, self._destination.mode
+        self._destination = Destination(path, "auto" if mode == "create" else mode, None, None)
+        return self._bridge
+
+    def _fresh(self, global_step: int) -> Destination:
+        return dataclasses.replace(self._destination, first_step=global_step)
+
+    def _resumed(self, bookmark: Bookmark) -> Destination:
+        """The bookmark's run, or a new one that starts at its step if that is not at the path."""
+        path, mode = self._destination.path or Path(bookmark["path"]), self._destination.mode
+        with contextlib.suppress(OSError, NbmonitorError):
+            if RunReader(path).run_id == bookmark["run_id"]:
+                mode = "append" if mode == "auto" else mode
+                return Destination(path, mode, bookmark["step"], bookmark["run_id"])
+        return self._fresh(bookmark["step"])
+
+
+class _FindingPrinter(Listener):
+    """Takes the place of our progress bar, where the trainer draws its own."""
+
+    def on_record(self, event: RecordEvent) -> None:
+        if isinstance(event.record, Finding):
+            Progress(Path()).add(event.record)
+
+
+def _training_entries(destination: Destination) -> list[Entry]:
+    if destination.path is not None:
+        with contextlib.suppress(OSError, NbmonitorError):
+            reader = RunReader(destination.path)
+            return [entry for topic in _TRAINING_TOPICS if (entry := reader.latest(topic))]
+    return []

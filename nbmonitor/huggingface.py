@@ -1,0 +1,228 @@
+"""`MonitorCallback` for Hugging Face's `Trainer`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nbmonitor.capture.names import unwrap_model
+from nbmonitor.frameworks.callback import RecordingCallback
+from nbmonitor.frameworks.huggingface_batches import Batches
+from nbmonitor.frameworks.intercept import intercept
+from nbmonitor.frameworks.recording import Bookmark, Job
+from nbmonitor.frameworks.settings import plain_settings
+
+try:
+    import accelerate  # noqa: F401 (Trainer needs it, and would say so only later)
+    from transformers import ProgressCallback, Trainer, TrainerCallback
+except ModuleNotFoundError as error:
+    if error.name not in ("accelerate", "transformers"):
+        raise
+    raise ModuleNotFoundError(
+        "nbmonitor.huggingface needs transformers and accelerate. Install them with: "
+        'pip install "nbmonitor[huggingface]"',
+        name=error.name,
+    ) from error
+
+__all__ = ["MonitorCallback"]
+
+# Our place in a checkpoint's trainer_state.json. Under the class's name, the Trainer might
+# replace the callback with a new one that has lost its options.
+_STATE_KEY = "nbmonitor"
+_TIMINGS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
+# The series of the Trainer's own log. Its loss is the mean since the entry before.
+_OWN_LOG = {"loss": "trainer/mean_loss"} | {
+    name: f"trainer/{name}"
+    for name in (
+        *("grad_norm", "learning_rate", "num_input_tokens_seen", "total_flos", "train_loss"),
+        *(f"train_{timing}" for timing in (*_TIMINGS, "tokens_per_second")),
+    )
+}
+
+
+class MonitorCallback(RecordingCallback, TrainerCallback):
+    """Records a run: `Trainer(..., callbacks=[MonitorCallback("runs/bert.h5")])`.
+
+    It takes the path and the keyword options of `nbmonitor.watch`.
+    """
+
+    # These last for one call of the trainer.
+    _batches: Batches | None = None
+    _prefix: str | None = None
+    _next_epoch = 0
+    _epoch_is_over = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_recording": self._recording}
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._attach()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = self._attach()
+        self._end(None)
+        self._next_epoch = int(state.epoch or 0)
+        job = _job(trainer, state.stateful_callbacks.get(_STATE_KEY))
+        recording, scaler = self._recording, trainer.accelerator.scaler
+        if bridge := recording.begin_training(job, trainer.optimizer, scaler, self._next_epoch):
+            self._batches = Batches(trainer, recording, bridge)
+            known = args.max_steps <= 0
+            last_epoch = recording.epoch_number(state.num_train_epochs - 1) if known else None
+            bridge.plan(last_epoch, epochs=None, steps=state.max_steps - state.global_step)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if bridge := self._recording.bridge:
+            resumed = (state.epoch or 0) > self._next_epoch and not args.ignore_data_skip
+            bridge.begin_epoch(self._recording.epoch_number(self._next_epoch), skipped=resumed)
+            self._next_epoch, self._epoch_is_over = self._next_epoch + 1, False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._recording.bridge and self._batches:
+            self._batches.end_step()
+            state.stateful_callbacks[_STATE_KEY] = self._recording.bookmark()
+            self._pass_on_stop(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # As in a plain loop, the epoch's evaluation is part of it.
+        self._epoch_is_over = True
+        if not control.should_evaluate:
+            self._pass_on_stop(control)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if bridge := self._recording.bridge:
+            results = () if self._prefix is None else f"{self._prefix}_"
+            bridge.log(
+                {
+                    _OWN_LOG.get(name, name): value
+                    for name, value in (logs or {}).items()
+                    if name != "epoch" and not str(name).startswith(results)
+                }
+            )
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._recording.commit()
+
+    def on_evaluate(
+        self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
+    ) -> None:
+        if self._prefix is not None:
+            self._end_pass(self._prefix, metrics or {})
+        elif metrics:
+            # Added to a trainer that has not trained since, we hear of this only when it is over.
+            losses = (
+                name.removesuffix("_runtime") for name in metrics if name.endswith("_runtime")
+            )
+            prefix, trainer = next(losses, "eval"), self._attach()
+            self._in_evaluation(trainer, prefix, lambda: self._end_pass(prefix, metrics))
+
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
+        self.on_evaluate(args, state, control, metrics)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end(None)
+
+    def _attach(self) -> Trainer:
+        """Find the trainer that is calling, and hear from now on when its calls begin and fail."""
+        frame = inspect.currentframe()
+        while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+            frame = frame.f_back
+        if frame is None:
+            raise TypeError("This MonitorCallback works only in a transformers.Trainer.")
+        trainer: Trainer = frame.f_locals["self"]
+        attached = vars(trainer).setdefault("_nbmonitor_callbacks", [])
+        if self not in attached:
+            attached.append(self)
+            # After `add_callback`, the first `train` is already under way when we get here.
+            for name in filter(functools.partial(hasattr, trainer), ("train", "_run_epoch")):
+                intercept(trainer, name, self._train)
+            for name, prefix in (("evaluate", "eval"), ("predict", "test")):
+                intercept(trainer, name, functools.partial(self._evaluate, trainer, prefix))
+        return trainer
+
+    def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def _evaluate(
+        self, trainer: Trainer, prefix: str, original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        call = functools.partial(original, *args, **kwargs)
+        if self not in trainer.callback_handler.callbacks:
+            return call()
+        given = inspect.signature(original).bind_partial(*args, **kwargs).arguments | kwargs
+        return self._in_evaluation(trainer, given.get("metric_key_prefix", prefix), call)
+
+    def _in_evaluation(self, trainer: Trainer, prefix: str, call: Callable[[], Any]) -> Any:
+        """`evaluate` calls itself for each of several data sets, so these nest."""
+        opens = self._batches is None and self._prefix is None
+        if opens and (bridge := self._recording.begin_evaluation(_job(trainer, None))):
+            self._batches = Batches(trainer, self._recording, bridge)
+        outer, failure = self._prefix, None
+        self._enter(prefix)
+        try:
+            result = call()
+            if bridge := self._recording.bridge:
+                # Unless a subclass has left out `on_evaluate`, the pass has ended already.
+                bridge.end_pass()
+            if outer is None and not opens:
+                self._pass_on_stop(trainer.control)
+            return result
+        except BaseException as error:
+            failure = error
+            if bridge := self._recording.bridge:
+                bridge.drop_pass(error)
+            raise
+        finally:
+            self._enter(outer)
+            if opens:
+                self._end(failure)
+
+    def _enter(self, prefix: str | None) -> None:
+        self._prefix = prefix
+        if self._batches is not None:
+            self._batches.pass_name = None if prefix is None else _pass_name(prefix)
+
+    def _end_pass(self, prefix: str, metrics: Mapping[str, Any]) -> None:
+        if (bridge := self._recording.bridge) is None:
+            return
+        results = {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()}
+        results.pop("epoch", None)
+        bridge.log({f"trainer/{prefix}_{name}": results.pop(name, None) for name in _TIMINGS})
+        if bridge.open_pass is None:
+            bridge.begin_pass(_pass_name(prefix))
+        bridge.end_pass(results)
+
+    def _pass_on_stop(self, control: Any) -> None:
+        if self._epoch_is_over and (bridge := self._recording.bridge):
+            bridge.end_epoch()
+        if self._recording.should_stop():
+            control.should_training_stop = True
+
+    def _end(self, error: BaseException | None) -> None:
+        batches, self._batches, self._epoch_is_over = self._batches, None, False
+        if batches is not None:
+            batches.stop()
+        self._recording.end(error)
+
+
+def _job(trainer: Any, bookmark: Bookmark | None) -> Job:
+    model, args = trainer.model, trainer.args
+    # The wrappers tell whether the model is compiled.
+    if unwrap_model(trainer.model_wrapped) is unwrap_model(model):
+        model = trainer.model_wrapped
+    # `to_dict` hides access tokens.
+    settings = plain_settings(args.to_dict())
+    if callable(describe := getattr(getattr(trainer.model, "config", None), "to_dict", None)):
+        settings["model"] = plain_settings(describe())
+    has_bar = any(isinstance(c, ProgressCallback) for c in trainer.callback_handler.callbacks)
+    step = trainer.state.global_step
+    return Job(model, settings, args.process_index, args.world_size, has_bar, step, bookmark)
+
+
+def _pass_name(prefix: str) -> str:
+    """The Trainer's "eval" is our "validation"."""
+    first, underscore, rest = prefix.partition("_")
+    return f"validation{underscore}{rest}" if first == "eval" else prefix

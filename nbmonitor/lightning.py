@@ -1,0 +1,226 @@
+"""`MonitorCallback` for Lightning's `Trainer`."""
+
+import importlib
+import importlib.util
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from nbmonitor.frameworks.callback import RecordingCallback
+from nbmonitor.frameworks.lightning_fit import Fit, named_optimizers, observe
+from nbmonitor.frameworks.lightning_values import LoggedValues, logged_loss, split_by_loader
+from nbmonitor.frameworks.recording import Bookmark, Job
+from nbmonitor.frameworks.settings import plain_settings
+
+__all__ = ["MonitorCallback"]
+
+_TRAINER_SETTINGS = (
+    *("max_epochs", "max_steps", "precision", "world_size"),
+    *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
+)
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Lightning comes under two names, and each one's Trainer takes only its own callbacks."""
+    installed = [
+        name
+        for name in ("lightning.pytorch", "pytorch_lightning")
+        if importlib.util.find_spec(name.partition(".")[0])
+    ]
+    if not installed:
+        raise ModuleNotFoundError(
+            "nbmonitor.lightning needs Lightning. Install it with: "
+            'pip install "nbmonitor[lightning]"',
+            name="lightning",
+        )
+    return tuple(importlib.import_module(name).Callback for name in installed)
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = type("Callback", _callback_classes(), {})
+
+
+class MonitorCallback(RecordingCallback, Callback):
+    """Records a run: `Trainer(callbacks=[MonitorCallback("runs/digits.h5")])`.
+
+    It takes the path and the keyword options of `nbmonitor.watch`. For accuracy and F1, return
+    `{"loss": ..., "logits": ..., "targets": ...}` from the step methods.
+    """
+
+    # These last for one call of the trainer.
+    _loaded: Bookmark | None = None
+    _fit: Fit | None = None
+    _logged: LoggedValues | None = None
+    _loader: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_recording": self._recording}
+
+    def state_dict(self) -> dict[str, Any]:
+        self._recording.commit()
+        return dict(self._recording.bookmark() or {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._loaded = None
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # As a SystemExit without a code, it would count as a finished run.
+        terminated = type(exception).__name__ == "SIGTERMException"
+        self._end(KeyboardInterrupt() if terminated else exception)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        optimizers: Any = named_optimizers(trainer)
+        if len(optimizers) < 2:
+            optimizers = next(iter(optimizers.values()), None)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        # A trainer that fits again goes on from where it stopped.
+        job = _job(trainer, self._loaded if trainer.ckpt_path else self._recording.bookmark())
+        if bridge := self._recording.begin_training(job, optimizers, scaler, trainer.current_epoch):
+            self._logged = LoggedValues(trainer)
+            self._fit = Fit(trainer, self._recording, bridge, self._logged)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if fit := self._running_fit():
+            fit.begin_epoch()
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if fit := self._running_fit():
+            fit.begin_batch(batch, batch_idx)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if fit := self._running_fit():
+            fit.before_backward(loss)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if fit := self._running_fit():
+            fit.before_optimizer_step(optimizer)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if fit := self._running_fit():
+            fit.end_batch(outputs, batch)
+            self._pass_on_stop(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if fit := self._running_fit():
+            fit.end_epoch()
+            self._pass_on_stop(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if fit := self._running_fit():
+            fit.collect_logged()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if fit := self._running_fit():
+            fit.collect_logged()
+        elif trainer.state.fn != "fit":
+            self._recording.begin_evaluation(_job(trainer, self._loaded))
+            self._logged = LoggedValues(trainer)
+
+    def on_validation_batch_start(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int | None = None,
+    ) -> None:
+        """Lightning gives `dataloader_idx` only if there are several loaders."""
+        if (bridge := self._recording.bridge) is None:
+            return
+        if bridge.open_pass is None or dataloader_idx != self._loader:
+            self._end_pass(trainer)
+            self._loader, name = dataloader_idx, _pass_name(trainer, dataloader_idx)
+            bridge.begin_pass(name)
+            if self._fit is None and self._loaded and self._loaded["step"] != bridge.step:
+                text = f"at step {bridge.step}: the weights of step {self._loaded['step']}"
+                bridge.problems.label(name, text)
+        bridge.begin_batch(batch)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int | None = None,
+    ) -> None:
+        if (bridge := self._recording.bridge) and self._logged:
+            observe(self._recording, bridge, None if trainer.predicting else outputs, batch)
+            if not trainer.predicting:
+                with bridge.own_work("logged values"):
+                    # One batch's values say nothing of the pass: only learn their names.
+                    self._logged.of_steps(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_pass(trainer)
+        if self._fit is not None:
+            self._pass_on_stop(trainer)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def _running_fit(self) -> Fit | None:
+        return self._fit if self._recording.bridge else None
+
+    def _end_pass(self, trainer: Any) -> None:
+        bridge = self._recording.bridge
+        if bridge is None or bridge.open_pass is None or self._logged is None:
+            return
+        logged: dict[str, Any] = {}
+        with bridge.own_work("logged values"):
+            logged = self._logged.of_epochs(trainer)
+        phase = _pass_name(trainer, None)
+        logged = {name.removeprefix(f"{phase}/"): value for name, value in logged.items()}
+        if self._loader is not None:
+            logged, shared = split_by_loader(logged)
+            bridge.log({f"{phase}/{name}": value for name, value in shared.items()})
+        bridge.end_pass(logged if bridge.pass_has_loss() else logged | logged_loss(logged))
+
+    def _pass_on_stop(self, trainer: Any) -> None:
+        if self._recording.should_stop():
+            trainer.should_stop = True
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._fit is not None:
+            self._fit.stop()
+        self._fit = self._logged = self._loaded = None
+        self._recording.end(error)
+
+
+def _job(trainer: Any, bookmark: Bookmark | None) -> Job:
+    module = trainer.lightning_module
+    settings = {
+        **plain_settings(getattr(trainer.datamodule, "hparams", {})),
+        **plain_settings(module.hparams),
+        "trainer": plain_settings({name: getattr(trainer, name) for name in _TRAINER_SETTINGS}),
+    }
+    has_bar = trainer.progress_bar_callback is not None
+    rank, ranks = trainer.global_rank, trainer.world_size
+    return Job(module, settings, rank, ranks, has_bar, trainer.global_step, bookmark)
+
+
+def _pass_name(trainer: Any, loader: int | None) -> str:
+    if trainer.predicting:
+        phase, loaders = "predict", trainer.predict_dataloaders
+    elif trainer.testing:
+        phase, loaders = "test", trainer.test_dataloaders
+    else:
+        phase, loaders = "validation", trainer.val_dataloaders
+    if loader is None:
+        return phase
+    by_name = isinstance(loaders, Mapping) and loader < len(loaders)
+    return f"{phase}_{list(loaders)[loader] if by_name else loader}"
