@@ -1,12 +1,16 @@
 """What is due at a step."""
 
 import numbers
+import statistics
+from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
 AUTO_INTERVAL = 10
 # Spent on tensor samples beyond the budget, once, so that short runs are well covered.
-_AUTO_ALLOWANCE_SECONDS = 0.5
+_ALLOWANCE_SECONDS = 0.5
+# The rest of it comes bit by bit, or a short run's samples would all lie at its start.
+_RELEASED_AT_ONCE, _RELEASE_SECONDS = 0.4, 10.0
 
 
 @dataclass(frozen=True)
@@ -64,16 +68,19 @@ class Budget:
     def __init__(self, share: float) -> None:
         self._share = share
         self._spent = 0.0
-        self._last_cost = 0.0
+        self._recent_costs: deque[float] = deque([0.0], maxlen=3)
 
     def charge(self, seconds: float) -> None:
         """Count the time that a sample took."""
         self._spent += seconds
-        self._last_cost = seconds
+        self._recent_costs.append(seconds)
 
     def allows(self, step: int, training_seconds: float) -> bool:
-        """Whether one more sample like the last fits at `step`."""
+        """Whether one more sample fits at `step`."""
         if step % AUTO_INTERVAL:
             return False
-        earned = self._share * max(training_seconds - self._spent, 0)
-        return self._spent + self._last_cost <= _AUTO_ALLOWANCE_SECONDS + earned
+        trained = max(training_seconds - self._spent, 0)
+        released = _RELEASED_AT_ONCE + (1 - _RELEASED_AT_ONCE) * min(trained / _RELEASE_SECONDS, 1)
+        # The median, since the first sample also pays for warming up.
+        expected = statistics.median_low(self._recent_costs)
+        return self._spent + expected <= _ALLOWANCE_SECONDS * released + self._share * trained

@@ -69,22 +69,38 @@ class ForwardHooks:
             self._quiet = True
         self._modules = {id(entry[1]): entry for entry in self._network.modules()}
         self._fired = False
-        self._handles = [
-            register_module_forward_pre_hook(self._before),
-            register_module_forward_hook(self._after),
-        ]
+        self._insert()
+        # A graph traced with the hooks in place would be compiled again once they are gone.
+        if compiler := _compile_callbacks():
+            compiler.register_start_callback(self._remove)
+            compiler.register_end_callback(self._insert)
 
     def disarm(self) -> None:
         """Remove the hooks."""
-        for handle in self._handles:
-            handle.remove()
-        self._handles, self._modules = [], {}
+        self._remove()
+        if self._modules and (compiler := _compile_callbacks()):
+            with contextlib.suppress(ValueError):
+                compiler.remove_start_callback(self._remove)
+                compiler.remove_end_callback(self._insert)
+        self._modules = {}
 
     def check_after_update(self) -> None:
         """An update with no module call seen means that a compiled function runs the model."""
         dynamo = sys.modules.get("torch._dynamo.utils")
         if self._handles and not self._fired and dynamo and dynamo.counters.get("stats"):
             self._step_aside()
+
+    def _insert(self, *_: object) -> None:
+        if self._modules and not self._handles:
+            self._handles = [
+                register_module_forward_pre_hook(self._before),
+                register_module_forward_hook(self._after),
+            ]
+
+    def _remove(self, *_: object) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles = []
 
     def _obstacle(self) -> str | None:
         for model in self._network.wrapped.values():
@@ -111,6 +127,10 @@ class ForwardHooks:
         if (entry := self._modules.get(id(module))) and _may_observe():
             self._fired = True
             self._observer.module_ended(entry[0], module, inputs, outputs, entry[2].training)
+
+
+def _compile_callbacks() -> Any:
+    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
 
 
 def _may_observe() -> bool:

@@ -304,7 +304,11 @@ class Monitor:
         stage = recorder.stage
         if recorder.audience.hears_steps:
             recorder.announce_step()
-        recorder.intake.observe(stage, loss, outputs, *rest)
+        if recorder.context.profiling:
+            with recorder.context.unprofiled():
+                recorder.intake.observe(stage, loss, outputs, *rest)
+        else:
+            recorder.intake.observe(stage, loss, outputs, *rest)
         if stage is recorder.training:
             recorder.position.begun = True
             if not recorder.running:

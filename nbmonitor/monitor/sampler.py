@@ -71,7 +71,6 @@ class Sampler:
         self._updated = self._ever_updated = self._overflowed = False
         self._last_update = self._position.step
         self._shortest_gap, self._longest_gap = math.inf, 0
-        self._sample_seconds = 0.0
         self._outline: object = None
 
     def start(self) -> None:
@@ -115,7 +114,6 @@ class Sampler:
                 lane.wants = lane.wants.plus(due)
         if self._wants is NOTHING and step != self._first_step:
             return
-        self._sample_seconds = -self._context.pace.own_seconds
         with self._context.own_work("findings"):
             follows_update = self._ever_updated and self._last_update == step - 1
             self._evidence.open_step(sampled=self._wants.tensors, follows_update=follows_update)
@@ -261,6 +259,7 @@ class Sampler:
         return found
 
     def _close_sample(self, step: int) -> None:
+        automatic = self._wants.tensors
         with self._context.problems.guard("tensors"):
             idle = step - self._last_update
             overflowed = self._overflowed or (self._scale is not None and self._scale.skipped())
@@ -274,9 +273,10 @@ class Sampler:
         self.layers.discard()
         if self._newly_due or self._updated or step == self._first_step:
             self._describe(step)
-        if self._wants.tensors or self._sample_seconds:
-            self.budget.charge(self._context.pace.own_seconds + self._sample_seconds)
-            self._sample_seconds = 0.0
+        # What listeners and update ratios ask for at steps of their own is outside the budget.
+        if automatic:
+            self.budget.charge(self._context.sampling_seconds)
+        self._context.sampling_seconds = 0.0
 
     def _complete(self, step: int, *, overflowed: bool) -> None:
         if overflowed and not self._updated:

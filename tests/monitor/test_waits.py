@@ -1,0 +1,94 @@
+"""On a GPU the cost is waits and kernel launches. These count both on the CPU."""
+
+import collections
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nbmonitor import Every
+from nbmonitor.capture import devices
+from tests.monitor.helpers import batches, update, watch
+
+
+class Sent(torch.Tensor):
+    """A value that has arrived on the host, and whatever is made from it."""
+
+
+class Ready:
+    def query(self):
+        return True
+
+    def synchronize(self):
+        pass
+
+
+class Operators(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        # These size their result from the data, so they wait.
+        assert not {torch.Tag.dynamic_output_shape} & set(operator.tags), operator
+        self.count += 1
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def host_reads(monkeypatch):
+    """Treat the CPU as a device, and count reads of values that were not sent without a wait."""
+    reads = collections.Counter()
+
+    def send(self, tensor):
+        self.events.append(Ready())
+        return tensor.clone().as_subclass(Sent)
+
+    def counting(name, method):
+        def read(tensor, *args, **kwargs):
+            reads[name] += not isinstance(tensor, Sent)
+            return method(tensor, *args, **kwargs)
+
+        return read
+
+    monkeypatch.setattr(devices, "on_host", lambda _: False)
+    monkeypatch.setattr(devices.Transfers, "send", send)
+    for name in ("item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__index__"):
+        monkeypatch.setattr(torch.Tensor, name, counting(name, getattr(torch.Tensor, name)))
+    return reads
+
+
+def cost_of_steps(layers, every, reads):
+    """Host reads and operators in steps 2 to 21, less those of the same unwatched."""
+    found = []
+    for watched in (True, False):
+        hidden = [part for _ in range(layers) for part in (nn.Linear(6, 6), nn.ReLU())]
+        model = nn.Sequential(*hidden, nn.Linear(6, 3))
+        optimizer = torch.optim.SGD(model.parameters())
+        monitor = watch(model, optimizer, f"{layers}.h5", every=every) if watched else None
+
+        def steps(count, model=model, optimizer=optimizer, monitor=monitor):
+            for x, y in batches(count):
+                loss, logits = update(model, optimizer, x, y)
+                if monitor:
+                    monitor.step(loss, outputs=logits, targets=y)
+
+        steps(1)
+        reads.clear()
+        with Operators() as operators:
+            steps(20)
+        found.append((reads.total(), operators.count))
+        if monitor:
+            monitor.close()
+    return found[0][0] - found[1][0], found[0][1] - found[1][1]
+
+
+def test_an_ordinary_step_never_waits_and_its_cost_ignores_the_models_size(host_reads):
+    small, big = (cost_of_steps(layers, Every(tensors=1000), host_reads) for layers in (1, 20))
+    assert small == big
+    assert small[0] == 0
+    assert small[1] <= 20 * 30
+
+
+def test_a_sampled_step_makes_a_fixed_number_of_transfers(host_reads):
+    small, big = (cost_of_steps(layers, Every(tensors=10), host_reads) for layers in (1, 20))
+    assert 0 < small[0] == big[0] <= 2 * 10
