@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import uuid
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,7 @@ export default {
       await import(url);
       URL.revokeObjectURL(url);
     }
-    return EXPORTS.showWidget(context);
+    return EXPORTS?.showWidget(context);
   },
 };
 """
@@ -80,9 +79,14 @@ class Dashboard(anywidget.AnyWidget):
     def close(self) -> None:
         """Close the widget, and let go of the run."""
         self._feed = self._reader = None
-        # `layout` is a widget too, which ipywidgets would keep for the kernel's lifetime.
-        with contextlib.suppress(AttributeError):
+        if self.comm is not None:
+            # `layout` is a widget too, which ipywidgets would keep for the kernel's lifetime.
             self.layout.close()
+            # JupyterLab keeps a closed widget's last state, and notebook runners save it.
+            with self.hold_sync():
+                self._script = ""
+                self._base = self._tail = self._structure = b""
+                self._notes = self._latest = self._past = b""
         super().close()
 
     def __repr__(self) -> str:

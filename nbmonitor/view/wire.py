@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _FLOAT32 = np.finfo(np.float32)
+_TYPE_NAMES = {
+    kind: np.dtype(kind).name for kind in (np.uint8, np.uint16, np.uint32, np.float32, np.float64)
+}
 
 
 def pack(data: object, arrays: Mapping[str, Array] | None = None) -> bytes:
@@ -23,7 +26,7 @@ def pack(data: object, arrays: Mapping[str, Array] | None = None) -> bytes:
     chunks = []
     offset = 0
     for name, array in (arrays or {}).items():
-        layout[name] = (array.dtype.name, offset, array.size)
+        layout[name] = (_TYPE_NAMES[array.dtype.type], offset, array.size)
         chunks.append(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
         offset += array.nbytes
     header = json.dumps({"data": data, "arrays": layout}, separators=(",", ":"), allow_nan=False)

@@ -5,12 +5,12 @@ import type { Timeline } from "../data/timeline";
 import { integer, inUnit, number } from "../format";
 import { at, clamp, nearest, type Range } from "../numbers";
 import type { Stage } from "../ui/stage";
-import { faded } from "../ui/theme";
+import { faded, type Theme } from "../ui/theme";
 import type { Tip } from "../ui/tooltip";
 import type { Chart } from "./card";
 import { columnEdges, Raster, rgb } from "./colors";
 import { describeStep, type Mark, paintMarks } from "./marks";
-import { axisScale, fittedScale, linearScale, logScale } from "./scales";
+import { axisScale, fittedScale, linearScale, logScale, type Scale } from "./scales";
 
 type Content = Pick<Chart, "compose" | "key" | "rows" | "log">;
 
@@ -100,6 +100,8 @@ export interface DistributionSpec {
   onPick: (step: number) => void;
 }
 
+const pictures = new WeakMap<Histogram[], { look: string; image: HTMLCanvasElement }>();
+
 /** Each sample is a column, darkest at its fullest bin. */
 export function distributionChart(stage: Stage, spec: DistributionSpec, log: boolean): Content {
   const { histograms, timeline, marks } = spec;
@@ -109,23 +111,20 @@ export function distributionChart(stage: Stage, spec: DistributionSpec, log: boo
     const centres = histograms.map(({ step }) => x.position(timeline.position(axis, step)));
     const edges = columnEdges(centres);
     const y = valueScale(histograms.filter((_, i) => at(edges, i + 1) > 0 && at(edges, i) < 1));
-    const raster = new Raster(histograms.length, size.height);
-    const [color, alarm] = [rgb(theme.accent), rgb(theme.error)];
-    histograms.forEach((histogram, column) => {
-      const shades = columnShades(histogram, size.height, y.position, log);
-      const broken = !Number.isFinite(histogram.low);
-      shades.forEach((shade, row) => {
-        if (broken) raster.put(column, row, alarm, 0.12);
-        else if (shade) raster.put(column, row, color, 0.15 + 0.85 * shade);
-      });
-    });
+    const look = [y.value(0), y.value(1), size.height, log, theme.name].join();
+    let picture = pictures.get(histograms);
+    if (picture?.look !== look) {
+      picture = { look, image: paintColumns(histograms, size.height, y, log, theme) };
+      pictures.set(histograms, picture);
+    }
+    const { image } = picture;
     return {
       x,
       y,
       shared: true,
       grid: true,
       over: (painter) => {
-        painter.columns(raster.toCanvas(), edges);
+        painter.columns(image, edges);
         const broken = histograms.findIndex(({ low }) => !Number.isFinite(low));
         if (at(edges, broken) < 1) painter.caption(at(edges, broken), "NaN", theme.error);
         paintMarks(painter, x, marks);
@@ -147,6 +146,19 @@ export function distributionChart(stage: Stage, spec: DistributionSpec, log: boo
     };
   };
   return { log, compose, key: () => [], rows: () => csvRows(histograms) };
+}
+
+function paintColumns(histograms: Histogram[], rows: number, y: Scale, log: boolean, theme: Theme) {
+  const raster = new Raster(histograms.length, rows);
+  const [color, alarm] = [rgb(theme.accent), rgb(theme.error)];
+  histograms.forEach((histogram, column) => {
+    const broken = !Number.isFinite(histogram.low);
+    columnShades(histogram, rows, y.position, log).forEach((shade, row) => {
+      if (broken) raster.put(column, row, alarm, 0.12);
+      else if (shade) raster.put(column, row, color, 0.15 + 0.85 * shade);
+    });
+  });
+  return raster.toCanvas();
 }
 
 /** From 0 to 1 for each row of pixels, top first: the fullest bin that touches the row. */

@@ -62,7 +62,7 @@ export class Legend implements Drawable {
     return true;
   }
 
-  draw(): void {
+  settle(): void {
     this.#more.hidden = !this.#unfolded && !this.#outOfSight;
     setText(
       set(this.#more, { "aria-expanded": this.#unfolded }),

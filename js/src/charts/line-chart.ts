@@ -4,7 +4,7 @@ import type { Series } from "../data/series";
 import type { Timeline } from "../data/timeline";
 import { integer, inUnit, number, type Unit } from "../format";
 import { at, last, nearest, type Range } from "../numbers";
-import { set } from "../ui/dom";
+import { arrange, set } from "../ui/dom";
 import type { Stage } from "../ui/stage";
 import { faded, linePaint } from "../ui/theme";
 import type { Tip } from "../ui/tooltip";
@@ -74,7 +74,6 @@ export class LineChart {
   ) {
     this.card = new Card(stage, id);
     this.#legend = new Legend(stage, (name, shown) => stage.turn(`line ${id} ${name}`, shown));
-    this.card.foot.append(this.#legend.element);
   }
 
   show(spec: LineSpec): void {
@@ -88,7 +87,8 @@ export class LineChart {
     }));
     const lines = spec.lines.filter((_, index) => entries[index]?.shown);
     const log = this.card.isLog(spec.scale === "log" || (spec.scale === "wide" && isWide(lines)));
-    this.#legend.update(spec.legend ? [] : entries);
+    arrange(this.card.foot, spec.legend ? [] : [this.#legend.element]);
+    if (!spec.legend) this.#legend.update(entries);
     this.card.show({
       ...spec,
       log: spec.scale === "linear" ? undefined : log,

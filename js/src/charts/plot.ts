@@ -58,7 +58,7 @@ export interface Size {
 // One gutter for all, so that charts above one another line up.
 const GUTTER = 52;
 const [TOP, RIGHT, BOTTOM] = [6, 14, 24];
-// What is this near to being scrolled into view is drawn too.
+// A plot this near to being scrolled into view gets its first drawing, so that it never shows blank.
 const LOOKAHEAD = 120;
 
 const NO_POINTS = [[0], [null]];
@@ -81,6 +81,8 @@ export class Plot implements Drawable {
     this.#area.append(this.#rule, this.#dots);
     this.element.append(this.#area);
     this.#gestures = new Gestures(stage, this.element, this.#area, () => this.scene);
+    // Until it is destroyed, a uPlot listens to the window, which keeps the whole view alive.
+    stage.closing.addEventListener("abort", () => this.#uplot?.destroy());
   }
 
   get canvas(): HTMLCanvasElement | undefined {
@@ -96,7 +98,8 @@ export class Plot implements Drawable {
   measure(visible: DOMRect): boolean {
     const { top, bottom } = this.element.getBoundingClientRect();
     this.#size = { width: this.element.clientWidth, height: this.element.clientHeight };
-    const near = bottom > visible.top - LOOKAHEAD && top < visible.bottom + LOOKAHEAD;
+    const reach = this.#uplot ? 0 : LOOKAHEAD;
+    const near = bottom > visible.top - reach && top < visible.bottom + reach;
     return near && this.#size.width > 2 * GUTTER && this.#size.height > 2 * BOTTOM;
   }
 
@@ -116,9 +119,14 @@ export class Plot implements Drawable {
     });
     plot.batch(() => {
       plot.setData(data as unknown as uPlot.AlignedData);
-      plot.setSize(this.#size);
+      const { width, height } = this.#size;
+      if (plot.width !== width || plot.height !== height) plot.setSize(this.#size);
+      else plot.redraw(false, true);
     });
-    this.showCursor(this.stage.cursor);
+  }
+
+  settle(): void {
+    this.#area.style.inset = `${TOP}px ${RIGHT}px ${BOTTOM}px ${this.#gutter}px`;
     this.#gestures.refresh();
   }
 
@@ -126,7 +134,7 @@ export class Plot implements Drawable {
     if (!this.scene?.shared) return;
     const position = value === undefined ? Number.NaN : this.scene.x.position(value);
     this.#rule.hidden = !(position >= 0 && position <= 1);
-    this.#rule.style.left = `${position * 100}%`;
+    if (value !== undefined) this.#rule.style.left = `${position * 100}%`;
     const inside = (share: number) => share >= 0 && share <= 1;
     const dots = (this.scene.trace?.(value) ?? []).filter(({ x, y }) => inside(x) && inside(y));
     const elements = dots.map(({ x, y, color }) => {
@@ -150,7 +158,6 @@ export class Plot implements Drawable {
     // A label that the canvas's edge would cut is left out.
     const fits = (tick: Tick) => (1 - tick.position) * across + RIGHT - 4 >= widest([tick]) / 2;
     this.#ticks = [xTicks.map((tick) => (fits(tick) ? tick : { ...tick, label: "" })), yTicks];
-    this.#area.style.inset = `${TOP}px ${RIGHT}px ${BOTTOM}px ${this.#gutter}px`;
   }
 
   /** A uPlot with at least `strokeCount` series. */

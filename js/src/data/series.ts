@@ -43,8 +43,10 @@ type Stretch = [series: Series, from: number, to: number];
 
 function concatenate(stretches: Stretch[], thinned: boolean): Series {
   const length = stretches.reduce((sum, [, from, to]) => sum + to - from, 0);
-  const [steps, values, means, weights] = COLUMNS.map((key) => {
-    const joined = new Float64Array(length);
+  // One allocation, which takes longer than the copying does.
+  const memory = new Float64Array(COLUMNS.length * length);
+  const [steps, values, means, weights] = COLUMNS.map((key, index) => {
+    const joined = memory.subarray(index * length, (index + 1) * length);
     let offset = 0;
     for (const [series, from, to] of stretches) {
       joined.set(series[key].subarray(from, to), offset);

@@ -44,7 +44,10 @@ export class Tensors {
   readonly names: string[];
   readonly index: Map<string, number>;
   readonly #pastIndex: Map<string, number>;
+  // A view redraws several times for each time that the tensors change.
   readonly #grids = new Map<string, Grid>();
+  readonly #tracks = new Map<string, Series>();
+  readonly #histograms = new Map<string, Histogram[]>();
 
   constructor(
     readonly latest: Samples,
@@ -66,9 +69,7 @@ export class Tensors {
   }
 
   grid(statistic: string): Grid {
-    const grid = this.#grids.get(statistic) ?? this.#buildGrid(statistic, this.names);
-    this.#grids.set(statistic, grid);
-    return grid;
+    return once(this.#grids, statistic, () => this.#buildGrid(statistic, this.names));
   }
 
   /** The steps at which a tensor was sampled. */
@@ -82,17 +83,21 @@ export class Tensors {
    * out: a parameter that is all zeros has no update ratio, for one.
    */
   track(name: string, statistic: string): Series {
-    const { steps, values, states } = this.#buildGrid(statistic, [name]);
-    const has = (_: number, i: number) => states[i] === NON_FINITE || !Number.isNaN(values[i]);
-    return makeSeries(steps.filter(has), values.filter(has));
+    return once(this.#tracks, `${statistic} ${name}`, () => {
+      const { steps, values, states } = this.#buildGrid(statistic, [name]);
+      const has = (_: number, i: number) => states[i] === NON_FINITE || !Number.isNaN(values[i]);
+      return makeSeries(steps.filter(has), values.filter(has));
+    });
   }
 
   histograms(name: string): Histogram[] {
-    const past = this.past ? histogramsOf(this.past, this.#pastIndex.get(name)) : [];
-    const latest = histogramsOf(this.latest, this.index.get(name));
-    return [...past.filter(({ step }) => step !== latest[0]?.step), ...latest].sort(
-      (a, b) => a.step - b.step,
-    );
+    return once(this.#histograms, name, () => {
+      const past = this.past ? histogramsOf(this.past, this.#pastIndex.get(name)) : [];
+      const latest = histogramsOf(this.latest, this.index.get(name));
+      return [...past.filter(({ step }) => step !== latest[0]?.step), ...latest].sort(
+        (a, b) => a.step - b.step,
+      );
+    });
   }
 
   #buildGrid(statistic: string, names: string[]): Grid {
@@ -124,6 +129,12 @@ export class Tensors {
     });
     return { steps, values, states };
   }
+}
+
+function once<Value>(known: Map<string, Value>, key: string, make: () => Value): Value {
+  const value = known.get(key) ?? make();
+  known.set(key, value);
+  return value;
 }
 
 function histogramsOf(samples: Samples, tensor: number | undefined): Histogram[] {

@@ -6,7 +6,7 @@ import type { Run } from "../data/run";
 import { duration, integer, number, plural, sentence } from "../format";
 import { last } from "../numbers";
 import { button } from "../ui/controls";
-import { el, fill, set, setText } from "../ui/dom";
+import { el, refill, set, setText } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { tile } from "../ui/table";
@@ -47,10 +47,10 @@ export class Header implements Part {
 
     const position = this.#describePosition();
     setText(set(this.#position, { title: position }), position);
-    fill(this.#tiles, ...this.#latestValues());
+    refill(this.#tiles, ...this.#latestValues());
     const done = running ? Math.round((pulse.progress.fraction ?? 0) * 1000) / 10 : 0;
     set(this.#bar, { "aria-valuenow": done, hidden: done ? undefined : "" });
-    this.#bar.style.width = `${done}%`;
+    this.#bar.style.transform = `scaleX(${done / 100})`;
     set(this.root, {
       "data-step": pulse.step,
       "data-status": pulse.status,

@@ -7,7 +7,7 @@ import type { Series } from "../data/series";
 import { integer, inUnit, type Unit } from "../format";
 import { last } from "../numbers";
 import { Menu } from "../ui/controls";
-import { changeDetector, el, fill } from "../ui/dom";
+import { changeDetector, el, fill, refill } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { sheet, tile } from "../ui/table";
@@ -94,8 +94,8 @@ export class System implements Part {
       const values = run.series.get(`system/${name}`)?.values;
       return values && tile(label, format(last(values)));
     });
-    fill(this.#totals, ...totals);
-    fill(this.#ranks, ranksSheet(run));
+    refill(this.#totals, ...totals);
+    refill(this.#ranks, ranksSheet(run));
     this.#showCharts();
     this.#showSheets();
   }

@@ -10,7 +10,7 @@ import type { Kind, Tensors } from "../data/tensors";
 import { integer, inUnit, plural, sentence } from "../format";
 import { last, nearest } from "../numbers";
 import { button, slider } from "../ui/controls";
-import { arrange, el, fill, set, setText } from "../ui/dom";
+import { arrange, el, refill, set, setText } from "../ui/dom";
 import type { Stage } from "../ui/stage";
 import { column } from "../wire";
 import { marksFor, pickedMark } from "./events";
@@ -188,7 +188,7 @@ class KindRow {
     });
     const broken = sampled("non_finite");
     const remark = remarksOn(this.run.notes, [this.kind]);
-    fill(
+    refill(
       this.#summary,
       el("h4", "", sentence(this.kind)),
       sample !== step && figure("at step", inUnit(sample)),

@@ -19,6 +19,13 @@ export function fill(parent: Element, ...children: Child[]): void {
   parent.replaceChildren(...children.filter((child): child is Node | string => Boolean(child)));
 }
 
+/** Like `fill`, but it leaves alone content that already looks the same, to spare a layout. */
+export function refill(parent: Element, ...children: (Element | false | "" | undefined)[]): void {
+  const wanted = children.filter((child) => child instanceof Element);
+  const same = wanted.every((child, index) => child.isEqualNode(parent.children[index] ?? null));
+  if (!same || wanted.length !== parent.children.length) parent.replaceChildren(...wanted);
+}
+
 /** Sets the attributes that differ, and removes the undefined ones. */
 export function set<Target extends Element>(element: Target, attributes: Attributes): Target {
   for (const [name, value] of Object.entries(attributes)) {

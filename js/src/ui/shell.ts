@@ -59,7 +59,7 @@ export class Shell {
     root.className = "nbmonitor mathjax_ignore tex2jax_ignore";
     const tooltip = new Tooltip(root);
     const onChoice = () => remember(viewId, state);
-    this.#stage = new Stage(state, tooltip, timelines, this.refresh, onChoice);
+    this.#stage = new Stage(state, tooltip, timelines, this.refresh, onChoice, this.#stop.signal);
     this.#content = build(this.#stage, root);
     this.#toolbar = new Toolbar(this.#stage);
     const bar = el("div", "bar", this.#buildTabs(), this.#toolbar.element);
@@ -136,6 +136,7 @@ export class Shell {
     this.#content.header.update();
     this.#toolbar.update(tab.controls);
     tab.panel.update();
+    // Measured only now that the panel has been arranged.
     stage.flush(this.#body.getBoundingClientRect());
     set(root, {
       "data-tab": tab.name,

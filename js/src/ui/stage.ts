@@ -16,7 +16,10 @@ const NARROWEST_STEPS = 2;
 export interface Drawable {
   /** Reads the layout, and says whether any of this lies within `visible`. */
   measure(visible: DOMRect): boolean;
-  draw(): void;
+  /** Paints canvases. */
+  draw?(): void;
+  /** Changes elements, once all canvases are painted. */
+  settle?(): void;
   showCursor?(position: number | undefined): void;
 }
 
@@ -36,6 +39,8 @@ export class Stage {
     /** Asks for a redraw at the next frame. */
     readonly refresh: () => void,
     private readonly onChoice: () => void,
+    /** Aborted when the view closes. */
+    readonly closing: AbortSignal,
   ) {}
 
   change(choices: Partial<State>): void {
@@ -113,7 +118,10 @@ export class Stage {
   flush(visible: DOMRect): void {
     this.#drawn = this.#queued.filter((drawable) => drawable.measure(visible));
     this.#queued = [];
-    for (const drawable of this.#drawn) drawable.draw();
+    for (const drawable of this.#drawn) drawable.draw?.();
+    // Last, because a canvas cannot set a font until the page's styles are up to date.
+    this.moveCursor(this.cursor);
+    for (const drawable of this.#drawn) drawable.settle?.();
   }
 
   #longest(axis: Axis): Timeline | undefined {
