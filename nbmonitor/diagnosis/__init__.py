@@ -1,10 +1,6 @@
 """Findings: what is wrong with the training, read from its records."""
 
-RULES = (
-    "non_finite",
-    "not_updating",
-    "hidden_layer",
-    "foreign_parameter",
-    "duplicate_parameter",
-    "gradient_shape",
-)
+from nbmonitor.diagnosis.timeline import Diagnosis
+from nbmonitor.diagnosis.verdicts import RULES
+
+__all__ = ["RULES", "Diagnosis"]

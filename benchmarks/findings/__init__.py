@@ -1,0 +1,1 @@
+"""Trains healthy and faulty networks, and scores the findings: `python -m benchmarks.findings`."""

@@ -1,0 +1,135 @@
+"""What the rules know of a run, and the interface of a rule."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbmonitor.diagnosis.curves import LossCurve, Rates
+from nbmonitor.records import STATISTICS, Finding, Kind, Points, TensorStats
+
+
+class Parameter(NamedTuple):
+    """`group` is None if no optimizer holds it."""
+
+    module: str
+    size: int
+    is_matrix: bool
+    dtype: str
+    trainable: bool
+    group: str | None
+
+
+class Model:
+    """The latest "model" entry. `order` has only the modules that were seen to run."""
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        self.modules = {module["name"]: module for module in data.get("modules", ())}
+        self.order: dict[str, int] = {
+            name: module["order"]
+            for name, module in self.modules.items()
+            if module.get("order") is not None
+        }
+        self.parameters = {
+            each["name"]: Parameter(
+                each.get("module", ""),
+                each.get("count", 0),
+                sum(size > 1 for size in each.get("shape") or ()) > 1,
+                each.get("dtype", ""),
+                each.get("trainable", False),
+                each.get("group"),
+            )
+            for each in data.get("parameters", ())
+        }
+        places = (self.order.get(each.module, -1) for each in self.parameters.values())
+        self.last_layer = max(places, default=-1)
+        self.optimizers = len(data.get("optimizers", ()))
+        self.is_several = ", " in data.get("class", "")
+
+
+@dataclass
+class Sample:
+    """The tensor statistics of one step."""
+
+    step: int
+    records: list[TensorStats] = field(default_factory=list)
+
+    def has(self, kind: Kind) -> bool:
+        """Whether any tensor of this kind was read."""
+        return any(record.kind == kind for record in self.records)
+
+    def column(self, kind: Kind, statistic: str) -> dict[str, float]:
+        """One statistic by tensor name."""
+        found: dict[str, float] = {}
+        for record in self.records:
+            if record.kind == kind:
+                found.update(zip(record.names, record.column(statistic).tolist(), strict=True))
+        return found
+
+    def non_finite(self, kind: Kind) -> list[str]:
+        """The tensors of this kind that hold NaN or infinity."""
+        column = STATISTICS[kind].index("non_finite")
+        return [
+            record.names[row]
+            for record in self.records
+            if record.kind == kind
+            for row in np.flatnonzero(record.values[:, column] > 0)
+        ]
+
+    @cached_property
+    def gradient_norms(self) -> dict[str, float]:
+        """Each gradient's L2 norm."""
+        return self.column("gradients", "l2")
+
+
+class Facts:
+    """`step` is how far the rules have got, and `series` has the points new at this check."""
+
+    def __init__(self) -> None:
+        self.model = Model({})
+        self.loss = LossCurve()
+        self.rates = Rates()
+        self.series: dict[str, Points] = {}
+        self.metadata: dict[int, list[Any]] = {}
+        self.first_step = self.step = 0
+        self.continued = self.named_losses = self.scaled = self.ending = False
+        self.accuracy = math.nan
+
+    @property
+    def age(self) -> int:
+        """The steps of this session so far."""
+        return self.step - self.first_step
+
+    @property
+    def adversarial(self) -> bool:
+        """Whether optimizers may pull against each other, so that the loss need not fall."""
+        return self.model.optimizers > 1 and (self.model.is_several or self.named_losses)
+
+    def stalled(self, share: float) -> bool:
+        """Whether a loss that should have fallen by `share` has not."""
+        solved = self.accuracy > 0.9 or (self.loss.ready and 0 <= self.loss.now < 0.01)
+        return not (self.adversarial or self.continued or solved) and self.loss.fell_less_than(
+            share
+        )
+
+
+class Rule:
+    """Hears of everything in step order, however the records were batched."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+
+    def on_sample(self, sample: Sample) -> Finding | None:
+        """Tensors were sampled. Samples less than about ten steps apart are left out."""
+        return None
+
+    def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
+        """The monitor saw something in the loop itself."""
+        return None
+
+    def on_check(self) -> Finding | None:
+        """The facts have been brought up to `facts.step`."""
+        return None

@@ -1,0 +1,144 @@
+"""Faults of the loop itself, which the monitor's evidence shows."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from nbmonitor.diagnosis.facts import Facts, Rule
+from nbmonitor.diagnosis.wording import listed
+from nbmonitor.records import Finding
+
+_WAIT_SHARE = 0.5
+_WAIT_SAMPLES = 3
+# Any loader takes about this long for a batch, however small the model.
+_WAIT_SECONDS = 0.005
+
+
+class GradientsNotZeroed(Rule):
+    """Accumulation clears the gradients once for each update, so it never gives this evidence."""
+
+    def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
+        """Tell of old gradients."""
+        if not (stale := data.get("stale_updates")):
+            return None
+        keys = [key for key in stale if key]
+        whose = f" of {listed(keys)}" if keys and self.facts.model.optimizers > 1 else ""
+        return Finding(
+            "gradients_not_zeroed",
+            "error",
+            step,
+            None,
+            f"In {max(stale.values())} updates in a row{whose}, backward added to gradients that "
+            "the optimizer had already applied.",
+            "Call optimizer.zero_grad() once for each optimizer.step(). To accumulate, call both "
+            "only every few batches.",
+        )
+
+
+class DoubleSoftmax(Rule):
+    """Probabilities go into a loss that expects logits or log-probabilities."""
+
+    def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
+        """Tell of the function and the loss."""
+        if not (found := data.get("probabilities_in_loss")):
+            return None
+        function, loss = found["function"], found["loss"]
+        expected = "log-probabilities" if loss == "nll_loss" else "logits"
+        advice = f"Remove the {function}, and apply it only where you need probabilities."
+        return Finding(
+            "double_softmax",
+            "warning",
+            step,
+            None,
+            f"The output of a {function} goes into {loss}, which expects {expected}. That "
+            "flattens the gradients, and the loss is not the one that you meant.",
+            f"Use log_{function} instead."
+            if (function, loss) == ("softmax", "nll_loss")
+            else advice,
+        )
+
+
+class TrainingInEvalMode(Rule):
+    """Two samples in a row, so that one stray step says nothing."""
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._since = 0
+
+    def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
+        """Tell of the layers."""
+        if not (found := data.get("training_in_eval_mode")):
+            return None
+        if found["samples"] == 1:
+            self._since = step
+            return None
+        return Finding(
+            "wrong_mode",
+            "warning",
+            self._since,
+            found["layers"][0],
+            "The model is training in eval mode, which turns off dropout and the updates of batch "
+            f"norm's statistics: {listed(found['layers'], found['count'])}.",
+            "Call model.train() before training, and again after each validation.",
+        )
+
+
+class PassInTrainMode(Rule):
+    """An evaluation pass ran with dropout or batch statistics."""
+
+    def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
+        """Tell of the pass and the layers."""
+        if not (found := data.get("pass_in_train_mode")):
+            return None
+        return Finding(
+            "wrong_mode",
+            "warning",
+            step,
+            found["layers"][0],
+            f"The {found['pass']} pass ran in train mode, where dropout is on and batch norm "
+            f"learns from the pass's data: {listed(found['layers'], found['count'])}.",
+            "Call model.eval() before the pass, and model.train() after it.",
+        )
+
+
+class DataLoadingBound(Rule):
+    """Most of the time goes into waiting for batches."""
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._slow: deque[tuple[int, float, float]] = deque(maxlen=_WAIT_SAMPLES)
+
+    def on_check(self) -> Finding | None:
+        """Take the system samples since the last check."""
+        series = self.facts.series
+        shares, waits = (
+            series.get("system/data_wait_fraction"),
+            series.get("system/data_wait_seconds"),
+        )
+        if shares is None or waits is None:
+            return None
+        for point in zip(
+            shares.steps.tolist(), shares.values.tolist(), waits.values.tolist(), strict=False
+        ):
+            # The first batch waits for the workers to start.
+            if (
+                point[1] < _WAIT_SHARE
+                or point[2] < _WAIT_SECONDS
+                or point[0] <= self.facts.first_step + 1
+            ):
+                self._slow.clear()
+                continue
+            self._slow.append(point)
+            if len(self._slow) == _WAIT_SAMPLES:
+                steps, share, wait = zip(*self._slow, strict=True)
+                return Finding(
+                    "data_loading_bound",
+                    "note",
+                    steps[0],
+                    "system/data_wait_fraction",
+                    f"The loop spends {sum(share) / len(share):.0%} of its time waiting for data, "
+                    f"{1000 * sum(wait) / len(wait):.0f} ms for each batch.",
+                    "Raise the DataLoader's num_workers and set persistent_workers=True, or "
+                    "prepare the data once beforehand.",
+                )
+        return None

@@ -1,0 +1,230 @@
+"""Rules over the loss alone: it runs away, jumps, stops falling, or falls only in training."""
+
+import math
+from collections import deque
+
+from nbmonitor.diagnosis.curves import LEVEL_POINTS, Level
+from nbmonitor.diagnosis.facts import Facts, Rule
+from nbmonitor.diagnosis.wording import batch_sentence
+from nbmonitor.records import Finding
+
+_RUNAWAY = 1_000.0
+_GROWTH = 10.0
+# Losses near 0 change by large factors in healthy training.
+_SUBSTANTIAL = 1.0
+_RELAPSE_STEPS = 60
+
+_SPIKE_FACTOR = 4.0
+_RECOVERY_STEPS = 100
+
+_PLATEAU_STEPS = 300
+_PLATEAU_GAIN = 0.02
+
+_WORSE_PASSES = 3
+_WORSE_BY = 0.2
+
+
+class Diverging(Rule):
+    """The loss is far above its start, or has given up all that it had gained."""
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._relapsed: Level | None = None
+
+    def on_check(self) -> Finding | None:
+        """Judge the latest level."""
+        facts, loss = self.facts, self.facts.loss
+        if "loss/total" not in facts.series or not loss.levels:
+            return None
+        level = loss.levels[-1]
+        if self._has_run_away():
+            first, last = loss.opening[0], loss.recent[-1]
+            return self._finding(f"The loss has run away, from {first:.3g} to {last:.3g}")
+        if (
+            facts.adversarial
+            or facts.continued
+            or not loss.ready
+            or len(loss.levels) < 2
+            or loss.lowest < 0
+        ):
+            return None
+        far_above = level.lower > max(_GROWTH * loss.start, _SUBSTANTIAL)
+        if far_above and level.median >= max(loss.levels[-2].median, 2 * loss.levels[0].median):
+            return self._finding(f"The loss has risen from {loss.start:.3g} to {level.median:.3g}")
+        return self._relapse(level)
+
+    def _has_run_away(self) -> bool:
+        facts, loss = self.facts, self.facts.loss
+        limit = _RUNAWAY * max(abs(loss.opening[0]), _SUBSTANTIAL)
+        if loss.levels[-1].most <= limit:
+            return False
+        latest = loss.recent[-3:].tolist()
+        if not facts.scaled and not math.isfinite(facts.series["loss/total"].values[-1]):
+            return bool(latest[-1] > limit)
+        # One huge point is a spike, and a loss that is coming back is not running away.
+        if len(latest) < 3 or latest[-1] < 0.01 * loss.levels[-1].most:
+            return False
+        return bool(min(latest) > max(limit, _GROWTH * loss.opening[1]))
+
+    def _relapse(self, level: Level) -> Finding | None:
+        loss = self.facts.loss
+        best = loss.best
+        if best is None or level.median < max(0.85 * loss.start, 3 * best.upper, 0.1):
+            self._relapsed = None
+            return None
+        self._relapsed = self._relapsed or level
+        if level.step - self._relapsed.step < _RELAPSE_STEPS:
+            return None
+        return self._finding(
+            f"The loss had fallen from {loss.start:.3g} to {best.median:.3g}, and is back at "
+            f"{level.median:.3g}"
+        )
+
+    def _finding(self, what: str) -> Finding:
+        facts, best = self.facts, self.facts.loss.best
+        since = best.step if best and best.median < facts.loss.start else facts.loss.first_step
+        return Finding(
+            "diverging",
+            "error",
+            since,
+            "loss/total",
+            f"{what} by step {facts.step}{facts.rates.phrase()}.",
+            "Divide the learning rate by 10, add a warm-up or clip the gradients. If it rises at "
+            "any rate, check the sign of the loss.",
+        )
+
+
+class LossSpike(Rule):
+    """A point far above all those just before it, after which the loss comes back."""
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._open: tuple[Finding, Level] | None = None
+
+    def on_check(self) -> Finding | None:
+        """Look for a jump in the new points, or for the recovery from one."""
+        loss = self.facts.loss
+        if not len(loss.fresh.steps) or len(loss.levels) < 4 or self.facts.adversarial:
+            return None
+        level, before = loss.levels[-1], loss.levels[-2]
+        if self._open is None:
+            usual = max(earlier.most for earlier in loss.levels[-4:-1]) - before.median
+            least = max(_SPIKE_FACTOR * usual, abs(before.median), 0.5 * abs(loss.start))
+            if level.most - before.median > least and before.points >= LEVEL_POINTS:
+                self._open = self._describe(before.median + least, before), before
+            return None
+        finding, before = self._open
+        if level.median <= before.most:
+            return finding
+        if level.step - finding.step > _RECOVERY_STEPS:
+            self._open = None
+        return None
+
+    def _describe(self, limit: float, before: Level) -> Finding:
+        steps, values = self.facts.loss.fresh
+        index = int((values > limit).argmax())
+        step = int(steps[index])
+        return Finding(
+            "loss_spike",
+            "note",
+            step,
+            "loss/total",
+            f"The loss jumped from about {before.median:.3g} to {values[index]:.3g} at step "
+            f"{step}, and recovered.{batch_sentence(self.facts.metadata.get(step))}",
+            "Look at that batch for corrupt inputs or labels; step(metadata=...) identifies "
+            "batches. If spikes recur, clip the gradients or lower the learning rate.",
+        )
+
+
+class Plateau(Rule):
+    """The second half of the run has gained nothing, with much of the loss still left."""
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._next_age = _PLATEAU_STEPS
+
+    def on_check(self) -> Finding | None:
+        """Compare the last quarter of the run with the second."""
+        facts, loss = self.facts, self.facts.loss
+        if facts.age < self._next_age or not loss.ready or facts.adversarial:
+            return None
+        self._next_age = facts.age * 5 // 4
+        if facts.rates.decayed or facts.rates.last_rise > facts.step - facts.age // 2:
+            return None
+        if loss.lowest < 0 or loss.now < max(0.25 * loss.start, 0.01):
+            return None
+        earlier, later = self._quarter(1), self._quarter(3)
+        if not earlier or not later:
+            return None
+        before, after = _mean(earlier), _mean(later)
+        if (
+            abs(before - after) > _PLATEAU_GAIN * before + _error(earlier)
+            or _error(later) > 0.05 * after
+        ):
+            return None
+        return Finding(
+            "plateau",
+            "note",
+            earlier[0].step,
+            "loss/total",
+            f"The loss has stayed at about {after:.3g} from step {earlier[0].step} to "
+            f"{facts.step}{facts.rates.phrase()}. It began at {loss.start:.3g}.",
+            "If it hardly fell at all, check that inputs and targets belong together, and try to "
+            "overfit one batch. Otherwise lower the learning rate, use a larger model, or stop.",
+        )
+
+    def _quarter(self, index: int) -> list[Level]:
+        low = self.facts.first_step + self.facts.age * index / 4
+        high = low + self.facts.age / 4
+        return [level for level in self.facts.loss.levels if low < level.step <= high]
+
+
+def _mean(levels: list[Level]) -> float:
+    return sum(level.mean for level in levels) / len(levels)
+
+
+def _error(levels: list[Level]) -> float:
+    """Roughly the standard error of `_mean`."""
+    spread = sum(level.upper - level.lower for level in levels) / len(levels)
+    return spread / math.sqrt(sum(level.points for level in levels))
+
+
+class Overfitting(Rule):
+    """A pass's loss stays well above its best while the training loss goes on falling."""
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        # For each pass: the best value, its step and the training loss then; the latest values.
+        self._best: dict[str, tuple[float, int, float]] = {}
+        self._latest: dict[str, deque[float]] = {}
+
+    def on_check(self) -> Finding | None:
+        """Take the passes since the last check."""
+        facts = self.facts
+        if not facts.loss.levels or facts.adversarial:
+            return None
+        training = facts.loss.levels[-1].mean
+        for name, points in facts.series.items():
+            if not name.endswith("/loss"):
+                continue
+            latest = self._latest.setdefault(name, deque(maxlen=_WORSE_PASSES))
+            for step, value in zip(points.steps.tolist(), points.values.tolist(), strict=True):
+                latest.append(value)
+                if name not in self._best or value < self._best[name][0]:
+                    self._best[name] = value, step, training
+            best, step, training_then = self._best[name]
+            margin = max(_WORSE_BY * abs(best), 0.04 * abs(facts.loss.start))
+            worse = min(latest) > best + margin and min(latest) > training + 2 * margin
+            if worse and training < training_then - 0.1 * abs(training_then):
+                return Finding(
+                    "overfitting",
+                    "note",
+                    step,
+                    name,
+                    f"{name} was lowest at step {step} ({best:.3g}) and has risen to "
+                    f"{latest[-1]:.3g}, while the training loss fell from {training_then:.3g} to "
+                    f"{training:.3g}.",
+                    f"Use the checkpoint from about step {step}, or add data, augmentation, "
+                    "dropout or weight decay.",
+                )
+        return None

@@ -1,0 +1,112 @@
+"""A learning rate that is too high or too low, from update ratios together with the loss."""
+
+import math
+from collections import deque
+from statistics import median
+from typing import NamedTuple
+
+from nbmonitor.diagnosis.facts import Facts, Rule, Sample
+from nbmonitor.diagnosis.wording import ratio_phrase
+from nbmonitor.records import Finding
+
+_SAMPLES = 2
+_HIGH_STEPS = 40
+# Adam's first update is large at any rate, so one such sample needs a loss that shot up too.
+_HIGH = -1.0
+_SHOT_UP = 3.0
+_RECOVERY_STEPS = 100
+
+_LOW_STEPS = 100
+# Fine-tuning a large model is healthy at ratios between these two.
+_LOW_NOTE, _LOW_WARNING = -4.5, -5.5
+
+
+class _Ratios(NamedTuple):
+    """The log10 update ratios of one sample's weight matrices."""
+
+    step: int
+    typical: float
+    largest: float
+    fastest: str
+
+
+class LearningRate(Rule):
+    """Biases and norm scales are left out: they start at 0 or 1, which says nothing of scale."""
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._latest: deque[_Ratios] = deque(maxlen=_SAMPLES)
+        self._peak: _Ratios | None = None
+        self._steady_peak = -math.inf
+
+    def on_sample(self, sample: Sample) -> None:
+        """Keep the ratios of the matrices that got a gradient."""
+        parameters, norms = self.facts.model.parameters, sample.gradient_norms
+        ratios = {
+            name: ratio
+            for name, ratio in sample.column("updates", "log_ratio").items()
+            if name in parameters and parameters[name].is_matrix and not math.isnan(ratio)
+            if not norms or norms.get(name)
+        }
+        if not ratios:
+            return
+        fastest = max(ratios, key=ratios.__getitem__)
+        typical = median(ratios.values())
+        now = _Ratios(sample.step, typical, ratios[fastest], fastest)
+        if self._peak is not None:
+            self._steady_peak = max(self._steady_peak, typical)
+        if self._peak is None or typical > self._peak.typical:
+            self._peak = now
+        self._latest.append(now)
+
+    def on_check(self) -> Finding | None:
+        """Judge them with the loss."""
+        if self._peak is None or self.facts.age < _HIGH_STEPS:
+            return None
+        return self._too_high(self._peak) or self._too_low()
+
+    def _too_high(self, peak: _Ratios) -> Finding | None:
+        facts, loss = self.facts, self.facts.loss
+        if peak.typical < _HIGH or not loss.ready or facts.adversarial:
+            return None
+        highest = loss.highest_near(peak.step)
+        shot_up = highest > _SHOT_UP * abs(loss.start) * (10 if loss.noisy else 1)
+        throughout = len(self._latest) == _SAMPLES and all(
+            each.typical > _HIGH for each in self._latest
+        )
+        harmed = (shot_up or throughout) and facts.stalled(0.25)
+        survived = peak.typical > 0 and highest > _SHOT_UP**2 * abs(loss.opening[0])
+        if not (harmed or (survived and facts.age >= _RECOVERY_STEPS)):
+            return None
+        return Finding(
+            "learning_rate_high",
+            "warning" if harmed else "note",
+            peak.step,
+            peak.fastest,
+            f"The update of step {peak.step} changed the typical layer by "
+            f"{ratio_phrase(peak.typical)}, most of all {peak.fastest}. In {facts.age} steps"
+            f"{facts.rates.phrase()}, the loss went from {loss.opening[0]:.3g} to "
+            f"{loss.now:.3g}, with a peak of {highest:.3g}.",
+            "Start again with a tenth of the learning rate or less. Healthy log10 ratios are "
+            "mostly between -4 and -2.",
+        )
+
+    def _too_low(self) -> Finding | None:
+        facts, rates = self.facts, self.facts.rates
+        if facts.age < _LOW_STEPS or len(self._latest) < _SAMPLES or self._steady_peak > _LOW_NOTE:
+            return None
+        if rates.last_rise > facts.step - facts.age // 2 or rates.decayed or not facts.stalled(0.1):
+            return None
+        fastest = max(each.largest for each in self._latest)
+        if fastest > _LOW_NOTE + 0.5:
+            return None
+        return Finding(
+            "learning_rate_low",
+            "warning" if self._steady_peak < _LOW_WARNING else "note",
+            facts.first_step + 1,
+            None,
+            f"An update changes the typical layer by at most {ratio_phrase(self._steady_peak)}. "
+            f"In {facts.age} steps{rates.phrase()}, {facts.loss.story()}.",
+            "Multiply the learning rate by 10 or more. Healthy log10 ratios are mostly between "
+            "-4 and -2; fine-tuning a large model can be lower.",
+        )

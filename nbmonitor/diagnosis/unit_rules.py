@@ -1,0 +1,117 @@
+"""Layers in which most units are dead or saturated."""
+
+import math
+from typing import ClassVar, NamedTuple
+
+from nbmonitor.diagnosis.facts import Facts, Rule, Sample
+from nbmonitor.diagnosis.wording import listed
+from nbmonitor.records import Finding, Severity
+
+_SAMPLES = 2
+_STEPS = 50
+# In fewer rows than this, a healthy unit may never happen to be active.
+_MIN_ROWS = 8
+
+
+class _Streak(NamedTuple):
+    since: int
+    samples: int
+    share: float
+
+
+class _Units(Rule):
+    """A warning needs a stalled loss or a layer that is all but lost; otherwise it is a note."""
+
+    rule: ClassVar[str]
+    statistic: ClassVar[str]
+    what: ClassVar[str]
+    advice: ClassVar[str]
+    most: ClassVar[float]
+    nearly_all: ClassVar[float]
+    # The share that needs no second sample, in the untrained network.
+    at_birth: ClassVar[float]
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._streaks: dict[str, _Streak] = {}
+        self._lasting: dict[str, _Streak] = {}
+
+    def on_sample(self, sample: Sample) -> Finding | None:
+        """Count the samples in a row in which each layer was affected."""
+        if not sample.has("activations"):
+            return None
+        before, self._streaks = self._streaks, {}
+        for name, share in sample.column("activations", self.statistic).items():
+            if share >= self.most and self._has_rows(name):
+                since, samples, _ = before.get(name, (sample.step, 0, share))
+                self._streaks[name] = _Streak(since, samples + 1, share)
+        self._lasting = {name: s for name, s in self._streaks.items() if s.samples >= _SAMPLES}
+        if sample.step > 1:
+            return None
+        born = {
+            name: s for name, s in self._hidden(self._streaks).items() if s.share >= self.at_birth
+        }
+        return self._finding(born, "warning") if born else None
+
+    def on_check(self) -> Finding | None:
+        """Judge the lasting ones, with the loss."""
+        facts = self.facts
+        if not self._lasting or facts.age < _STEPS:
+            return None
+        if facts.stalled(0.2):
+            return self._finding(self._lasting, "warning")
+        layers = {
+            n: s for n, s in self._hidden(self._lasting).items() if s.share >= self.nearly_all
+        }
+        lost = any(self._is_lost(name, streak.share) for name, streak in layers.items())
+        return self._finding(layers, "warning" if lost else "note") if layers else None
+
+    def _finding(self, layers: dict[str, _Streak], severity: Severity) -> Finding:
+        shares = [f"{name} ({streak.share:.0%})" for name, streak in layers.items()]
+        message = f"Most units {self.what} in {listed(shares)}"
+        message += f", and {self.facts.loss.story()}." if self.facts.loss.ready else "."
+        since = min(streak.since for streak in layers.values())
+        return Finding(self.rule, severity, since, next(iter(layers)), message, self.advice)
+
+    def _hidden(self, streaks: dict[str, _Streak]) -> dict[str, _Streak]:
+        """A confident classifier's output saturates, and so does a generator's."""
+        model = self.facts.model
+        if model.is_several or self.facts.adversarial:
+            return {}
+        return {n: s for n, s in streaks.items() if model.order.get(n, math.inf) < model.last_layer}
+
+    def _is_lost(self, name: str, share: float) -> bool:
+        return False
+
+    def _has_rows(self, name: str) -> bool:
+        outputs = self.facts.model.modules.get(name, {}).get("outputs")
+        if not outputs or len(outputs[0]) < 2:
+            return False
+        shape = outputs[0]
+        return bool(math.prod(shape) >= _MIN_ROWS * max(shape[1:]))
+
+
+class DeadUnits(_Units):
+    """Units of a ReLU-like layer that no example in the batch makes positive."""
+
+    rule, statistic, what = "dead_units", "dead_fraction", "are never positive in a batch"
+    most, nearly_all, at_birth = 0.75, 0.9, math.inf
+    advice = (
+        "Lower the learning rate, standardise the inputs, and check the initial biases. "
+        "LeakyReLU, or normalisation before the activation, lets units come back."
+    )
+
+    def _is_lost(self, name: str, share: float) -> bool:
+        return share == 1 and self.facts.model.modules[name].get("type") in ("ReLU", "ReLU6")
+
+
+class SaturatedUnits(_Units):
+    """Units of a tanh or sigmoid layer that sit at an end of their range."""
+
+    rule, statistic = "saturated_units", "saturated_fraction"
+    what = "sit at an end of their range, where there is almost no gradient,"
+    most, nearly_all, at_birth = 0.6, 0.8, 0.95
+    advice = (
+        "Standardise the inputs, initialise the weights smaller (nn.init.xavier_uniform_), or "
+        "normalise before the activation."
+    )
