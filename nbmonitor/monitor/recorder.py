@@ -294,9 +294,7 @@ class Recorder:
     def _part_from_team(self, error: BaseException | None) -> None:
         if self.team is not None:
             with self.problems.guard("values over all ranks"):
-                if error is None:
-                    self.team.total("the end", Tally())
-                self.team.give_up("this rank stopped on an error")
+                self.team.disband(after_error=error is not None)
 
     def _conclude(self, error: BaseException | None, *, weights_are_current: bool) -> None:
         self.running = False

@@ -59,34 +59,45 @@ class Team:
         reports = self._meet(f"{occasion} at step {self._context.position.step}", tally, None)
         return merged((report.tally for report in reports), self._context.heads)
 
-    def give_up(self, reason: str) -> None:
-        """End without a last meeting, since the other ranks may never come to one."""
+    def disband(self, *, after_error: bool) -> None:
+        """Hand in the last steps. After an error, the other ranks may never get that far."""
+        if not after_error:
+            self._meet(f"the end at step {self._context.position.step}", Tally(), None, last=True)
         if self.parked:
             steps = f"steps {self.parked[0].step} to {self.parked[-1].step}"
             self._context.problems.missing(
-                "losses and metrics", f"{steps} were not added up over the ranks, as {reason}"
+                "losses and metrics", f"{steps} were not added up over the ranks before the error"
             )
         self.parked = []
         self._context.ranks.leave()
 
-    def _meet(self, occasion: str, tally: Tally, plan: _Plan | None) -> list[_Report]:
+    def _meet(
+        self, occasion: str, tally: Tally, plan: _Plan | None, *, last: bool = False
+    ) -> list[_Report]:
         context = self._context
+        if context.ranks.together and self._has_uneven_inputs():
+            context.ranks.part("under DDP's join(), the ranks take different numbers of steps")
         context.ledger.catch_up()
         rows = [row._replace(tally=row.tally.on_host()) for row in self.parked]
         self.parked = []
         self._examples += sum(row.tally.examples() for row in rows if row.timed)
         own = _Report(rows, tally.on_host(), self._pace(), context.audience.stop_requested, plan)
-        reports: list[_Report] = context.ranks.exchange(occasion, own)
+        share = context.ranks.hand_in if last else context.ranks.exchange
+        reports: list[_Report] = share(occasion, own)
         if reason := context.ranks.parted:
             context.problems.missing("the other ranks' values", reason)
             for about in ("loss", "train", "train_epoch", "system"):
-                context.problems.label(about, "rank 0 only, since the ranks lost each other")
-        self.stop_agreed = any(report.stop for report in reports)
+                context.problems.label(about, "rank 0 only, since the ranks parted")
+        self.stop_agreed |= any(report.stop for report in reports)
         # Every rank has ended the same steps, or the exchange would have parted them.
         for same_step in zip(*(report.rows for report in reports), strict=False):
             total = merged((row.tally for row in same_step), context.heads)
             context.ledger.add(same_step[0]._replace(tally=total))
         return reports
+
+    def _has_uneven_inputs(self) -> bool:
+        models = self._context.options.network.wrapped.values()
+        return any(getattr(getattr(m, "_join_config", None), "enable", False) for m in models)
 
     def _pace(self) -> dict[str, float]:
         pace = self._context.pace

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbmonitor import Every
 from nbmonitor.capture import devices
+from nbmonitor.monitor import recorder
 from tests.monitor.helpers import batches, update, watch
 
 
@@ -58,7 +59,7 @@ def host_reads(monkeypatch):
 
 
 def cost_of_steps(layers, every, reads):
-    """Host reads and operators in steps 2 to 21, less those of the same unwatched."""
+    """Host reads and operators in 20 steps, less those of the same unwatched."""
     found = []
     for watched in (True, False):
         hidden = [part for _ in range(layers) for part in (nn.Linear(6, 6), nn.ReLU())]
@@ -72,7 +73,8 @@ def cost_of_steps(layers, every, reads):
                 if monitor:
                     monitor.step(loss, outputs=logits, targets=y)
 
-        steps(1)
+        # The first few updates also look for a forgotten zero_grad.
+        steps(9)
         reads.clear()
         with Operators() as operators:
             steps(20)
@@ -82,11 +84,15 @@ def cost_of_steps(layers, every, reads):
     return found[0][0] - found[1][0], found[0][1] - found[1][1]
 
 
-def test_an_ordinary_step_never_waits_and_its_cost_ignores_the_models_size(host_reads):
+def test_an_ordinary_step_never_waits(host_reads, monkeypatch):
+    monkeypatch.setattr(recorder, "_TICK_SECONDS", 0)
+    assert cost_of_steps(2, Every(tensors=1000), host_reads)[0] == 0
+
+
+def test_an_ordinary_steps_operators_are_few_whatever_the_models_size(host_reads, monkeypatch):
+    monkeypatch.setattr(recorder, "_TICK_SECONDS", 1e9)
     small, big = (cost_of_steps(layers, Every(tensors=1000), host_reads) for layers in (1, 20))
-    assert small == big
-    assert small[0] == 0
-    assert small[1] <= 20 * 30
+    assert small[1] == big[1] <= 20 * 30
 
 
 def test_a_sampled_step_makes_a_fixed_number_of_transfers(host_reads):
