@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from nbmonitor.capture.names import unwrap_model
 from nbmonitor.frameworks.callback import RecordingCallback
 from nbmonitor.frameworks.huggingface_batches import Batches
+from nbmonitor.frameworks.huggingface_logs import Results, own_log, prefix_of
 from nbmonitor.frameworks.intercept import intercept
 from nbmonitor.frameworks.recording import Bookmark, Job
 from nbmonitor.frameworks.settings import plain_settings
@@ -29,15 +30,6 @@ __all__ = ["MonitorCallback"]
 # Our place in a checkpoint's trainer_state.json. Under the class's name, the Trainer might
 # replace the callback with a new one that has lost its options.
 _STATE_KEY = "nbmonitor"
-_TIMINGS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
-# The series of the Trainer's own log. Its loss is the mean since the entry before.
-_OWN_LOG = {"loss": "trainer/mean_loss"} | {
-    name: f"trainer/{name}"
-    for name in (
-        *("grad_norm", "learning_rate", "num_input_tokens_seen", "total_flos", "train_loss"),
-        *(f"train_{timing}" for timing in (*_TIMINGS, "tokens_per_second")),
-    )
-}
 
 
 class MonitorCallback(RecordingCallback, TrainerCallback):
@@ -48,7 +40,7 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
 
     # These last for one call of the trainer.
     _batches: Batches | None = None
-    _prefix: str | None = None
+    _results: Results | None = None
     _next_epoch = 0
     _epoch_is_over = False
 
@@ -89,15 +81,10 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
             self._pass_on_stop(control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if bridge := self._recording.bridge:
-            results = () if self._prefix is None else f"{self._prefix}_"
-            bridge.log(
-                {
-                    _OWN_LOG.get(name, name): value
-                    for name, value in (logs or {}).items()
-                    if name != "epoch" and not str(name).startswith(results)
-                }
-            )
+        if (bridge := self._recording.bridge) and self._batches:
+            self._batches.end_step()
+            logs = logs or {}
+            bridge.log(own_log(logs if self._results is None else self._results.take(logs)))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._recording.commit()
@@ -105,15 +92,13 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
     ) -> None:
-        if self._prefix is not None:
-            self._end_pass(self._prefix, metrics or {})
-        elif metrics:
+        if self._results is None:
             # Added to a trainer that has not trained since, we hear of this only when it is over.
-            losses = (
-                name.removesuffix("_runtime") for name in metrics if name.endswith("_runtime")
-            )
-            prefix, trainer = next(losses, "eval"), self._attach()
-            self._in_evaluation(trainer, prefix, lambda: self._end_pass(prefix, metrics))
+            record = functools.partial(self.on_evaluate, args, state, control, metrics)
+            self._in_evaluation(self._attach(), prefix_of(metrics or {}), record)
+        elif bridge := self._recording.bridge:
+            self._results.take(metrics or {})
+            self._results.record(bridge)
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
         self.on_evaluate(args, state, control, metrics)
@@ -157,19 +142,19 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
 
     def _in_evaluation(self, trainer: Trainer, prefix: str, call: Callable[[], Any]) -> Any:
         """`evaluate` calls itself for each of several data sets, so these nest."""
-        opens = self._batches is None and self._prefix is None
+        opens = self._batches is None and self._results is None
         if opens and (bridge := self._recording.begin_evaluation(_job(trainer, None))):
             self._batches = Batches(trainer, self._recording, bridge)
-        outer, failure = self._prefix, None
-        self._enter(prefix)
+        outer, results, failure = self._results, Results(prefix), None
+        self._enter(results)
         try:
-            result = call()
+            returned = call()
             if bridge := self._recording.bridge:
-                # Unless a subclass has left out `on_evaluate`, the pass has ended already.
-                bridge.end_pass()
+                # A subclass may have logged more, or left out `on_evaluate`.
+                results.record(bridge)
             if outer is None and not opens:
                 self._pass_on_stop(trainer.control)
-            return result
+            return returned
         except BaseException as error:
             failure = error
             if bridge := self._recording.bridge:
@@ -180,20 +165,10 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
             if opens:
                 self._end(failure)
 
-    def _enter(self, prefix: str | None) -> None:
-        self._prefix = prefix
+    def _enter(self, results: Results | None) -> None:
+        self._results = results
         if self._batches is not None:
-            self._batches.pass_name = None if prefix is None else _pass_name(prefix)
-
-    def _end_pass(self, prefix: str, metrics: Mapping[str, Any]) -> None:
-        if (bridge := self._recording.bridge) is None:
-            return
-        results = {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()}
-        results.pop("epoch", None)
-        bridge.log({f"trainer/{prefix}_{name}": results.pop(name, None) for name in _TIMINGS})
-        if bridge.open_pass is None:
-            bridge.begin_pass(_pass_name(prefix))
-        bridge.end_pass(results)
+            self._batches.pass_name = None if results is None else results.pass_name
 
     def _pass_on_stop(self, control: Any) -> None:
         if self._epoch_is_over and (bridge := self._recording.bridge):
@@ -220,9 +195,3 @@ def _job(trainer: Any, bookmark: Bookmark | None) -> Job:
     has_bar = any(isinstance(c, ProgressCallback) for c in trainer.callback_handler.callbacks)
     step = trainer.state.global_step
     return Job(model, settings, args.process_index, args.world_size, has_bar, step, bookmark)
-
-
-def _pass_name(prefix: str) -> str:
-    """The Trainer's "eval" is our "validation"."""
-    first, underscore, rest = prefix.partition("_")
-    return f"validation{underscore}{rest}" if first == "eval" else prefix

@@ -59,7 +59,11 @@ class MonitorCallback(RecordingCallback, Callback):
 
     def state_dict(self) -> dict[str, Any]:
         self._recording.commit()
-        return dict(self._recording.bookmark() or {})
+        state = dict(self._recording.bookmark() or {})
+        if fit := self._running_fit():
+            # A callback ahead of us may save before we have ended the step.
+            state["step"] = fit.trainers_step
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
@@ -80,8 +84,8 @@ class MonitorCallback(RecordingCallback, Callback):
         if len(optimizers) < 2:
             optimizers = next(iter(optimizers.values()), None)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        # A trainer that fits again goes on from where it stopped.
-        job = _job(trainer, self._loaded if trainer.ckpt_path else self._recording.bookmark())
+        fits_again = trainer.global_step and not trainer.ckpt_path
+        job = _job(trainer, self._recording.bookmark() if fits_again else self._loaded)
         if bridge := self._recording.begin_training(job, optimizers, scaler, trainer.current_epoch):
             self._logged = LoggedValues(trainer)
             self._fit = Fit(trainer, self._recording, bridge, self._logged)

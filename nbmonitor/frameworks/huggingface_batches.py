@@ -27,6 +27,7 @@ class Batches:
     def __init__(self, trainer: Any, recording: Recording, bridge: Bridge) -> None:
         self._trainer, self._recording, self._bridge = trainer, recording, bridge
         self.pass_name: str | None = None
+        self._global_step = trainer.state.global_step
         self._loss: Tensor | None = None
         self._data_wait: float | None = None
         self._shifts: bool | None = None
@@ -42,7 +43,10 @@ class Batches:
             undo()
 
     def end_step(self) -> None:
-        """The update is done."""
+        """End the step if the trainer has. Callbacks ahead of ours may log or evaluate first."""
+        if self._bridge.closed or self._global_step == self._trainer.state.global_step:
+            return
+        self._global_step = self._trainer.state.global_step
         loss, self._loss = self._loss, None
         if loss is not None:
             self._bridge.set_loss(loss)
@@ -77,6 +81,7 @@ class Batches:
         if bridge.closed or self.pass_name is None:
             return original(model, inputs, *args, **kwargs)
         if bridge.open_pass is None:
+            self.end_step()
             bridge.begin_pass(self.pass_name)
         size = _size(inputs)
         bridge.begin_batch(inputs)

@@ -36,6 +36,11 @@ class Fit:
         self._fetches = _FetchTimer(trainer.profiler)
         self._plan()
 
+    @property
+    def trainers_step(self) -> int:
+        """The run's step for the trainer's `global_step`."""
+        return int(self._trainer.global_step + self._ahead)
+
     def stop(self) -> None:
         """Leave the trainer as it was."""
         for undo in self._fetches.undo:

@@ -47,7 +47,7 @@ class Job:
     ranks: int
     has_progress_bar: bool
     global_step: int
-    # From the checkpoint that the trainer has loaded.
+    # Where the trainer goes on from, as a rule by the checkpoint that it has loaded.
     bookmark: Bookmark | None = None
 
 
@@ -64,7 +64,8 @@ class Recording:
         self._options = {**options, "config": checked.config}
         self._destination = checked.destination
         self._bridge: Bridge | None = None
-        # In a copy of the callback: where the original was.
+        # The latest monitor, open or closed, and where it closed.
+        self.monitor: Monitor | None = None
         self._last: Bookmark | None = None
         self._epoch_offset = 0
         self._prints = self._alone = False
@@ -73,11 +74,6 @@ class Recording:
     def bridge(self) -> Bridge | None:
         """The open monitor's bridge."""
         return None if self._bridge is None or self._bridge.closed else self._bridge
-
-    @property
-    def monitor(self) -> Monitor | None:
-        """The latest monitor, open or closed."""
-        return None if self._bridge is None else self._bridge.monitor
 
     @property
     def run(self) -> Run:
@@ -99,9 +95,7 @@ class Recording:
         if not self._takes_part(job):
             return None
         options = self._read(job, optimizers, scaler)
-        bookmark = job.bookmark if job.global_step else None
-        if self._destination.resume is not None:
-            bookmark = None
+        bookmark = job.bookmark if self._destination.resume is None else None
         destination = self._resumed(bookmark) if bookmark else self._fresh(job.global_step)
         self._prints = False
         if job.has_progress_bar and options.show is None and not in_notebook():
@@ -141,7 +135,9 @@ class Recording:
 
     def end(self, error: BaseException | None) -> None:
         """Close the monitor, if it is open."""
-        if (bridge := self.bridge) is None:
+        # Unlike a closed monitor, the bridge would keep the model alive.
+        bridge, self._last, self._bridge = self.bridge, self.bookmark(), None
+        if bridge is None:
             return
         bridge.close(error)
         if self._prints:
@@ -200,7 +196,7 @@ class Recording:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy knows the run, but has no part in the open file."""
-        return {**vars(self), "_bridge": None, "_last": self.bookmark()}
+        return {**vars(self), "_bridge": None, "monitor": None, "_last": self.bookmark()}
 
     def _takes_part(self, job: Job) -> bool:
         self._alone = job.ranks > 1 and not self._options.get("distributed", True)
@@ -216,6 +212,7 @@ class Recording:
 
     def _open(self, options: Options, destination: Destination) -> Bridge:
         self._bridge = Bridge(dataclasses.replace(options, destination=destination))
+        self.monitor = self._bridge.monitor
         # `resume` and "create" speak of the file as the callback first found it.
         path, mode = self._destination.path, self._destination.mode
         self._destination = Destination(path, "auto" if mode == "create" else mode, None, None)

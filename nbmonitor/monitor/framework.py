@@ -68,7 +68,7 @@ class Bridge:
 
     def only_evaluate(self, earlier: list[Entry]) -> None:
         """Leave the run described as training left it, by those `earlier` entries."""
-        self._recorder.sampler.stop()
+        self._recorder.sampler.layers.discard()
         self._recorder.running, self._earlier = not earlier, earlier
         self._repeat_earlier()
 
