@@ -1,4 +1,6 @@
-"""Measure run files: the cost of a flush, the size of a point, reads, memory, and what a kill loses.
+"""Measure run files: flushes, sizes, reads, memory, and what a kill loses.
+
+Milliseconds are the median CPU time of all threads, with the file in the page cache.
 
 Usage: python benchmarks/storage.py [--folder DIR] [--quick]
 """
@@ -35,13 +37,13 @@ def write_steps(writer, first, count, series):
     writer.write(Clock(steps, time.time() + steps / 100, steps // 1000))
 
 
-def milliseconds(action, repeats=7, clock=time.perf_counter):
+def milliseconds(action, repeats=7):
     times = []
     for _ in range(repeats):
-        start = clock()
+        start = time.process_time()
         action()
-        times.append(clock() - start)
-    return f"{statistics.median(times) * 1000:.1f} ms"
+        times.append(time.process_time() - start)
+    return f"{statistics.median(times) * 1000:.2f} ms"
 
 
 def flushes(folder, series):
@@ -53,7 +55,7 @@ def flushes(folder, series):
         writer.flush()
 
     flush()
-    yield f"CPU per flush of {series} series", milliseconds(flush, 50, time.process_time)
+    yield f"Flush {series} series", milliseconds(flush, 50)
     writer.close()
 
 
@@ -100,7 +102,7 @@ def tensors(folder, count, samples):
         writer.write(TensorStats(next(steps), "gradients", names, values, counts))
         writer.flush()
 
-    yield f"CPU per flush of {count:,} tensors", milliseconds(flush, samples, time.process_time)
+    yield f"Flush {count:,} tensors", milliseconds(flush, samples)
     writer.close()
     size = writer.path.stat().st_size
     yield f"{count:,} tensors x {samples:,} samples", f"{size / 1e6:.0f} MB"

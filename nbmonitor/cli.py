@@ -121,7 +121,7 @@ def _info(options: argparse.Namespace) -> None:
         "Config": (run.info.get("config") or {}).items(),
         "Series": ((name, _latest_point(reader, name)) for name in run.names),
         "Tensors": (
-            (kind, f"{len(names):,} tensors, {len(reader.tensor_steps(kind)):,} samples")
+            (kind, f"{len(names):,} (samples: {len(reader.tensor_steps(kind)):,})")
             for kind in KINDS
             if (names := run.tensor_names(kind))
         ),

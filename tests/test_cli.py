@@ -52,7 +52,7 @@ def command(*arguments, **environment):
 
 def test_info(output, run):
     text = output("info", "a.h5")
-    for fact in ("finished", "0:00:12", "loss/total", "7 tensors, 1 samples", "The loss is flat."):
+    for fact in ("finished", "0:00:12", "loss/total", "7 (samples: 1)", "The loss is flat."):
         assert fact in text
     assert "\x1b" not in text
     summary = json.loads(output("info", "a.h5", "--json"))

@@ -148,6 +148,15 @@ def test_drawing():
     assert "<script" in run.to_html("pages/a.html").read_text(encoding="utf-8")
 
 
+def test_a_run_whose_rows_are_all_superseded_still_draws():
+    run = record("a.h5", sample(1, ["weight"]))
+    writer_at("a.h5", resume=0).close()
+    assert run.series("loss/total").empty
+    assert run.histograms("gradients", "weight").counts.shape == (0, 0)
+    assert run.to_html("a.html").exists()
+    assert nbmonitor.compare(run).to_pandas()["steps"].tolist() == [0]
+
+
 def test_a_page_never_overwrites_a_run(tmp_path):
     run, other = record("a.h5"), record("b.dat")
     os.link("b.dat", "link.html")

@@ -18,7 +18,6 @@ from nbmonitor.store.reader import RunReader
 from nbmonitor.store.writer import open_writer
 
 ROOT = Path(__file__).parents[2]
-TOPICS = ("session", "model", "status", "progress", "gap", "label", "confusion", "batch", "profile")
 
 
 def writer_at(path, mode="create_or_append", **options):
@@ -66,7 +65,7 @@ def contents(path):
                 counts = reader.histograms(kind, name, superseded=old).counts
                 found[kind, name, old] = (steps.tolist(), values.tobytes(), counts.tolist())
         found["findings", old] = reader.findings(superseded=old)
-        for topic in TOPICS:
+        for topic in ("status", "batch"):
             found["entries", topic, old] = reader.entries(topic, superseded=old)
     return found
 

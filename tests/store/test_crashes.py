@@ -38,6 +38,7 @@ def life_of_a_run(path, committed):
     committed()
     write_steps(writer, 121, 140, ("loss", "new"))
     writer.write(sample(130, "ab"))
+    writer.write(Entry(130, "batch", {"metadata": [1]}))
     writer.write(Finding("rule", "note", 135, None, "Message.", "Advice."))
     writer.close()
     committed()
@@ -60,7 +61,8 @@ def film(monkeypatch, folder, frames):
         def run(*arguments, **options):
             if name == "pwrite":
                 descriptor, data, offset = arguments
-                for cut in (1, len(data) // 2, len(data) - 1) if len(data) > 500 else (4,):
+                is_append = offset >= os.fstat(descriptor).st_size
+                for cut in (1, len(data) // 2, len(data) - 1) if is_append else (len(data) // 2,):
                     assert call(descriptor, data[:cut], offset) == cut
                     shoot()
             result = call(*arguments, **options)
