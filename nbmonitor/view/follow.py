@@ -18,6 +18,10 @@ class Follower(Dashboard):
     """Looks at the file when a view asks, so it needs no thread and rests when nobody watches."""
 
     _polls = True
+    _history: History
+    _replay: Replay
+    _revision: object
+    _resumes: list[int]
 
     def __init__(self, reader: RunReader) -> None:
         super().__init__(self._load(reader), reader=reader)

@@ -249,11 +249,12 @@ function paintSpread(painter: Painter, { spread, color }: Drawn, x: Scale, y: Sc
 function paintNonFinite(painter: Painter, drawn: Drawn[], x: Scale, separately: boolean): void {
   const { error } = painter.theme;
   const strip = (3 * painter.ratio) / painter.height;
-  const affected = drawn.filter(({ values }) => !values.every(Number.isFinite));
+  const all = drawn.map((each) => ({ ...each, stretches: nonFiniteStretches(each) }));
+  const affected = all.filter(({ stretches }) => stretches.length);
   affected.forEach((each, row) => {
     const top = separately ? 1 - row * strip : 1;
     const color = separately ? each.color : error;
-    nonFiniteStretches(each).forEach(({ from, to, value }, index) => {
+    each.stretches.forEach(({ from, to, value }, index) => {
       const [left, right] = [x.position(from), x.position(to)];
       if (right < 0 || left > 1) return;
       if (!separately && !row) painter.rectangle(left, right, 0, 1, faded(error, 0.09), 2);

@@ -53,12 +53,13 @@ export function valueRange(traces: Trace[], domain: Range, positive: boolean): R
   for (const { xs, values, smoothed } of traces) {
     const last = xs.length - 1;
     for (const ys of smoothed ? [values, smoothed] : [values]) {
-      for (let i = 0; i <= last; i++) {
-        const x = at(xs, i);
+      for (let i = 1; i < last; i++) include(at(ys, i));
+      for (const end of [0, last]) {
         // A point beyond an edge counts where its line crosses that edge.
-        const inner = x < domain[0] ? i + 1 : x > domain[1] ? i - 1 : i;
+        const x = at(xs, end);
+        const inner = x < domain[0] ? end + 1 : x > domain[1] ? end - 1 : end;
         const share = (clamp(x, ...domain) - x) / (at(xs, inner) - x);
-        include(inner === i ? at(ys, i) : at(ys, i) * (1 - share) + at(ys, inner) * share);
+        include(inner === end ? at(ys, end) : at(ys, end) + (at(ys, inner) - at(ys, end)) * share);
       }
     }
   }

@@ -117,18 +117,21 @@ export interface Pulse {
   }>;
 }
 
-function concerns(about: string | null | undefined, subjects: string[]): boolean {
-  return subjects.some((subject) => subject === about || subject.startsWith(`${about}/`));
+/** `about` is a name, a prefix of series' names, or a noun such as "the loss". */
+function concerns(about: string | null | undefined, subject: string): boolean {
+  return subject === about || subject.startsWith(`${about?.replace(/^the /, "")}/`);
 }
 
-/** The gaps in any of the series, kinds or tensors named by `subjects`. */
+/** The gaps in any of the series, kinds, tensors or nouns named by `subjects`. */
 export function gapsIn(notes: Notes, subjects: string[]): Gap[] {
-  return notes.gaps.filter((gap) => concerns(gap.what, subjects));
+  return notes.gaps.filter(({ what }) => subjects.some((subject) => concerns(what, subject)));
 }
 
 /** What to say beside `subjects`: their labels, and why anything is missing. */
 export function remarksOn(notes: Notes, subjects: string[]): string {
-  const labels = notes.labels.filter((label) => concerns(label.about, subjects));
-  const gaps = gapsIn(notes, subjects).map((gap) => `Gap at step ${gap.step}: ${gap.reason}`);
-  return [...new Set([...labels.map((label) => label.text), ...gaps])].join(" · ");
+  const labels = notes.labels
+    .filter(({ about }) => subjects.some((subject) => concerns(about, subject)))
+    .map(({ about, text }) => (concerns(about, subjects[0] ?? "") ? text : `${about}: ${text}`));
+  const reasons = gapsIn(notes, subjects).map(({ reason }) => `Not recorded: ${reason}`);
+  return [...new Set([...reasons, ...labels])].join(" · ");
 }

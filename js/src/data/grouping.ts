@@ -62,7 +62,7 @@ export function groupSeries(names: string[]): Group[] {
 }
 
 function metricOrder(key: string): number {
-  return [...METRICS.keys()].indexOf(key);
+  return [...METRICS.keys()].indexOf(key.slice(key.lastIndexOf("/") + 1));
 }
 
 function classify(name: string, phases: string[]): [Omit<Group, "members">, Member] {

@@ -3,6 +3,7 @@
 import type { Mark } from "../charts/marks";
 import { type Finding, gapsIn } from "../data/facts";
 import type { Run } from "../data/run";
+import type { Kind } from "../data/tensors";
 import { at, lowerBound } from "../numbers";
 import type { Stage } from "../ui/stage";
 
@@ -22,8 +23,9 @@ export function marksFor(
     });
   const gaps = gapsIn(run.notes, subjects).map(({ step, last_step, what, reason }): Mark => {
     // A gap with no stated end lasts until the next point.
-    const steps =
-      run.series.get(what ?? "")?.steps ?? run.series.get(subjects[0] ?? "")?.steps ?? [];
+    const series = run.series.get(what ?? "") ?? run.series.get(subjects[0] ?? "");
+    const tensors = run.tensors.get(what as Kind);
+    const steps = series?.steps ?? tensors?.steps(tensors.names[0] ?? "") ?? [];
     const next = at(steps, lowerBound(steps, step + 1));
     const end = last_step ?? (next ? next - 1 : run.timeline.lastStep);
     return { style: "gap", from: place(step - 0.5), to: place(end + 0.5), text: `Gap: ${reason}` };

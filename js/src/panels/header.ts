@@ -19,6 +19,7 @@ export class Header implements Part {
   readonly #name = el("h2", "clip");
   readonly #status = el("span", "status");
   readonly #findings: HTMLElement;
+  readonly #gaps: HTMLElement;
   readonly #position = el("div", "position clip");
   readonly #tiles = el("div", "tiles");
   readonly #bar = set(el("div", "progress"), { role: "progressbar", "aria-label": "Progress" });
@@ -29,7 +30,8 @@ export class Header implements Part {
     private readonly root: HTMLElement,
   ) {
     this.#findings = button("badge", () => stage.change({ tab: "findings" }));
-    const title = el("div", "title", this.#name, this.#status, this.#findings);
+    this.#gaps = button("badge", () => stage.change({ tab: "findings" }));
+    const title = el("div", "title", this.#name, this.#status, this.#findings, this.#gaps);
     const identity = el("div", "identity", title, this.#position);
     this.element = el("header", "header", identity, this.#tiles, this.#bar);
   }
@@ -44,6 +46,8 @@ export class Header implements Part {
     const worst = SEVERITIES.find((level) => notes.findings.some((f) => f.severity === level));
     set(this.#findings, { "data-severity": worst, hidden: worst ? undefined : "" });
     setText(this.#findings, plural(notes.finding_count, "finding"));
+    this.#gaps.hidden = !notes.gaps.length;
+    setText(this.#gaps, plural(notes.gaps.length, "gap"));
 
     const position = this.#describePosition();
     setText(set(this.#position, { title: position }), position);

@@ -4,7 +4,7 @@ import { Heatmap } from "../charts/heatmap";
 import { remarksOn } from "../data/facts";
 import type { Run } from "../data/run";
 import { describeStatistic, STATISTICS, usualStatistic } from "../data/statistics";
-import type { Kind, Tensors } from "../data/tensors";
+import { KINDS, type Kind, type Tensors } from "../data/tensors";
 import { buildTree, flatten, matcher, type TreeNode } from "../data/tree";
 import { plural, sentence } from "../format";
 import { Menu, searchBox } from "../ui/controls";
@@ -126,7 +126,11 @@ export class Layers implements Part {
     const { run, stage } = this;
     const statistic = stage.state.statistics[kind] ?? usualStatistic(kind);
     const tensors = run.heatmap(kind, statistic, stage.zoomSteps) ?? local;
-    const kinds = [...run.tensors.keys()].map((value) => ({ value, label: sentence(value) }));
+    const kinds = KINDS.map((value) => ({
+      value,
+      label: sentence(value),
+      disabled: !run.tensors.has(value),
+    }));
     this.#kinds.update(kinds, kind);
     const offered = Object.entries(STATISTICS).filter(([name]) => local.statistics.includes(name));
     const options = offered.map(([value, { title }]) => ({ value, label: title }));
@@ -135,7 +139,7 @@ export class Layers implements Part {
     const title = `${sentence(kind)}: ${describeStatistic(statistic).title}`;
     const { card } = this.#heatmap;
     if (!this.#rows.length) {
-      card.showHint({ title }, `No tensor of this kind matches the search.`);
+      card.showHint({ title }, "No tensor of this kind matches the search.");
     } else if (!tensors.holds(statistic)) {
       const text = "For a model of this size, the past of this statistic is read from the file";
       if (run.kernel) card.showHint({ title }, `${text} when the kernel is idle.`);
@@ -143,14 +147,16 @@ export class Layers implements Part {
     } else {
       this.#heatmap.show({
         title,
-        remark: remarksOn(run.notes, [kind]) || plural(this.#rows.length, "tensor"),
+        remark: [plural(this.#rows.length, "tensor"), remarksOn(run.notes, [kind, "tensors"])]
+          .filter(Boolean)
+          .join(" · "),
         tensors,
         grid: tensors.grid(statistic),
         statistic: describeStatistic(statistic),
         names: this.#rows,
         chosen,
         timeline: run.timeline,
-        marks: [...marksFor(run, stage, [kind], () => true), ...pickedMark(run, stage)],
+        marks: [...marksFor(run, stage, [kind, "tensors"], () => true), ...pickedMark(run, stage)],
         onPick: (tensor, step) => stage.change({ tensor, step }),
       });
     }

@@ -21,6 +21,12 @@ import { isNoisy, scaleOf } from "./series-style";
 import { ratioLines } from "./update-ratios";
 
 const BY_EPOCH_COLOR = 4;
+/** What a gap calls the series of these charts. */
+const NOUNS = new Map([
+  [RANKS.metric, "metrics"],
+  [RANKS.user, "logged values"],
+]);
+const UPDATES = ["updates", "tensors"];
 
 export class Overview implements Part {
   readonly element: HTMLElement;
@@ -54,14 +60,27 @@ export class Overview implements Part {
       const items = groups.filter((group) => group.rank === rank).map((group) => this.#item(group));
       return items.length || !otherwise ? items : [otherwise];
     };
+    const why = (subject: string, otherwise: string) =>
+      remarksOn(this.run.notes, [subject]) || otherwise;
     const metrics = "monitor.step(loss, outputs=logits, targets=y)";
     const optimizer = "nbmonitor.watch(model, optimizer)";
     const items = [
-      ...ranked(RANKS.loss, grid.hint("loss", "Loss", "No loss yet.", "monitor.step(loss)")),
-      ...ranked(RANKS.metric, grid.hint("accuracy", "Metrics", "No metrics yet.", metrics)),
+      ...ranked(
+        RANKS.loss,
+        grid.hint("loss", "Loss", why("loss/total", "No loss yet."), "monitor.step(loss)"),
+      ),
+      ...ranked(
+        RANKS.metric,
+        grid.hint("accuracy", "Metrics", why("metrics", "No metrics yet."), metrics),
+      ),
       ...ranked(
         RANKS.rate,
-        grid.hint("learning_rate", "Learning rate", "No optimizer seen.", optimizer),
+        grid.hint(
+          "learning_rate",
+          "Learning rate",
+          why("learning_rate/0", "No optimizer seen."),
+          optimizer,
+        ),
       ),
       this.#ratios(),
       ...this.#confusionItem(),
@@ -93,10 +112,12 @@ export class Overview implements Part {
         const smooth = isNoisy(group, member);
         return [{ ...member, series, color, optional, smooth, timeline: run.timeline }];
       });
-      const remark = [this.#skipped(group), remarksOn(run.notes, names)]
+      const noun = NOUNS.get(group.rank);
+      const subjects = noun ? [...names, noun] : names;
+      const remark = [this.#skipped(group), remarksOn(run.notes, subjects)]
         .filter(Boolean)
         .join(" · ");
-      const spec = { lines, remark, marks: marksFor(run, stage, names), ...scaleOf(group) };
+      const spec = { lines, remark, marks: marksFor(run, stage, subjects), ...scaleOf(group) };
       if (group.rank !== RANKS.loss) return spec;
       const marks = [...marksFor(run, stage, names, () => true), ...this.#batchMarks()];
       const onPick = (step: number) =>
@@ -124,19 +145,14 @@ export class Overview implements Part {
     const updates = run.tensors.get("updates");
     if (!updates) {
       const code = 'nbmonitor.watch(model, optimizer, tensors=["updates"])';
-      return this.#grid.hint(
-        id,
-        title,
-        remarksOn(run.notes, ["updates"]) || "No updates yet.",
-        code,
-      );
+      return this.#grid.hint(id, title, remarksOn(run.notes, UPDATES) || "No updates yet.", code);
     }
     return this.#grid.lines(id, title, [], () => ({
-      remark: remarksOn(run.notes, ["updates"]) || "of weights, log10",
+      remark: remarksOn(run.notes, UPDATES) || "of weights, log10",
       lines: ratioLines(run, updates),
       band: USUAL_RATIOS,
       scale: "linear",
-      marks: marksFor(run, stage, ["updates"]),
+      marks: marksFor(run, stage, UPDATES),
     }));
   }
 

@@ -108,8 +108,8 @@ export class System implements Part {
       return this.#grid.lines(`system ${title}`, title, names, () => ({
         unit,
         include: [0],
-        remark: remarksOn(run.notes, names),
-        marks: marksFor(run, stage, names),
+        remark: remarksOn(run.notes, [...names, "system values"]),
+        marks: marksFor(run, stage, [...names, "system values"]),
         lines: members.flatMap((member, color) => {
           const series = detailed.get(member.name);
           const dashed = /(peak|capacity)_bytes$/.test(member.name);

@@ -1,0 +1,101 @@
+import { readFileSync } from "node:fs";
+import { deflateSync } from "node:zlib";
+import { expect, test } from "vitest";
+import { Kernel, type Query } from "../src/data/kernel";
+import { Run } from "../src/data/run";
+import { smooth } from "../src/data/series";
+import { ABSENT, FINITE, NON_FINITE } from "../src/data/tensors";
+import { decode, inflate } from "../src/wire";
+
+// Written by tests/view/wire_fixture.py.
+const FIXTURE = readFileSync(new URL("frames.bin", import.meta.url));
+
+function load(): Run {
+  const shifted = new Uint8Array(FIXTURE.length + 3);
+  shifted.set(FIXTURE, 3);
+  const run = new Run();
+  run.receive(decode(new DataView(shifted.buffer, 3)).arrays);
+  return run;
+}
+
+function must<Value>(value: Value | undefined): Value {
+  if (value === undefined) throw new Error("The fixture lacks this.");
+  return value;
+}
+
+test("frames at an odd offset keep NaN, infinity and doubles, and the tail supersedes", () => {
+  const run = load();
+  const odd = must(run.series.get("odd"));
+  expect(run.structure.name).toBe("naïve 🧪");
+  expect([...odd.steps]).toEqual([1, 2, 3, 4, 5]);
+  expect([...odd.values]).toEqual([0.1, Number.NaN, Number.POSITIVE_INFINITY, -4, 5]);
+  expect(odd.thinned).toBe(false);
+});
+
+test("a saved copy inflates to the same bytes", async () => {
+  const bytes = await inflate(deflateSync(FIXTURE).toString("base64"));
+  expect(FIXTURE.equals(bytes)).toBe(true);
+});
+
+test("a thinned series keeps its spike, and smooths as all of its steps would", () => {
+  const saw = must(load().series.get("saw"));
+  expect(saw.thinned).toBe(true);
+  expect(saw.values[saw.steps.indexOf(12_345)]).toBe(1000);
+  const smoothed = smooth(saw, 500);
+  let [sum, weight] = [0, 0];
+  for (let step = 1; step <= 20_000; step++) {
+    sum = sum * Math.exp(-1 / 500) + (step === 12_345 ? 1000 : step % 7);
+    weight = weight * Math.exp(-1 / 500) + 1;
+    const index = saw.steps.indexOf(step);
+    if (index >= 0) expect(Math.abs(must(smoothed[index]) - sum / weight)).toBeLessThan(0.06);
+  }
+});
+
+test("the timeline converts steps to seconds and epochs, and back", () => {
+  const { timeline } = load();
+  expect(timeline.position("time", 1001)).toBeCloseTo(500);
+  expect(timeline.step("time", 500)).toBeCloseTo(1001);
+  expect([8000, 12_000, 20_000].map((step) => timeline.position("epoch", step))).toEqual([
+    1, 1.5, 2.5,
+  ]);
+});
+
+test("tensors have their past, their gaps and an exact latest histogram", () => {
+  const tensors = must(load().tensors.get("gradients"));
+  expect([...tensors.track("w", "max").values]).toEqual([4, 8, 12]);
+  expect(tensors.steps("b")).toEqual([10]);
+  expect([...tensors.grid("max").states]).toEqual([
+    FINITE,
+    FINITE,
+    FINITE,
+    ABSENT,
+    NON_FINITE,
+    ABSENT,
+  ]);
+  const histograms = tensors.histograms("w");
+  expect(histograms.map(({ step, high, exact }) => [step, high, exact])).toEqual([
+    [1, 4, false],
+    [10, 8, false],
+    [20, 12, true],
+  ]);
+  for (const { counts } of histograms) expect([...counts]).toEqual([5, 1, 1, 1]);
+});
+
+test("a busy kernel gets one question per topic, and stale or foreign answers are not used", () => {
+  const sent: { id: string; query: Query }[] = [];
+  const kernel = new Kernel(
+    (message) => sent.push(message),
+    () => {},
+  );
+  const ask = (first: number, era = 0) =>
+    kernel.ask({ about: "series", first }, era, (frame) => frame.byteLength);
+  const answer = (id: string | undefined, size: number) =>
+    kernel.receive({ id }, new DataView(new ArrayBuffer(size)));
+  expect([ask(1), ask(2), sent.length]).toEqual([undefined, undefined, 1]);
+  answer(sent[0]?.id, 10);
+  expect([ask(2), sent.length]).toEqual([undefined, 2]);
+  answer("another view's", 99);
+  answer(sent[1]?.id, 20);
+  expect([ask(2), sent.length]).toEqual([20, 2]);
+  expect([ask(2, 1), sent.length]).toEqual([20, 3]);
+});

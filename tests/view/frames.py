@@ -1,0 +1,80 @@
+"""Reads frames as the browser does, and makes records whose values numpy can check."""
+
+import base64
+import json
+import re
+import zlib
+
+import numpy as np
+
+from nbmonitor.records import STATISTICS, Clock, Points, Scalars, TensorStats
+from nbmonitor.store.reader import RunReader
+from tests.store.helpers import writer_at
+
+
+def unpack(frame):
+    """A frame's data and arrays."""
+    frame = bytes(frame)
+    start = 4 + int.from_bytes(frame[:4], "little")
+    header = json.loads(frame[4:start])
+    arrays = {
+        name: np.frombuffer(frame, dtype, length, start + offset)
+        for name, (dtype, offset, length) in header["arrays"].items()
+    }
+    return header["data"], arrays
+
+
+def unpack_table(frame):
+    """Each series of a table as {step: value}."""
+    data, arrays = unpack(frame)
+    steps, values = (np.split(arrays[key], arrays["ends"][:-1]) for key in ("steps", "values"))
+    pairs = zip(data["names"], steps, values, strict=False)
+    return {name: dict(zip(at.tolist(), got.tolist(), strict=True)) for name, at, got in pairs}
+
+
+def unpack_page(html):
+    """The data and frames inside a saved copy."""
+    return unpack(zlib.decompress(base64.b64decode(re.search(r'"([^"]+)"\);\n</script>', html)[1])))
+
+
+def shown_series(frames):
+    """What a view holds, given the latest base and tail."""
+    table = unpack_table(frames["base"])
+    for name, points in unpack_table(frames["tail"]).items():
+        table[name] = table.get(name, {}) | points
+    return table
+
+
+def scalars(steps, **series):
+    steps = np.asarray(steps, np.int64)
+    return Scalars({name: Points(steps, np.array(got, float)) for name, got in series.items()})
+
+
+def clock(steps, epoch_length=100):
+    """A step takes half a second."""
+    steps = np.asarray(steps, np.int64)
+    return Clock(steps, 1e9 + steps / 2, (steps - 1) // epoch_length)
+
+
+def tensor_stats(step, kind, tensors, bins=16, **extra):
+    """The record of `tensors`, which maps names to arrays. `extra` gives a kind's own columns."""
+    rows, counts = [], []
+    for position, values in enumerate(tensors.values()):
+        finite = values[np.isfinite(values)]
+        row = {"count": values.size, "non_finite": values.size - finite.size}
+        if finite.size:
+            row |= {"mean": finite.mean(), "std": finite.std(), "mean_abs": np.abs(finite).mean()}
+            row |= {"min": finite.min(), "max": finite.max(), "l2": np.linalg.norm(finite)}
+            row |= {"zero_fraction": (finite == 0).mean()}
+        row |= {name: column[position] for name, column in extra.items()}
+        rows.append([row.get(name, np.nan) for name in STATISTICS[kind]])
+        counts.append(np.histogram(finite, bins)[0] if bins else np.empty(0, np.int64))
+    return TensorStats(step, kind, tuple(tensors), np.array(rows, float), np.array(counts))
+
+
+def write_run(path, records):
+    writer = writer_at(path)
+    for record in records:
+        writer.write(record)
+    writer.close()
+    return RunReader(path)

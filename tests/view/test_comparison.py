@@ -1,0 +1,109 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import nbmonitor
+from nbmonitor.records import Entry, Points
+from nbmonitor.view.overlay import mean_and_spread
+from tests.store.helpers import status
+from tests.view.frames import clock, scalars, unpack_page, unpack_table, write_run
+
+STEPS = [10, 20, 30]
+
+
+def make_run(path, config, entries=(), **series):
+    Path(path).parent.mkdir(exist_ok=True)
+    session = Entry(0, "session", {"config": config})
+    write_run(path, [session, *entries, clock(STEPS), scalars(STEPS, **series), status(30)])
+
+
+@pytest.fixture
+def sweep():
+    """Each run's validation loss and accuracy, by name."""
+    random = np.random.default_rng(0)
+    curves = {}
+    for lr in (0.1, 0.01):
+        for seed in range(3):
+            loss, accuracy = curves[f"{lr}-{seed}"] = random.random((2, 3))
+            series = {"validation/loss": loss, "validation/accuracy": accuracy, "mine": [1, 2, 3]}
+            config = {"optim": {"lr": lr, "name": "sgd"}, "seed": seed}
+            make_run(f"runs/{lr}-{seed}.h5", config, **series, **{"learning_rate/0": [lr] * 3})
+    return curves
+
+
+def test_the_table_has_what_differs_and_the_best_run_first(sweep):
+    table = nbmonitor.compare("runs").to_pandas()
+    assert list(table.columns) == [
+        *("status", "steps", "optim.lr", "seed"),
+        *("best validation/loss", "final validation/loss"),
+        *("best validation/accuracy", "final validation/accuracy", "final mine"),
+    ]
+    assert list(table.index) == sorted(sweep, key=lambda name: sweep[name][0].min())
+    for name, (loss, accuracy) in sweep.items():
+        lr, seed = name.split("-")
+        results = [loss.min(), loss[-1], accuracy.max(), accuracy[-1], 3]
+        assert table.loc[name].tolist() == ["finished", 30, float(lr), int(seed), *results]
+
+
+def test_groups_have_the_mean_and_spread_that_pandas_gives(sweep):
+    comparison = nbmonitor.compare("runs", group_by="optim.lr")
+    grouped = comparison.to_pandas(grouped=True).sort_index()
+    expected = comparison.to_pandas().groupby("optim.lr")["best validation/loss"]
+    assert grouped["runs"].to_dict() == {0.01: 3, 0.1: 3}
+    np.testing.assert_allclose(grouped["best validation/loss"], expected.mean())
+    np.testing.assert_allclose(grouped["best validation/loss std"], expected.std())
+
+    frames = unpack_page(comparison._repr_mimebundle_()["text/html"])[1]
+    losses = pd.DataFrame([sweep[f"0.01-{seed}"][0] for seed in range(3)])
+    for name, sign in [("mean", 0), ("low", -1), ("high", 1)]:
+        curve = unpack_table(frames[f"{name} 0"])["/validation/loss"]
+        np.testing.assert_allclose(list(curve.values()), losses.mean() + sign * losses.std())
+
+
+def test_a_groups_curve_is_over_the_runs_that_reached_each_step():
+    long = Points(np.array([0, 4, 8]), np.array([0.0, 4, np.nan]))
+    short = Points(np.array([0, 2]), np.array([2.0, 2]))
+    mean, spread = mean_and_spread([long, short])
+    assert mean.steps.tolist() == [0, 2, 4, 8]
+    np.testing.assert_allclose(mean.values, [1, 2, 4, np.nan])
+    np.testing.assert_allclose(spread, [np.sqrt(2), 0, 0, np.nan])
+
+
+def test_runs_that_diverged_or_lack_a_series_keep_their_place():
+    make_run("a/run.h5", {"steps": 1}, **{"loss/total": [3, 0.1, np.nan]})
+    make_run("b/run.h5", {"steps": 1.0, "amp": True}, **{"loss/total": [3, 2, 1], "x": STEPS})
+    make_run("c/run.h5", {"steps": 2, "amp": 1}, **{"loss/total": [np.inf] * 3})
+    comparison = nbmonitor.compare("*/run.h5")
+    table = comparison.to_pandas()
+    assert list(table.index) == ["b/run", "c/run", "a/run"]
+    assert table["config.steps"].tolist() == [1, 2, 1]
+    np.testing.assert_equal(table["best loss/total"].to_numpy(), [1, np.nan, 0.1])
+    np.testing.assert_equal(table["final x"].to_numpy(), [30, np.nan, np.nan])
+    assert "b/run" in comparison.to_html("page.html").read_text(encoding="utf-8")
+    by_steps = nbmonitor.compare("*/run.h5", group_by="steps").to_pandas(grouped=True)
+    assert by_steps["runs"].to_dict() == {1: 2, 2: 1}
+
+
+def test_without_configs_the_optimizers_tell_runs_apart():
+    for name, lr in [("slow", 0.01), ("fast", 0.1)]:
+        groups = [{"name": "0", "settings": {"lr": lr, "momentum": 0}}]
+        model = {"class": "Net", "optimizers": [{"name": "", "type": "SGD", "groups": groups}]}
+        make_run(f"{name}.h5", {}, [Entry(0, "model", model)], mine=STEPS)
+    table = nbmonitor.compare("slow.h5", "fast.h5").to_pandas()
+    assert list(table.columns) == ["status", "steps", "optimizer.lr", "final mine"]
+    assert table["optimizer.lr"].to_dict() == {"slow": 0.01, "fast": 0.1}
+
+
+def test_mistakes_name_the_fix(sweep, tmp_path):
+    with pytest.raises(KeyError, match=r"group_by 'lr'.*'optim\.lr'"):
+        nbmonitor.compare("runs", group_by="lr")
+    with pytest.raises(TypeError, match="one config key"):
+        nbmonitor.compare("runs", group_by=["seed"])
+    with pytest.raises(ValueError, match="group_by="):
+        nbmonitor.compare("runs").to_pandas(grouped=True)
+    before = (tmp_path / "runs/0.1-0.h5").read_bytes()
+    with pytest.raises(FileExistsError):
+        nbmonitor.compare("runs").to_html("runs/0.1-0.h5")
+    assert (tmp_path / "runs/0.1-0.h5").read_bytes() == before

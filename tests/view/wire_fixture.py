@@ -1,0 +1,32 @@
+"""Writes the frames that js/test/wire.test.ts decodes: `python -m tests.view.wire_fixture`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from nbmonitor.view import wire
+from nbmonitor.view.feed import Feed
+from nbmonitor.view.history import History
+from tests.view.frames import clock, scalars, tensor_stats
+
+PATH = Path(__file__).parents[2] / "js/test/frames.bin"
+
+
+def fixture():
+    history = History("naïve 🧪")
+    feed = Feed(history)
+    steps = np.arange(1, 20_001)
+    history.add(clock(steps, epoch_length=8_000))
+    history.add(scalars(steps, saw=np.where(steps == 12_345, 1_000, steps % 7)))
+    history.add(scalars([1, 2, 3, 4], odd=[0.1, np.nan, np.inf, 1e300]))
+    for step, scale in [(1, 1), (10, 2), (20, 3)]:
+        tensors = {"w": scale * np.array([0.0, 0, 0, 0, 0, 1, 2, 4])}
+        tensors |= {"b": np.array([1.0, np.nan])} if step == 10 else {}
+        history.add(tensor_stats(step, "gradients", tensors, bins=4))
+    frames = feed.frames(force=True)
+    history.add(scalars([4, 5], odd=[-4, 5]))
+    return wire.nest(None, frames | feed.frames(force=True))
+
+
+if __name__ == "__main__":
+    PATH.write_bytes(fixture())
