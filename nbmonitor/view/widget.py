@@ -87,6 +87,8 @@ class Dashboard(anywidget.AnyWidget):
                 self._script = ""
                 self._base = self._tail = self._structure = b""
                 self._notes = self._latest = self._past = b""
+            # It also keeps the state before the last.
+            self.send_state("_script")
         super().close()
 
     def __repr__(self) -> str:

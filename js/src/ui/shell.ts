@@ -49,6 +49,7 @@ export class Shell {
   readonly #toolbar: Toolbar;
   readonly #tabButtons = new Map<Tab, HTMLElement>();
   #frame: number | undefined;
+  #wasHidden = false;
 
   constructor(
     private readonly host: HTMLElement,
@@ -137,7 +138,11 @@ export class Shell {
     this.#toolbar.update(tab.controls);
     tab.panel.update();
     // Measured only now that the panel has been arranged.
-    stage.flush(this.#body.getBoundingClientRect());
+    const visible = this.#body.getBoundingClientRect();
+    stage.flush(visible);
+    // JupyterLab hides the page for less than a frame to change its theme, which no observer sees.
+    if (!visible.width && !this.#wasHidden) this.refresh();
+    this.#wasHidden = !visible.width;
     set(root, {
       "data-tab": tab.name,
       "data-axis": stage.axis,

@@ -1,0 +1,105 @@
+"""Makes the pictures in docs/images from real runs. It takes a few minutes.
+
+python -m docs.screenshots [name ...]
+"""
+
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from PIL import Image
+from playwright.sync_api import Browser, Page, sync_playwright
+
+import nbmonitor
+from docs import example_runs
+from tests.browser.conftest import CHROMIUM
+from tests.browser.jupyter import REPOSITORY, Notebook, Server
+from tests.browser.lab_dashboard import Dashboard
+from tests.browser.page_runs import click, open_dashboard
+
+IMAGES = Path(__file__).parent / "images"
+SCALE = 1.5
+
+
+def save(page: Page, name: str) -> None:
+    page.wait_for_timeout(300)
+    picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
+    small = picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2, dither=Image.Dither.NONE)
+    small.save(IMAGES / f"{name}.png", optimize=True)
+
+
+def open_view(browser: Browser, html: Path, *, dark: bool = False, height: int = 690) -> Dashboard:
+    page = browser.new_page(
+        viewport={"width": 1100, "height": height},
+        device_scale_factor=SCALE,
+        color_scheme="dark" if dark else "light",
+    )
+    return open_dashboard(page, html)
+
+
+def exported(path: Path) -> Path:
+    return nbmonitor.open_run(path).to_html(path.with_suffix(".html"))
+
+
+def overview(browser: Browser, folder: Path) -> None:
+    """The quickstart in JupyterLab, part of the way through its training cell."""
+    quickstart = nbformat.read(REPOSITORY / "notebooks/quickstart.ipynb", 4)
+    cells = [cell.source for cell in quickstart.cells if cell.cell_type == "code"]
+    training = next(index for index, source in enumerate(cells) if "nbmonitor.watch(" in source)
+    page = browser.new_page(viewport={"width": 1280, "height": 1130}, device_scale_factor=SCALE)
+    page.set_default_timeout(600_000)
+    with Server(Path(tempfile.mkdtemp(dir=folder))) as server:
+        path = Path("digits/quickstart.ipynb")
+        notebook = Notebook.create(server, page, path, cells[: training + 1])
+        notebook.command("application:toggle-left-area")
+        notebook.run(*range(training))
+        notebook.start(training)
+        page.locator(".nbmonitor").wait_for()
+        notebook.cell(training).evaluate("cell => cell.scrollIntoView()")
+        page.wait_for_function("document.querySelector('.nbmonitor').dataset.step > 1500")
+        save(page, "overview")
+        page.close()
+
+
+def layers(browser: Browser, folder: Path) -> None:
+    view = open_view(browser, exported(example_runs.transformer(folder)))
+    view.open("Layers")
+    click(view.chart("heatmap"), 0.62, 0.625)
+    save(view.page, "layers")
+
+
+def findings(browser: Browser, folder: Path) -> None:
+    view = open_view(browser, exported(example_runs.diverging(folder)), dark=True)
+    save(view.page, "diverging")
+    view.open("Findings")
+    view.page.set_viewport_size({"width": 1100, "height": 460})
+    save(view.page, "findings")
+
+
+def system(browser: Browser, folder: Path) -> None:
+    view = open_view(browser, exported(example_runs.cnn(folder)), height=730)
+    view.open("System")
+    save(view.page, "system")
+    view.open("Model")
+    view.page.set_viewport_size({"width": 1100, "height": 400})
+    save(view.page, "model")
+
+
+def compare(browser: Browser, folder: Path) -> None:
+    html = nbmonitor.compare(example_runs.sweep(folder)).to_html(folder / "sweep.html")
+    save(open_view(browser, html).page, "compare")
+
+
+def main() -> None:
+    makers = {maker.__name__: maker for maker in (overview, layers, findings, system, compare)}
+    IMAGES.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        for name in sys.argv[1:] or makers:
+            makers[name](browser, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
