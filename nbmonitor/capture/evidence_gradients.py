@@ -1,6 +1,6 @@
-"""Whether gradients are cleared between updates, and whether there are updates at all."""
+"""Probes of the first updates: are there any, do gradients arrive, and are they cleared?"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ _PROBES = 4
 _CONFIRMATIONS = 2
 # More than a GradScaler skips while it finds its scale.
 _IDLE_STEPS = 30
+_STARVED_UPDATES = 50
 _MAX_COPY = 2**20
 
 
@@ -86,6 +87,28 @@ class IdleProbe:
                 for parameter, copy in self._copies
             )
         )
+
+
+class StarvationProbe:
+    """Finds trainable parameters that get no gradient while others do. It reads no values."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        self._all = [parameter for parameter in parameters.values() if parameter.requires_grad]
+        self._suspects = dict(parameters)
+        self.updates = 0
+
+    def updated(self) -> list[str] | None:
+        """The names, or None while it is too early to say."""
+        if all(parameter.grad is None for parameter in self._all):
+            # Cleared right after the update, so only samples can tell.
+            return []
+        self._suspects = {
+            name: parameter
+            for name, parameter in self._suspects.items()
+            if parameter.requires_grad and parameter.grad is None
+        }
+        self.updates += 1
+        return None if self._suspects and self.updates < _STARVED_UPDATES else [*self._suspects]
 
 
 def _plain_parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:

@@ -3,8 +3,56 @@
 from collections.abc import Collection
 
 from torch import nn
+from torch.optim import Optimizer
 
 from nbmonitor.capture.names import Network
+
+# Updates in a row in eval mode that make it a habit, not a stray step.
+_EVAL_UPDATES = 10
+
+
+class EvalModeProbe:
+    """Finds training in eval mode. While it is `undecided`, it needs to hear of every update."""
+
+    def __init__(self, network: Network, optimizers: Collection[Optimizer]) -> None:
+        self._network, self._optimizers = network, optimizers
+        self._updates = self.since = 0
+        self._flags_mislead = self.undecided = False
+        self._in_eval_mode: list[str] = []
+        self._ran_in_train_mode: nn.Module | None = None
+
+    def module_ran(self, module: nn.Module) -> None:
+        """With a graph, in a sampled step."""
+        if module.training and depends_on_mode(module):
+            self._ran_in_train_mode = module
+
+    def trained(self, step: int) -> list[str]:
+        """The layers in the wrong mode, at the one update that settles it."""
+        witness, self._ran_in_train_mode = self._ran_in_train_mode, None
+        # The loop may switch modes after the forward pass, to score the batch again.
+        self._flags_mislead |= witness is not None and not witness.training
+        before = self._in_eval_mode
+        self._in_eval_mode = [key for key, root in self._network.roots.items() if not root.training]
+        if self._flags_mislead or not self._in_eval_mode:
+            self._updates = 0
+        else:
+            self._updates = self._updates + 1 if self._in_eval_mode == before else 1
+        self.undecided = 0 < self._updates < _EVAL_UPDATES
+        if self._updates == 1:
+            self.since = step
+        if self._updates != _EVAL_UPDATES:
+            return []
+        return _learning_in_eval_mode(self._network, self._held())
+
+    def forget(self) -> None:
+        """Other code may train from now on."""
+        self._updates, self._ran_in_train_mode = 0, None
+
+    def _held(self) -> set[int] | None:
+        if not self._optimizers or self._network.sharded:
+            return None
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return {id(parameter) for group in groups for parameter in group["params"]}
 
 
 def depends_on_mode(module: nn.Module) -> bool:
@@ -18,7 +66,7 @@ def depends_on_mode(module: nn.Module) -> bool:
     return isinstance(module, nn.MultiheadAttention) and module.dropout > 0
 
 
-def learning_in_eval_mode(network: Network, held: Collection[int] | None) -> list[str]:
+def _learning_in_eval_mode(network: Network, held: Collection[int] | None) -> list[str]:
     """Such layers in models that are in eval mode as a whole, unless their part is frozen.
 
     `held` has the ids of the optimizers' parameters, or is None if there is no optimizer. A layer

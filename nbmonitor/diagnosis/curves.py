@@ -108,14 +108,18 @@ class LossCurve:
     @property
     def ready(self) -> bool:
         """Whether the latest level has none of the opening's points."""
-        return self.count >= _OPENING_POINTS + LEVEL_POINTS
+        return self.count >= _OPENING_POINTS + LEVEL_POINTS and len(self.levels) > 1
 
     @property
     def start(self) -> float:
         """The loss before any learning. After a ruinous first update, only one point has it."""
         first, typical = self.opening[0], sum(self.opening) / len(self.opening)
-        if typical > 5 * first > 0 and not self.noisy:
-            return first
+        level = self.levels[-1]
+        if first > 0 and level.lower > 0 and not self.noisy:
+            # How far below its neighbours chance alone can put a point.
+            by_chance = min(max((level.upper / level.lower) ** 3, 1.5), 5.0)
+            if typical > by_chance * first:
+                return first
         return max(typical, min(self.opening[:3]))
 
     @property
@@ -147,7 +151,9 @@ def _level_of(step: int, values: Floats) -> Level:
     ordered, count = np.sort(values), len(values)
     marks = ordered[[0, count // 4, count // 2, 3 * count // 4, -1]].tolist()
     least, lower, median, upper, most = marks
-    return Level(step, count, least, lower, median, upper, most, float(ordered.sum()) / count)
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = float(ordered.sum()) / count
+    return Level(step, count, least, lower, median, upper, most, mean)
 
 
 class Rates:

@@ -59,23 +59,16 @@ class DoubleSoftmax(Rule):
 
 
 class TrainingInEvalMode(Rule):
-    """Two samples in a row, so that one stray step says nothing."""
-
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
-        self._since = 0
+    """A model trained for some updates in a row with its dropout or batch norm in eval mode."""
 
     def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
         """Tell of the layers."""
         if not (found := data.get("training_in_eval_mode")):
             return None
-        if found["samples"] == 1:
-            self._since = step
-            return None
         return Finding(
             "wrong_mode",
             "warning",
-            self._since,
+            found["since"],
             found["layers"][0],
             "The model is training in eval mode, which turns off dropout and the updates of batch "
             f"norm's statistics: {listed(found['layers'], found['count'])}.",

@@ -40,13 +40,7 @@ class Diverging(Rule):
         if self._has_run_away():
             first, last = loss.opening[0], loss.recent[-1]
             return self._finding(f"The loss has run away, from {first:.3g} to {last:.3g}")
-        if (
-            facts.adversarial
-            or facts.continued
-            or not loss.ready
-            or len(loss.levels) < 2
-            or loss.lowest < 0
-        ):
+        if facts.adversarial or facts.continued or not loss.ready or loss.lowest < 0:
             return None
         far_above = level.lower > max(_GROWTH * loss.start, _SUBSTANTIAL)
         if far_above and level.median >= max(loss.levels[-2].median, 2 * loss.levels[0].median):
@@ -69,10 +63,14 @@ class Diverging(Rule):
     def _relapse(self, level: Level) -> Finding | None:
         loss = self.facts.loss
         best = loss.best
-        if best is None or level.median < max(0.85 * loss.start, 3 * best.upper, 0.1):
+        if best is None or best.upper > 0.5 * loss.start:
+            return None
+        if level.median < max(0.85 * loss.start, 3 * best.upper, 0.1):
             self._relapsed = None
             return None
-        self._relapsed = self._relapsed or level
+        # After a change of task the loss is high too, but falls again.
+        if self._relapsed is None or level.median < 0.8 * self._relapsed.median:
+            self._relapsed = level
         if level.step - self._relapsed.step < _RELAPSE_STEPS:
             return None
         return self._finding(
@@ -156,11 +154,9 @@ class Plateau(Rule):
         earlier, later = self._quarter(1), self._quarter(3)
         if not earlier or not later:
             return None
-        before, after = _mean(earlier), _mean(later)
-        if (
-            abs(before - after) > _PLATEAU_GAIN * before + _error(earlier)
-            or _error(later) > 0.05 * after
-        ):
+        before, after = max(_mean(earlier), 1e-30), _mean(later)
+        gain = (before - after) / before
+        if not -3 * _PLATEAU_GAIN < gain < _PLATEAU_GAIN or _error(later) > 0.05 * after:
             return None
         return Finding(
             "plateau",

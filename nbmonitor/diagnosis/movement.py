@@ -46,6 +46,13 @@ class NotUpdating(Rule):
     def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
         """Layers that run under `no_grad` are frozen on purpose."""
         self._without_graph.update(data.get("ran_without_graph", ()))
+        if starved := data.get("without_gradient"):
+            parameters = self.facts.model.parameters
+            names = [
+                name for name in starved["names"] if name in parameters and parameters[name].group
+            ]
+            span = f"in {starved['updates']} updates"
+            return self._without_gradient(names, span) if names else None
         if not (steps := data.get("steps_without_update")):
             return None
         message = f"In {steps} steps the optimizer never stepped, and no parameter changed."
@@ -137,7 +144,8 @@ class NotUpdating(Rule):
             names,
             f"At least {math.floor(100 * self._least_lost)}% of each update is lost to "
             f"{parameters[names[0]].dtype} rounding{rates.phrase()}, in {listed(names)}.",
-            "Keep the parameters in float32, and run the forward pass under torch.autocast.",
+            "Keep the parameters in float32, and run the forward pass under torch.autocast. "
+            "An optimizer with stochastic rounding is not affected.",
         )
 
     def _some_never_move(self, still: list[str]) -> Finding | None:
@@ -150,7 +158,8 @@ class NotUpdating(Rule):
             return self._finding("warning", loose, _which(loose, "are in no optimizer"), advice)
         cut_off = [n for n in still if not tracks[n].had_gradient and tracks[n].updates]
         if cut_off and self._reads_gradients:
-            return self._without_gradient(cut_off)
+            span = f"in any of {tracks[cut_off[0]].samples} samples"
+            return self._without_gradient(cut_off, span)
         # A bias before batch norm, or an attention key's, has a true gradient of zero.
         matrices = [name for name in still if model.parameters[name].is_matrix]
         flat = [n for n in matrices if tracks[n].had_gradient and not tracks[n].largest_gradient]
@@ -162,22 +171,19 @@ class NotUpdating(Rule):
             )
         return None
 
-    def _without_gradient(self, names: list[str]) -> Finding:
+    def _without_gradient(self, names: list[str], span: str) -> Finding:
         """A cut in the graph starves the first layers. An unused side branch is no harm."""
         model = self.facts.model
         ran = {
-            name: model.order[module]
-            for name in self._tracks
-            if model.parameters[name].is_matrix
-            and (module := model.parameters[name].module) in model.order
-            and module not in self._without_graph
+            name: model.order[parameter.module]
+            for name, parameter in model.parameters.items()
+            if parameter.trainable and parameter.is_matrix and parameter.module in model.order
+            if parameter.module not in self._without_graph
         }
         starved = [name for name in names if name in ran]
         counts = [sum(model.parameters[n].size for n in group) for group in (starved, ran)]
         first = bool(starved) and min(ran[name] for name in starved) == min(ran.values())
-        message = _which(
-            names, f"got no gradient in any of {self._tracks[names[0]].samples} samples"
-        )
+        message = _which(names, f"got no gradient {span}")
         advice = (
             "If they should learn, look for detach(), .data, no_grad or a trip through numpy "
             "between them and the loss. If not, freeze them with requires_grad_(False)."
@@ -186,11 +192,12 @@ class NotUpdating(Rule):
         return self._finding("warning" if is_cut else "note", names, message, advice)
 
     def _finding(self, severity: Severity, names: list[str], message: str, advice: str) -> Finding:
-        since = self._tracks[names[0]].since if names else self._first_step
+        track = self._tracks.get(names[0]) if names else None
+        since = track.since if track else self.facts.first_step + 1
         return Finding(
             "not_updating", severity, since, names[0] if names else None, message, advice
         )
 
 
 def _which(names: list[str], why: str) -> str:
-    return f"Trainable parameters that {why} never change: {listed(names)}."
+    return f"These trainable parameters {why}, so they do not learn: {listed(names)}."

@@ -14,7 +14,7 @@ _HIGH_STEPS = 40
 # Adam's first update is large at any rate, so one such sample needs a loss that shot up too.
 _HIGH = -1.0
 _SHOT_UP = 3.0
-_RECOVERY_STEPS = 100
+_WRECKED = 30.0
 
 _LOW_STEPS = 100
 # Fine-tuning a large model is healthy at ratios between these two.
@@ -75,12 +75,13 @@ class LearningRate(Rule):
             each.typical > _HIGH for each in self._latest
         )
         harmed = (shot_up or throughout) and facts.stalled(0.25)
-        survived = peak.typical > 0 and highest > _SHOT_UP**2 * abs(loss.opening[0])
-        if not (harmed or (survived and facts.age >= _RECOVERY_STEPS)):
+        # An update larger than the weights undoes the initialisation, even if the loss comes back.
+        wrecked = peak.typical > 0 and highest > _WRECKED * abs(loss.opening[0])
+        if not (harmed or wrecked):
             return None
         return Finding(
             "learning_rate_high",
-            "warning" if harmed else "note",
+            "warning",
             peak.step,
             peak.fastest,
             f"The update of step {peak.step} changed the typical layer by "

@@ -11,6 +11,8 @@ _SAMPLES = 2
 _STEPS = 50
 # In fewer rows than this, a healthy unit may never happen to be active.
 _MIN_ROWS = 8
+_RISE = 0.2
+_ALL = 0.98
 
 
 class _Streak(NamedTuple):
@@ -33,6 +35,7 @@ class _Units(Rule):
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
+        self._first_shares: dict[str, float] = {}
         self._streaks: dict[str, _Streak] = {}
         self._lasting: dict[str, _Streak] = {}
 
@@ -42,6 +45,8 @@ class _Units(Rule):
             return None
         before, self._streaks = self._streaks, {}
         for name, share in sample.column("activations", self.statistic).items():
+            if not math.isnan(share):
+                self._first_shares.setdefault(name, share)
             if share >= self.most and self._has_rows(name):
                 since, samples, _ = before.get(name, (sample.step, 0, share))
                 self._streaks[name] = _Streak(since, samples + 1, share)
@@ -58,10 +63,17 @@ class _Units(Rule):
         facts = self.facts
         if not self._lasting or facts.age < _STEPS:
             return None
-        if facts.stalled(0.2):
+        hidden = self._hidden(self._lasting)
+        # A pretrained model may be sparse from the start, with a loss that hardly moves.
+        to_blame = any(
+            streak.share > self._first_shares[name] + _RISE
+            or (name in hidden and streak.share >= _ALL)
+            for name, streak in self._lasting.items()
+        )
+        if to_blame and facts.stalled(0.2):
             return self._finding(self._lasting, "warning")
         layers = {
-            n: s for n, s in self._hidden(self._lasting).items() if s.share >= self.nearly_all
+            name: streak for name, streak in hidden.items() if streak.share >= self.nearly_all
         }
         lost = any(self._is_lost(name, streak.share) for name, streak in layers.items())
         return self._finding(layers, "warning" if lost else "note") if layers else None

@@ -79,8 +79,8 @@ class Verdicts:
         self._noted.add(key)
         if finding.severity != "note":
             self._closed |= {key, *_EXPLAINS.get(finding.rule, ())}
-        elif finding.rule in ("learning_rate_low", "learning_rate_high"):
-            self._noted |= _EXPLAINS[finding.rule]
+        elif finding.rule == "learning_rate_low":
+            self._noted.add("plateau")
 
     def consider(self, finding: Finding | None) -> None:
         """Report the finding, if it is news."""

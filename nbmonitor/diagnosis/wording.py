@@ -32,4 +32,4 @@ def batch_sentence(metadata: Sequence[Any] | None) -> str:
 
 def ratio_phrase(log_ratio: float) -> str:
     """An update ratio, in the units of its chart too."""
-    return f"{10**log_ratio:.2g} of the weights' size (log10 ratio {log_ratio:.1f})"
+    return f"{10 ** min(log_ratio, 300):.2g} times its size (log10 ratio {log_ratio:.1f})"

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbmonitor.capture import evidence_modes
-from nbmonitor.capture.evidence_gradients import IdleProbe, LeftoverProbe
+from nbmonitor.capture.evidence_gradients import IdleProbe, LeftoverProbe, StarvationProbe
 from nbmonitor.capture.evidence_loss import OutputProbe, Squashed, squashed_input
+from nbmonitor.capture.evidence_modes import EvalModeProbe, evaluating_in_train_mode
 from nbmonitor.diagnosis import RULES, Diagnosis
 from nbmonitor.monitor.context import Context
 from nbmonitor.records import Entry, Finding
 
 # What goes into the loss is a matter of code, so a few looks in each cell settle it.
 _LOSS_LOOKS = 3
-# Steps for which the gradients are followed after a sample, at most.
+# The gradients are followed for at most this many steps of a cell.
 _PROBE_STEPS = 256
 _NAMES_KEPT = 8
 
@@ -23,19 +23,23 @@ _NAMES_KEPT = 8
 class Evidence:
     """Emits "evidence" entries, only of what looks wrong. The monitor guards and times each call.
 
-    `watching` is true in sampled steps, and for a few updates after the first of them in a cell.
+    `watching` is true in sampled steps, in the step after a pass, and for as long as a probe has
+    an open question: a large model's second sample may be hundreds of steps away.
     """
 
     def __init__(self, context: Context) -> None:
         self._context, self._network = context, context.options.network
+        self._optimizers = context.options.optimizers
         self._roots = {id(root) for root in self._network.roots.values()}
         self.watching = self._started = self._sampled = False
-        self._probes: dict[str, LeftoverProbe] | None = None
-        self._idle_probe: IdleProbe | None = None
-        self._probe_steps = self._loss_looks = self._eval_samples = 0
+        self._modes = EvalModeProbe(self._network, self._optimizers.values())
+        self._leftovers: dict[str, LeftoverProbe] | None = None
+        self._idle: IdleProbe | None = None
+        self._starvation: StarvationProbe | None = None
         self._output_probe: OutputProbe | None = None
         self._squashed: Squashed | None = None
-        self._ran_in_train_mode = self._pass_reported = self._ever_updated = False
+        self._probe_steps = self._loss_looks = 0
+        self._ever_updated = self._ever_had_graph = self._pass_reported = False
         self._had_graph: dict[str, bool] = {}
         self._without_graph: list[str] = []
 
@@ -47,7 +51,7 @@ class Evidence:
 
     def open_step(self, *, sampled: bool, follows_update: bool = False) -> None:
         """The next step is about to begin. The first is looked at even if it is not `sampled`."""
-        if self._started and (sampled or self._probes is None):
+        if self._started and (sampled or self._leftovers is None):
             self.watching = self._sampled = True
 
     def module_ended(self, name: str, module: nn.Module, inputs: Any, outputs: Any) -> None:
@@ -55,8 +59,9 @@ class Evidence:
         has_graph = torch.is_grad_enabled()
         if module._parameters:
             self._had_graph[name] = has_graph or self._had_graph.get(name, False)
-        if has_graph and module.training and evidence_modes.depends_on_mode(module):
-            self._ran_in_train_mode = True
+        if has_graph:
+            self._ever_had_graph = True
+            self._modes.module_ran(module)
         if id(module) in self._roots and self._loss_looks < _LOSS_LOOKS and not self._output_probe:
             self._output_probe = OutputProbe.on(outputs)
 
@@ -68,28 +73,26 @@ class Evidence:
     def close_step(self, *, updated: bool) -> None:
         """The step is ending."""
         self.watching = False
-        facts: dict[str, Any] = {}
-        if self._sampled:
-            self._sampled = False
-            facts |= self._loss_facts() | self._graph_facts()
-            if updated or not self._context.options.optimizers:
-                facts |= self._mode_facts()
-            self._ran_in_train_mode = False
-        self._ever_updated |= updated
-        if self._probes is None:
-            self._start_probes()
-        facts |= self._leftover_facts() if updated else self._idle_facts()
+        facts = self._loss_facts() | self._graph_facts() if self._sampled else {}
+        self._sampled = False
+        # Without an optimizer, only a graph tells training from inference.
+        if updated or (self._ever_had_graph and not self._optimizers):
+            facts |= self._mode_facts()
+        if self._leftovers is None:
+            self._start_probes(updated=updated)
+        facts |= self._update_facts() if updated else self._idle_facts()
         self._probe_steps += 1
         if self._probe_steps >= _PROBE_STEPS:
             self._stop_probes()
         self._emit(facts)
-        self.watching = bool(self._probes)
+        self.watching = bool(self._leftovers or self._starvation or self._modes.undecided)
 
     def pass_batch(self, name: str) -> None:
         """The first batch of a pass has been observed."""
-        if not self._started or self._pass_reported:
+        if not self._started:
             return
-        if layers := evidence_modes.evaluating_in_train_mode(self._network):
+        self.watching = self._modes.undecided = True
+        if not self._pass_reported and (layers := evaluating_in_train_mode(self._network)):
             self._pass_reported = True
             self._emit({"pass_in_train_mode": {"pass": name, **_some(layers)}})
 
@@ -98,9 +101,10 @@ class Evidence:
         self._stop_probes()
         if self._output_probe is not None:
             self._output_probe.remove()
-        self._probes = self._output_probe = None
+        self._leftovers = self._output_probe = None
         self._probe_steps = self._loss_looks = 0
-        self._ran_in_train_mode, self._had_graph = False, {}
+        self._had_graph = {}
+        self._modes.forget()
         self.watching = self._sampled = self._started
 
     def _emit(self, facts: dict[str, Any]) -> None:
@@ -128,47 +132,43 @@ class Evidence:
         return {"ran_without_graph": names}
 
     def _mode_facts(self) -> dict[str, Any]:
-        layers: list[str] = []
-        # The flags may have been changed since the forward pass, to score the batch again.
-        if not self._ran_in_train_mode and not all(
-            root.training for root in self._network.roots.values()
-        ):
-            layers = evidence_modes.learning_in_eval_mode(self._network, self._held())
-        self._eval_samples = self._eval_samples + 1 if layers else 0
-        if not 0 < self._eval_samples <= _LOSS_LOOKS:
+        if not (layers := self._modes.trained(self._context.position.open_step)):
             return {}
-        return {"training_in_eval_mode": {"samples": self._eval_samples, **_some(layers)}}
+        return {"training_in_eval_mode": {"since": self._modes.since, **_some(layers)}}
 
-    def _held(self) -> set[int] | None:
-        optimizers = self._context.options.optimizers.values()
-        if not optimizers or self._network.sharded:
-            return None
-        groups = (group for each in optimizers for group in each.param_groups)
-        return {id(parameter) for group in groups for parameter in group["params"]}
+    def _start_probes(self, *, updated: bool) -> None:
+        self._leftovers = {key: LeftoverProbe(each) for key, each in self._optimizers.items()}
+        if not (updated or self._ever_updated):
+            self._idle = IdleProbe(self._optimizers.values())
+        # With several, one may rest for a long time while another trains.
+        if len(self._optimizers) == 1:
+            self._starvation = StarvationProbe(self._network.readable_parameters())
 
-    def _start_probes(self) -> None:
-        optimizers = self._context.options.optimizers
-        self._probes = {key: LeftoverProbe(each) for key, each in optimizers.items()}
-        self._idle_probe = None if self._ever_updated else IdleProbe(optimizers.values())
-
-    def _leftover_facts(self) -> dict[str, Any]:
-        probes, self._idle_probe = self._probes or {}, None
+    def _update_facts(self) -> dict[str, Any]:
+        self._ever_updated, self._idle = True, None
+        facts: dict[str, Any] = {}
+        probes = self._leftovers or {}
         for probe in probes.values():
-            probe.step_ended(alone=len(self._context.options.optimizers) == 1)
-        self._probes = {key: probe for key, probe in probes.items() if not probe.done}
-        stale = {key: probe.stale_updates for key, probe in probes.items() if probe.confirmed}
-        return {"stale_updates": stale} if stale else {}
+            probe.step_ended(alone=len(self._optimizers) == 1)
+        self._leftovers = {key: probe for key, probe in probes.items() if not probe.done}
+        if stale := {key: probe.stale_updates for key, probe in probes.items() if probe.confirmed}:
+            facts["stale_updates"] = stale
+        if self._starvation and (starved := self._starvation.updated()) is not None:
+            if starved:
+                facts["without_gradient"] = {"names": starved, "updates": self._starvation.updates}
+            self._starvation = None
+        return facts
 
     def _idle_facts(self) -> dict[str, Any]:
-        probe = self._idle_probe
+        probe = self._idle
         if probe is None or probe.done or not probe.step_ended():
             return {}
         return {"steps_without_update": probe.steps}
 
     def _stop_probes(self) -> None:
-        for probe in (self._probes or {}).values():
+        for probe in (self._leftovers or {}).values():
             probe.stop()
-        self._probes, self._idle_probe = {}, None
+        self._leftovers, self._idle, self._starvation = {}, None, None
 
 
 def _some(layers: list[str]) -> dict[str, Any]:
