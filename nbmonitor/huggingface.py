@@ -145,6 +145,9 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
         opens = self._batches is None and self._results is None
         if opens and (bridge := self._recording.begin_evaluation(_job(trainer, None))):
             self._batches = Batches(trainer, self._recording, bridge)
+            state = trainer.state
+            if trainer.args.load_best_model_at_end and state.best_global_step:
+                bridge.weights_step = bridge.step - state.global_step + state.best_global_step
         outer, results, failure = self._results, Results(prefix), None
         self._enter(results)
         try:

@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from nbmonitor.frameworks.callback import RecordingCallback
 from nbmonitor.frameworks.lightning_fit import Fit, named_optimizers, observe
-from nbmonitor.frameworks.lightning_values import LoggedValues, logged_loss, split_by_loader
+from nbmonitor.frameworks.lightning_values import (
+    LoggedValues,
+    logged_loss,
+    split_by_loader,
+    without_phase,
+)
 from nbmonitor.frameworks.recording import Bookmark, Job
 from nbmonitor.frameworks.settings import plain_settings
 
@@ -128,7 +133,9 @@ class MonitorCallback(RecordingCallback, Callback):
         if fit := self._running_fit():
             fit.collect_logged()
         elif trainer.state.fn != "fit":
-            self._recording.begin_evaluation(_job(trainer, self._loaded))
+            bridge = self._recording.begin_evaluation(_job(trainer, self._loaded))
+            if bridge and self._loaded:
+                bridge.weights_step = self._loaded["step"]
             self._logged = LoggedValues(trainer)
 
     def on_validation_batch_start(
@@ -144,11 +151,8 @@ class MonitorCallback(RecordingCallback, Callback):
             return
         if bridge.open_pass is None or dataloader_idx != self._loader:
             self._end_pass(trainer)
-            self._loader, name = dataloader_idx, _pass_name(trainer, dataloader_idx)
-            bridge.begin_pass(name)
-            if self._fit is None and self._loaded and self._loaded["step"] != bridge.step:
-                text = f"at step {bridge.step}: the weights of step {self._loaded['step']}"
-                bridge.problems.label(name, text)
+            self._loader = dataloader_idx
+            bridge.begin_pass(_pass_name(trainer, dataloader_idx))
         bridge.begin_batch(batch)
 
     def on_validation_batch_end(
@@ -186,10 +190,9 @@ class MonitorCallback(RecordingCallback, Callback):
             return
         logged: dict[str, Any] = {}
         with bridge.own_work("logged values"):
-            logged = self._logged.of_epochs(trainer)
-        phase = _pass_name(trainer, None)
-        logged = {name.removeprefix(f"{phase}/"): value for name, value in logged.items()}
+            logged = without_phase(self._logged.of_epochs(trainer))
         if self._loader is not None:
+            phase = _pass_name(trainer, None)
             logged, shared = split_by_loader(logged)
             bridge.log({f"{phase}/{name}": value for name, value in shared.items()})
         bridge.end_pass(logged if bridge.pass_has_loss() else logged | logged_loss(logged))

@@ -10,7 +10,9 @@ _OUTPUT_KEYS = ("logits", "outputs")
 _TARGET_KEYS = ("targets", "labels")
 _BATCH_TARGET_KEYS = (*_TARGET_KEYS, "target", "label")
 _LOADER_SUFFIX = re.compile(r"/dataloader_idx_\d+$")
-_LOSS_NAME = re.compile(r"((val|valid|validation|eval|test)[_/.])?loss(_epoch)?")
+_PHASE = "(val|valid|validation|eval|test)"
+_PHASE_FOLDER = re.compile(f"^{_PHASE}/")
+_LOSS_NAME = re.compile(f"({_PHASE}[_.])?loss(_epoch)?")
 
 
 class Returned(NamedTuple):
@@ -109,6 +111,12 @@ class LoggedValues:
             for name, value in self._seen.items()
             if seen.get(name) is not value and name not in self._step_values
         }
+
+
+def without_phase(logged: Mapping[str, Any]) -> dict[str, Any]:
+    """The values without a leading "val/" or the like, which the pass's name replaces."""
+    short = {_PHASE_FOLDER.sub("", name): value for name, value in logged.items()}
+    return short if len(short) == len(logged) else dict(logged)
 
 
 def split_by_loader(logged: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

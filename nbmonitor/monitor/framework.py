@@ -36,6 +36,8 @@ class Bridge:
         self.problems, self.own_work = self._context.problems, self._context.own_work
         self.start = self._recorder.start
         self.scores = True
+        # The step whose weights are being evaluated, if they come from a checkpoint.
+        self.weights_step: int | None = None
         self._pass = contextlib.ExitStack()
         self._steps_left: Count | None = None
         self._earlier: list[Entry] = []
@@ -164,6 +166,9 @@ class Bridge:
             check_pass_name(name)
         except ValueError:
             name = f"evaluation_{name}"
+        if self.weights_step not in (None, self.step):
+            text = f"at step {self.step}: the weights of step {self.weights_step}"
+            self.problems.label(name, text)
         self._pass.enter_context(self._loops.evaluation_pass(name, all_ranks=True))
 
     def end_pass(self, logged: Mapping[str, Any] | None = None) -> None:

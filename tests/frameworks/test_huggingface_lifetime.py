@@ -72,6 +72,24 @@ def test_evaluating_and_training_again_make_one_run():
     assert_nothing_left(model)
 
 
+def test_an_evaluation_of_the_best_model_says_whose_weights_it_had():
+    callback = MonitorCallback()
+    settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "greater_is_better": True}
+    trainer = trainer_with(
+        bert(),
+        classified(),
+        callback,
+        load_best_model_at_end=True,
+        **settings,
+        given={"eval_dataset": classified()},
+    )
+    trainer.train()
+    trainer.evaluate(metric_key_prefix="test")
+    assert trainer.state.best_global_step == 5
+    assert callback.run.series("test/loss")[10] == callback.run.series("validation/loss")[5]
+    assert callback.run.labels[-1]["text"] == "at step 10: the weights of step 5"
+
+
 def test_a_callback_can_be_added_and_removed_later():
     callback = MonitorCallback()
     trainer = trainer_with(bert(), classified(), given=HELD_OUT, num_train_epochs=1)

@@ -139,7 +139,7 @@ def test_the_sanity_check_is_no_validation_point():
 def test_each_validation_loader_is_a_pass_with_its_own_logged_values(names):
     class Logging(Classifier):
         def validation_step(self, batch, index, dataloader_idx=0):
-            self.log("mean_x", batch[0].mean())
+            self.log("val/mean_x", batch[0].mean())
             return self.scored(batch)
 
         def on_validation_epoch_end(self):
