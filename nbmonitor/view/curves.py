@@ -61,11 +61,6 @@ def axis_title(names: Sequence[str]) -> str:
     return "/".join(part for part in names[0].split("/") if part in shared) if shared else ""
 
 
-def with_gaps(values: Floats) -> Floats:
-    """`values` with NaN for infinity, which would spoil an axis."""
-    return np.where(np.isfinite(values), values, np.nan)
-
-
 def lone_points(values: Floats) -> NDArray[np.bool_]:
     """Marks the finite values without a finite neighbour, which a line alone would not show."""
     finite = np.pad(np.isfinite(values), 1)

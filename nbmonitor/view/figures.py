@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _NO_POINTS = Points(np.empty(0, np.int64), np.empty(0))
 _WAITING = "no data yet"
+# bqplot overestimates a legend's width, and pushes one with longer labels out of the figure.
+_MAX_RIGHT_LABEL = 20
 
 
 class Source(Protocol):
@@ -36,8 +38,8 @@ class LiveFigure:
     def __init__(self, source: Source, x_label: str, x_format: str) -> None:
         self._source = source
         self._scales = {"x": bqplot.LinearScale(), "y": bqplot.LinearScale()}
-        self._styles: dict[tuple[int, str], object] = {}
-        look = {"num_ticks": 6, "grid_color": "#88888833"}
+        self._styles: dict[tuple[int, str], Any] = {}
+        look = {"grid_color": "#88888833", "tick_style": {"font-size": "11px"}}
         self._x_axis = bqplot.Axis(
             scale=self._scales["x"], label=x_label, tick_format=x_format, **look
         )
@@ -53,6 +55,8 @@ class LiveFigure:
             axes=[self._x_axis, self._y_axis],
             fig_margin={"top": 40, "bottom": 50, "left": 75, "right": 25},
             title_style={"font-size": "14px"},
+            legend_style={"stroke": "none", "fill": "none"},
+            legend_text={"font-size": "12px"},
             layout={"height": "340px", "min_width": "320px", "flex": "1 1 auto"},
         )
 
@@ -64,7 +68,7 @@ class LiveFigure:
         """Set the traits that the user has not changed."""
         for trait, value in traits.items():
             key, current = (id(widget), trait), getattr(widget, trait)
-            if self._styles.get(key, current) == current:
+            if np.array_equal(self._styles.get(key, current), current):
                 self._styles[key] = value
                 setattr(widget, trait, value)
 
@@ -74,7 +78,7 @@ class SeriesFigure(LiveFigure):
 
     def __init__(self, source: Source, names: Sequence[str]) -> None:
         curves.check_names(names)
-        super().__init__(source, "step", ",~f")
+        super().__init__(source, "step", "~f")
         self._names = names
         self._lines: dict[str, bqplot.Lines] = {}
 
@@ -83,23 +87,39 @@ class SeriesFigure(LiveFigure):
         for name in curves.choose(self._names, known):
             if name not in self._lines:
                 self._add_line(name)
+        remarks = []
         for name, line in self._lines.items():
-            points = self._source.points(name) if name in known else _NO_POINTS
-            # As floats, because bqplot narrows int64 to int32.
-            _send(line, points.steps.astype(np.float64), curves.with_gaps(points.values))
-            marker = "circle" if curves.lone_points(points.values).any() else None
-            self._style(line, labels=[_label(name, points)], marker=marker)
+            steps, values = self._source.points(name) if name in known else _NO_POINTS
+            finite = np.isfinite(values)
+            if not len(steps):
+                remarks.append(f"{name}: {_WAITING}")
+            elif not finite.all():
+                remarks.append(f"{name}: not finite at step {steps[~finite][0]:,}")
+            # bqplot logs errors for a line that ends in a gap, and narrows int64 to int32.
+            end = np.flatnonzero(finite).max(initial=-1) + 1
+            _send(line, steps[:end].astype(np.float64), np.where(finite, values, np.nan)[:end])
+            marker = "circle" if curves.lone_points(values).any() else None
+            self._style(line, marker=marker, display_legend=len(self._lines) > 1)
+        self._style(self.figure, title="; ".join(remarks), legend_location=self._free_corner())
+        thousands = any(line.x.max(initial=0) >= 1000 for line in self._lines.values())
+        self._style(self._x_axis, tick_format="~s" if thousands else "~f")
         self._style(self._y_axis, label=curves.axis_title(list(self._lines)))
+
+    def _free_corner(self) -> str:
+        if any(len(name) > _MAX_RIGHT_LABEL for name in self._lines):
+            return "top-left"
+        rising = any(len(line.y) and line.y[-1] > line.y[0] for line in self._lines.values())
+        return "bottom-right" if rising else "top-right"
 
     def _add_line(self, name: str) -> None:
         # A line that appears late takes the scales of the others, which the user may have swapped.
         scales = next((line.scales for line in self._lines.values()), self._scales)
         self._lines[name] = bqplot.Lines(
             scales=scales,
+            labels=[name],
             colors=[curves.PALETTE[len(self._lines) % len(curves.PALETTE)]],
             stroke_width=1.5,
             marker_size=20,
-            display_legend=True,
         )
         self.figure.marks = [*self.figure.marks, self._lines[name]]
 
@@ -110,7 +130,7 @@ class HistogramFigure(LiveFigure):
     def __init__(self, source: Source, kind: Kind, name: str) -> None:
         if kind not in KINDS:
             raise KeyError(unknown_name("kind", kind, KINDS))
-        super().__init__(source, "value", ".3~g")
+        super().__init__(source, "value", ".6~g")
         self._kind, self._name = kind, name
         self._y_axis.label, self._y_axis.tick_format = "count", "~s"
         self._bars = bqplot.Bars(scales=self._scales, colors=[curves.PALETTE[0]], padding=0)
@@ -123,7 +143,11 @@ class HistogramFigure(LiveFigure):
             centres = edges[:-1] / 2 + edges[1:] / 2
             drawn = np.isfinite(centres)
             _send(self._bars, centres[drawn], counts[drawn].astype(np.float64))
-            when = f"step {step:,}" + ("" if drawn.any() else ", no finite value")
+            when = f"step {step:,}"
+            if drawn.any():
+                self._style(self._x_axis, tick_values=_round_ticks(edges[0], edges[-1]))
+            else:
+                when += ", no finite value"
         self._style(self.figure, title=f"{self._name}: {self._kind}, {when}")
 
 
@@ -170,8 +194,11 @@ def _send(mark: bqplot.Mark, x: Floats, y: Floats) -> None:
             mark.x, mark.y = x, y
 
 
-def _label(name: str, points: Points) -> str:
-    if not len(points.steps):
-        return f"{name} ({_WAITING})"
-    broken = points.steps[~np.isfinite(points.values)]
-    return f"{name} (not finite at step {broken[0]:,})" if len(broken) else name
+def _round_ticks(low: float, high: float) -> Floats:
+    """Up to six round values in the range. bqplot's own ticks are too many, or are not round."""
+    least = high / 5 - low / 5
+    if least <= 0:
+        return np.array([low])
+    power = 10 ** np.floor(np.log10(least))
+    gap = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least)
+    return np.asarray(np.arange(np.ceil(low / gap), np.floor(high / gap) + 1) * gap)

@@ -15,7 +15,7 @@ VALUES = np.random.default_rng(0).normal(size=500)
 @pytest.fixture
 def run():
     series = {
-        "loss/total": points([3, 2, np.inf, 1, 0.5]),
+        "loss/total": points([3, 2, np.inf, 1, 0.5, np.nan]),
         "validation/loss": points([2.5], steps=[5]),
         "train/accuracy": points([0.1, 0.2]),
         "validation/accuracy": points([0.3, 0.4]),
@@ -62,9 +62,10 @@ def test_a_figure_has_a_line_of_the_recorded_points_for_each_name(run):
 
 
 def test_the_default_is_the_losses_with_infinity_named_and_a_lone_point_marked(run):
-    training, validation = run.figure().marks
+    figure = run.figure()
+    training, validation = figure.marks
     np.testing.assert_array_equal(training.y, [3, 2, np.nan, 1, 0.5])
-    assert training.labels == ["loss/total (not finite at step 3)"]
+    assert figure.title == "loss/total: not finite at step 3"
     assert (training.marker, validation.marker) == (None, "circle")
 
 
@@ -97,6 +98,7 @@ def test_a_histogram_figure_equals_numpy_on_the_last_sample(run):
     np.testing.assert_array_equal(figure.marks[0].y, counts)
     np.testing.assert_allclose(figure.marks[0].x, (edges[1:] + edges[:-1]) / 2)
     assert figure.title == "w: parameters, step 5"
+    assert list(figure.axes[0].tick_values) == [-2, 0, 2]
 
 
 def test_a_histogram_that_does_not_exist_is_explained():
@@ -111,12 +113,13 @@ def test_a_histogram_that_does_not_exist_is_explained():
 
 def test_a_live_figure_waits_for_its_series_and_then_follows_it(live):
     figure = live.view.figure("loss/total", "validation/*")
-    assert labels(figure) == ["loss/total (no data yet)"]
+    assert figure.title == "loss/total: no data yet"
 
     live.add(clock(1, 2), Scalars({"loss/total": points([3, 2])}))
     later = {"loss/total": points([1], [3]), "validation/f1": points([0.5], [3])}
     live.add(clock(3, 3), Scalars(later))
     assert labels(figure) == ["loss/total", "validation/f1"]
+    assert figure.title == ""
     assert [list(mark.y) for mark in figure.marks] == [[3, 2, 1], [0.5]]
 
 
