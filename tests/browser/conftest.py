@@ -98,7 +98,9 @@ def open_notebook(jupyter, open_page, console_errors, tmp_path):
 
     def open_notebook(*cells, app="lab"):
         path = Path(tmp_path.name) / "test.ipynb"
-        notebook = Notebook.create(jupyter, open_page(jupyter.url), path, cells, app=app)
+        notebook = Notebook(jupyter, open_page(jupyter.url), path)
+        notebook.write(cells)
+        notebook.open(app)
         # No cell has run yet, so any error so far is the host's own. Notebook 7 starts with two.
         console_errors.clear()
         return notebook

@@ -19,8 +19,6 @@ REPOSITORY = Path(__file__).parents[2]
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/docmanager-extension/plugin": {"autosave": False},
-    # Otherwise cells that are scrolled out of sight are not in the page.
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
 
 PANEL = "window.jupyterapp.shell.currentWidget"
@@ -32,6 +30,10 @@ def wait_until(condition, what):
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
         time.sleep(0.1)
     return result
+
+
+def fresh_workspace():
+    return f"lab/workspaces/{secrets.token_hex(4)}"
 
 
 class Server:
@@ -86,8 +88,11 @@ class Server:
         self._process.terminate()
         self._process.wait(PATIENCE_SECONDS)
 
+    def sessions(self):
+        return json.loads(self._request("GET", "sessions"))
+
     def stop_kernels(self):
-        for session in json.loads(self._request("GET", "sessions")):
+        for session in self.sessions():
             self._request("DELETE", f"sessions/{session['id']}")
 
     def _port(self):
@@ -109,27 +114,43 @@ class Server:
 
 
 class Notebook:
-    """A notebook that is open in a page. `path` is relative to the server's root."""
+    """A notebook file, and the page that shows it. `path` is relative to the server's root."""
 
-    def __init__(self, server, page, path, *, app="lab"):
+    def __init__(self, server, page, path):
         self.page = page
         self.file = server.root / path
         self.folder = self.file.parent
-        route = "notebooks" if app == "notebook" else f"lab/workspaces/{secrets.token_hex(4)}/tree"
-        page.goto(f"{server.url}/{route}/{path.as_posix()}?token={server.token}")
-        page.wait_for_function(f"window.jupyterapp && {PANEL}?.context?.isReady")
+        self._server, self._path = server, path
 
-    @classmethod
-    def create(cls, server, page, path, cells, *, app="lab"):
+    def write(self, cells):
         document = nbformat.v4.new_notebook(
             cells=[nbformat.v4.new_code_cell(source) for source in cells],
             metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
         )
-        (server.root / path).parent.mkdir(parents=True)
-        nbformat.write(document, server.root / path)
-        notebook = cls(server, page, path, app=app)
-        page.wait_for_function(f"{PANEL}.sessionContext.session?.kernel?.status === 'idle'")
+        self.folder.mkdir(parents=True)
+        nbformat.write(document, self.file)
+
+    def open(self, app="lab"):
+        """Open the file in JupyterLab or, with "notebook", Notebook 7, and wait for its kernel."""
+        route = "notebooks" if app == "notebook" else f"{fresh_workspace()}/tree"
+        self._visit(f"{route}/{self._path.as_posix()}")
+        self.page.wait_for_function(f"{PANEL}?.sessionContext?.session?.kernel?.status === 'idle'")
+
+    def reopened(self, page):
+        """The same file in another JupyterLab page, with no kernel."""
+        notebook = Notebook(self._server, page, self._path)
+        notebook._visit(fresh_workspace())
+        notebook.open_without_kernel(self._path.name)
         return notebook
+
+    def open_without_kernel(self, name):
+        path = self._path.with_name(name).as_posix()
+        no_kernel = {"shouldStart": False, "shouldReuse": False}
+        self.command("docmanager:open", path=path, kernelPreference=no_kernel)
+
+    def _visit(self, route):
+        self.page.goto(f"{self._server.url}/{route}?token={self._server.token}")
+        self.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
 
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
