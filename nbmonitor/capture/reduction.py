@@ -9,20 +9,26 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nbmonitor.capture import devices
+from nbmonitor.records import histogram_edges
 
 # The columns of a row. From COUNT on they add up over parts that share LOW and HIGH.
 # SPREAD and SPREAD_SQUARED sum each value's place between LOW (0) and HIGH (the bin count), which
 # can neither overflow nor underflow. The histogram follows, with an extra slot for HIGH itself.
-LOW, HIGH, UNIT, COUNT, ZEROS_LEFT_OUT, NON_FINITE, NON_ZERO, SUM, SUM_ABS, SPREAD = range(10)
-SPREAD_SQUARED, SLOTS = 10, 11
+LOW, HIGH, UNIT, COUNT, ZEROS_LEFT_OUT = range(5)
+NON_FINITE, SPREAD, SPREAD_SQUARED, SUM, SUM_ABS, NON_ZERO, SLOTS = range(5, 12)
 
 # Elements in a block: the CPU's must stay in cache, a GPU's must outweigh its kernel launches.
-_HOST_BLOCK = 2**16
+_HOST_BLOCK = 2**17
 _DEVICE_BLOCK = 2**22
+
+_WITHIN_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
+# A hair over 1, so that a value right on an edge is not placed just under it.
+_ROUNDED_UP = 1 + 2**-50
 
 
 class Source(NamedTuple):
@@ -68,7 +74,7 @@ class Reducer:
         order, rows = [], []
         for indices, batch in _batches(sources):
             order += indices
-            rows.append(torch.cat(self._limits(batch)[:2], dim=1))
+            rows.append(self._limits(batch)[0])
         return order, rows
 
     @torch.inference_mode()
@@ -80,11 +86,10 @@ class Reducer:
         for indices, batch in _batches(sources):
             order += indices
             if limits is None:
-                low, high, finite = self._limits(batch)
+                ends, finite = self._limits(batch)
             else:
-                given = limits[indices].to(batch.values.device)
-                low, high, finite = given[:, :1], given[:, 1:], False
-            rows.append(self._sums(batch, low, high, bins, finite))
+                ends, finite = limits[indices].to(batch.values.device), False
+            rows.append(self._sums(batch, ends, bins, finite))
         return order, rows
 
     def _buffers(self, like: Tensor) -> tuple[Tensor, ...]:
@@ -108,78 +113,103 @@ class Reducer:
                 buffers[0].sub_(buffers[1].copy_(batch.minus[:, start : start + width]))
             yield buffers
 
-    def _limits(self, batch: Source) -> tuple[Tensor, Tensor, bool]:
+    def _limits(self, batch: Source) -> tuple[Tensor, bool]:
         """Each row's finite minimum and maximum, and whether all values are known to be finite."""
         values = batch.values
         # Masking costs several passes, and on the host it is free to ask whether it is needed.
         if devices.on_host(values) and values.numel() and not batch.zeros:
-            if batch.minus is None and values.dtype in _PLAIN_DTYPES:
-                ends = torch.stack([values.amin(1), values.amax(1)], dim=1).double()
-            else:
-                ends = torch.stack(
-                    [end for x, _, _ in self._blocks(batch) for end in (x.amin(1), x.amax(1))], 1
-                )
-            if math.isfinite(ends.numpy().max()) and math.isfinite(ends.numpy().min()):
-                return ends.amin(1, keepdim=True), ends.amax(1, keepdim=True), True
+            plain = batch.minus is None and values.dtype in (torch.float64, *_WITHIN_FLOAT32)
+            blocks = [values] if plain else (x for x, _, _ in self._blocks(batch))
+            pairs = [torch.stack([x.amin(1), x.amax(1)], dim=1) for x in blocks]
+            ends = (pairs[0] if len(pairs) == 1 else _widest(pairs)).double()
+            if np.isfinite(ends.numpy()).all():
+                return ends, True
         start = values.new_full((len(values),), 0 if batch.zeros else math.inf, dtype=torch.float64)
-        lows, highs = [start], [-start]
+        pairs = [torch.stack([start, -start], dim=1)]
         for x, spare, _ in self._blocks(batch):
-            lows.append(torch.nan_to_num(x, math.inf, math.inf, math.inf, out=spare).amin(1))
-            highs.append(x.nan_to_num_(-math.inf, -math.inf, -math.inf).amax(1))
-        return torch.stack(lows).amin(0)[:, None], torch.stack(highs).amax(0)[:, None], False
+            low = torch.nan_to_num(x, math.inf, math.inf, math.inf, out=spare).amin(1)
+            high = x.nan_to_num_(-math.inf, -math.inf, -math.inf).amax(1)
+            pairs.append(torch.stack([low, high], dim=1))
+        return _widest(pairs), False
 
-    def _sums(self, batch: Source, low: Tensor, high: Tensor, bins: int, finite: bool) -> Tensor:
+    def _sums(self, batch: Source, ends: Tensor, bins: int, finite: bool) -> Tensor:
         height, length = batch.values.shape
-        slots = bins + 1 if bins else 0
-        row = low.new_zeros((height, SLOTS + slots))
-        torch.cat([low, high], dim=1, out=(ends := low.new_empty((height, 2))))
-        row[:, :UNIT], row[:, UNIT], row[:, COUNT] = ends, 1, length
-        if batch.zeros:
-            row[:, ZEROS_LEFT_OUT] = batch.zeros
-        unit = _unit(ends) if batch.values.dtype == torch.float64 else None
-        if unit is not None:
-            row[:, UNIT : UNIT + 1], low, high = unit, low * unit, high * unit
+        zero = ends.new_zeros((height, 1))
+        wide = batch.values.dtype == torch.float64
+        unit = _unit(ends) if wide else zero + 1
+        low, high = (ends * unit if wide else ends).unsqueeze(2).unbind(1)
         # A tensor divisor: CUDA would multiply by the rounded reciprocal of a number.
-        step = (high - low) / torch.full_like(low, max(bins, 1))
-        per_step = step.reciprocal().nan_to_num_(0, 0, 0)
-        index_type = torch.uint8 if height * slots <= 256 else torch.int32
-        offsets = torch.arange(height, device=low.device)[:, None] * slots if height > 1 else None
-        parts, counts = [], []
+        step = (high - low).div_(zero + max(bins, 1))
+        per_step = (_ROUNDED_UP / step).nan_to_num_(0, 0, 0)
+        checked = bins and not (finite and _truncation_is_exact(batch, ends, per_step, bins))
+        sums, counts = [], []
         for x, place, spare in self._blocks(batch):
-            non_zero = torch.ne(x, 0, out=spare).sum(1)
-            if unit is not None:
+            if wide:
                 x.mul_(unit)
             torch.sub(x, low, out=place).mul_(per_step)
+            non_finite = zero
             if not finite:
                 # Non-finite values add nothing to a sum, and fall in the first slot.
-                row[:, NON_FINITE] += torch.sub(x, x, out=spare).nan_to_num_(1).sum(1)
+                non_finite = torch.sub(x, x, out=spare).nan_to_num_(1).sum(1, True)
                 x.nan_to_num_(0, 0, 0)
                 place.nan_to_num_(0, 0, 0)
-            parts += [non_zero, x.sum(1), torch.abs(x, out=spare).sum(1), place.sum(1)]
-            parts.append(place.mul(place).sum(1) if height > 1 else _squared_norm(place))
-            if bins:
+            sums += [non_finite, place.sum(1, True), _sum_of_squares(place, spare), x.sum(1, True)]
+            if checked:
                 # Rounding could put a value on the wrong side of its nearest edge, so compare
                 # it with that edge, computed as numpy computes it.
                 edge = torch.mul(place.round_(), step, out=spare).add_(low)
                 place.sub_(torch.lt(x, edge, out=edge))
-                if not finite:
-                    place.clamp_(0, bins)
-                if offsets is not None:
-                    place.add_(offsets)
-                counts.append(devices.count_indices(place.to(index_type), height * slots))
-        if parts:
-            row[:, NON_ZERO:SLOTS] = torch.stack(parts).view(-1, 5, height).sum(0).T
-        if counts:
-            row[:, SLOTS:] = torch.stack(counts).sum(0).view(height, slots)
-        return row
+            if bins:
+                counts.append(_count_slots(place if finite else place.clamp_(0, bins), bins + 1))
+            sums += [x.abs_().sum(1, True), x.sign_().sum(1, True)]
+        columns = SLOTS - NON_FINITE
+        if len(sums) > columns:
+            sums = [torch.cat(sums, dim=1).view(height, -1, columns).sum(1)]
+            counts = counts and [torch.stack(counts).sum(0)]
+        elif not sums:
+            sums = [zero.expand(height, columns + (bins + 1 if bins else 0))]
+        sizes = [zero + length, zero + batch.zeros if batch.zeros else zero]
+        return torch.cat([ends, unit, *sizes, *sums, *map(Tensor.double, counts)], dim=1)
 
 
-_PLAIN_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+def _truncation_is_exact(batch: Source, ends: Tensor, per_step: Tensor, bins: int) -> bool:
+    """Whether every float32 value's place already lies in its bin, which saves five passes.
+
+    A place never falls as the value rises, so the two values around each edge decide it.
+    """
+    values = batch.values
+    if batch.minus is not None or values.dtype not in _WITHIN_FLOAT32 or values.numel() < 2**14:
+        return False
+    low, high = ends.numpy().T
+    edges = histogram_edges(low, high, bins)[:, 1:-1]
+    nearest = edges.astype(np.float32)
+    with np.errstate(all="ignore"):
+        above = np.where(nearest < edges, np.nextafter(nearest, np.float32(np.inf)), nearest)
+        around = np.stack([np.nextafter(above, np.float32(-np.inf)), above])
+        below_place, above_place = (around - low[:, None]) * per_step.numpy()
+    number = np.arange(1, bins)
+    return bool(((below_place < number) & (number <= above_place)).all())
 
 
-def _squared_norm(row: Tensor) -> Tensor:
-    flat = row.view(-1)
-    return torch.dot(flat, flat).view(1)
+def _widest(pairs: list[Tensor]) -> Tensor:
+    lows, highs = torch.stack(pairs).unbind(2)
+    return torch.stack([lows.amin(0), highs.amax(0)], dim=1)
+
+
+def _sum_of_squares(rows: Tensor, spare: Tensor) -> Tensor:
+    if len(rows) > 1:
+        return torch.mul(rows, rows, out=spare).sum(1, True)
+    flat = rows.view(-1)
+    return torch.dot(flat, flat).view(1, 1)
+
+
+def _count_slots(places: Tensor, slots: int) -> Tensor:
+    height, size = len(places), len(places) * slots
+    # Bytes are counted fastest, and are made fastest by way of int16.
+    indices = places.short().byte() if size <= 256 else places.int()
+    if height > 1:
+        indices += torch.arange(0, size, slots, dtype=indices.dtype, device=places.device)[:, None]
+    return devices.count_indices(indices, size).view(height, slots)
 
 
 def _unit(ends: Tensor) -> Tensor:

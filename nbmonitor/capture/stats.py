@@ -58,7 +58,8 @@ def in_order(order: list[int], blocks: list[Tensor]) -> Floats:
 @np.errstate(all="ignore")
 def summary_of(rows: Floats) -> Summary:
     """The statistics and histograms that reduced rows stand for."""
-    low, high, unit, stored, left_out, non_finite, non_zero, total, total_abs = rows.T[:9]
+    low, high, unit, stored, left_out, non_finite = rows.T[: column.SPREAD]
+    total, total_abs, non_zero = rows.T[column.SUM : column.SLOTS]
     bins = max(rows.shape[1] - column.SLOTS - 1, 0)
     count = stored + left_out
     finite = np.where(count > non_finite, count - non_finite, np.nan)
@@ -78,7 +79,7 @@ def summary_of(rows: Floats) -> Summary:
         "min": low,
         "max": high,
         "l2": np.sqrt(finite) * np.hypot(mean, std),
-        "zero_fraction": (count - non_zero) / finite,
+        "zero_fraction": (finite - non_zero) / finite,
         "non_finite": non_finite,
     }
     values = np.stack([statistics[name] for name in BASE_STATISTICS], axis=1)
