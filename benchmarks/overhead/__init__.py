@@ -1,0 +1,1 @@
+"""What watching costs, beside TensorBoard and W&B. docs/performance.md gives the method."""

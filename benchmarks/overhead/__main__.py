@@ -1,0 +1,41 @@
+"""Run with `make bench`, or `python -m benchmarks.overhead [PART ...]`, on an idle machine."""
+
+import argparse
+import os
+from importlib.metadata import version
+
+import torch
+
+from benchmarks.overhead import growth, live, peers
+from nbmonitor.capture.environment import describe_environment
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(peers.scalars, peers.histograms, peers.reading),
+        *(live.dashboard, growth.memory, growth.scaling),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    machine = describe_environment(())
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "tensorboard", "wandb"))
+    print(f"{machine['processors']['name']}, {machine['processors']['logical']} cores, one thread")
+    print(f"Python {machine['python']}, {packages}")
+    print(f"Medians of {arguments.rounds} rounds, with the lowest and highest in brackets")
+    for name in arguments.parts or PARTS:
+        print(f"\n{PARTS[name].__doc__}")
+        PARTS[name](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
