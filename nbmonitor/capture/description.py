@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from nbmonitor.capture import units
 from nbmonitor.capture.activations import Observed
 from nbmonitor.capture.names import Network
-from nbmonitor.capture.optimizers import OptimizerTap
+from nbmonitor.capture.optimizers import Holdings, OptimizerTap
 from nbmonitor.text import to_json
 
 
@@ -55,14 +55,10 @@ def describe_model(
     }
 
 
-def outline(network: Network, taps: Sequence[OptimizerTap], observed: Observed) -> object:
+def outline(held: Holdings, observed: Observed) -> object:
     """Differs whenever the model needs describing again. Batch sizes and rates do not count."""
     return (
-        [
-            (name, value.requires_grad, _count(value))
-            for name, value in network.parameters().items()
-        ],
-        [len(group["params"]) for tap in taps for group in tap.optimizer.param_groups],
+        [[(name, p.requires_grad, p.shape) for name, p in part.items()] for part in held.values()],
         len(observed.shapes),
         len(observed.functions),
     )

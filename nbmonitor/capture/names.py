@@ -15,7 +15,7 @@ _WRAPPERS = re.compile(r"(?:^|\.)(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_w
 
 def clean_name(name: str) -> str:
     """`name` without the parts that torch.compile, FSDP and checkpoint wrappers add."""
-    return _WRAPPERS.sub("", name).lstrip(".")
+    return _WRAPPERS.sub("", name).lstrip(".") if "_mod" in name else name
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
@@ -47,7 +47,8 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def _join(key: str, name: str) -> str:
-    return ".".join(part for part in (key, clean_name(name)) if part)
+    name = clean_name(name)
+    return f"{key}.{name}" if key and name else key or name
 
 
 class Network:
@@ -73,6 +74,12 @@ class Network:
     def sharded(self) -> bool:
         """Whether any parameter is spread over processes."""
         return bool(self._shards)
+
+    @property
+    def flattened(self) -> bool:
+        """Whether the first FSDP holds parameters, as plain tensors that are one rank's part."""
+        modules = (module for model in self.wrapped.values() for module in model.modules())
+        return any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
 
     def selects(self, name: str) -> bool:
         """Whether `include` and `exclude` let this tensor be recorded."""

@@ -1,11 +1,14 @@
 """Hooks that tell when an optimizer really updates, and with what."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
+
+from nbmonitor.capture.names import Network
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -110,6 +113,23 @@ class OptimizerTap:
                 depth += 1
             frame = frame.f_back
         return depth > 1
+
+
+Holdings = dict[OptimizerTap | None, dict[str, nn.Parameter]]
+
+
+def holdings(network: Network, taps: Sequence[OptimizerTap]) -> Holdings:
+    """Each readable parameter under the first optimizer that holds it, or under None."""
+    holder = {
+        id(parameter): tap
+        for tap in reversed(taps)
+        for group in tap.optimizer.param_groups
+        for parameter in group["params"]
+    }
+    found: Holdings = {tap: {} for tap in (*taps, None)}
+    for name, parameter in network.readable_parameters().items():
+        found[holder.get(id(parameter))][name] = parameter
+    return found
 
 
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__

@@ -117,4 +117,6 @@ class ParameterReader:
         tensors, minus = select()
         if not tensors:
             return None
+        if any(hasattr(tensor, "placements") for tensor in tensors.values()):
+            raise RuntimeError("the model was sharded after watch. Call watch after fully_shard")
         return Table((*tensors,), summarise([*tensors.values()], bins, minus, self._reducer))

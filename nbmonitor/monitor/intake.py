@@ -96,9 +96,10 @@ class Intake:
 
     def read_logged(self, values: Any, prefix: str) -> dict[str, Value]:
         """The user's good values, by name without the prefix."""
+        step = self._context.position.logging_step
         if not isinstance(values, Mapping):
             advice = f"log takes a dict of values by name, not {type(values).__name__}."
-            self._problems.misuse("logged values", TypeError(advice))
+            self._problems.misuse("logged values", TypeError(advice), step)
             return {}
         good = {}
         for name, value in values.items():
@@ -107,7 +108,7 @@ class Intake:
                 self._context.names.check_logged(prefix + check_name("log", name))
                 good[name] = number
             except Exception as error:
-                self._problems.misuse("logged values", error)
+                self._problems.misuse("logged values", error, step)
         return good
 
     def _scores(self, stage: Stage, targets: Any) -> bool:

@@ -20,6 +20,7 @@ from nbmonitor.monitor.opening import open_run_for
 from nbmonitor.monitor.options import Options, read_options
 from nbmonitor.monitor.recorder import Recorder
 from nbmonitor.monitor.series import check_pass_name
+from nbmonitor.monitor.session import Session
 from nbmonitor.records import KINDS, Finding, Kind
 from nbmonitor.run import Run, open_run
 
@@ -103,9 +104,10 @@ class Monitor:
         self._position, self._findings = recorder.position, recorder.findings
         self._stopped = self._warned_closed = False
         self._next_epoch = 0
-        self._session: lifetime.Session | None = lifetime.register(recorder, self)
+        self._session: Session | None = Session(recorder)
+        lifetime.register(self._session, self)
         try:
-            recorder.begin()
+            self._session.begin()
         except BaseException as error:
             self._close(error)
             raise
@@ -167,7 +169,7 @@ class Monitor:
             stage, position = recorder.stage, recorder.position
             if stage is recorder.training:
                 logged = recorder.intake.read_logged(values, "")
-                recorder.ledger.add(ValuesRow(position.step + position.begun, logged))
+                recorder.ledger.add(ValuesRow(position.logging_step, logged))
             else:
                 stage.logged.update(recorder.intake.read_logged(values, f"{stage.name}/"))
 
@@ -232,7 +234,7 @@ class Monitor:
 
     def flush(self) -> None:
         """Return once everything recorded so far is committed to the file."""
-        if self._session and self._session.recorder.process_id == os.getpid():
+        if self._session and self._session.is_ours:
             self._session.loops.finish_left_epoch()
             self._session.recorder.flush()
 
@@ -331,7 +333,7 @@ class Monitor:
     def _close(self, error: BaseException | None) -> None:
         try:
             if self._session is not None:
-                self._session.close(error)
+                lifetime.close(self._session, error)
         except Exception as failure:
             if error is None:
                 raise

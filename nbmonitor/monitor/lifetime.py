@@ -5,75 +5,61 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nbmonitor.capture.names import Network
 from nbmonitor.errors import warn
-from nbmonitor.monitor.loops import Loops
-from nbmonitor.monitor.recorder import Recorder
+from nbmonitor.monitor.session import Session
 
 
 class Owner(Protocol):
-    """Holds a session while it is open."""
+    """Holds a session while it is open. Without it, nobody can go on recording."""
 
     def _release(self) -> None:
-        """Let go of it, and so of the model."""
+        """Let go of the session, and so of the model."""
 
 
-@dataclass(eq=False)
-class Session:
-    """An open monitor's parts. `owner` is the `Monitor`, without which nobody can go on."""
-
-    recorder: Recorder
-    loops: Loops
+class _Ties(NamedTuple):
     owner: Callable[[], Owner | None]
-    earlier_error: object = None
-
-    def close(
-        self, error: BaseException | None = None, *, weights_are_current: bool = True
-    ) -> None:
-        """Close, unless that has happened or this is a forked child."""
-        recorder = self.recorder
-        if recorder.closed or recorder.process_id != os.getpid():
-            return
-        try:
-            self.loops.finish_left_epoch(error)
-        finally:
-            _open.remove(self)
-            try:
-                recorder.close(error, weights_are_current=weights_are_current)
-            finally:
-                if owner := self.owner():
-                    owner._release()
+    earlier_error: BaseException | None
 
 
-_open: list[Session] = []
+_open: dict[Session, _Ties] = {}
 _shells: list[Any] = []
 
 
-def register(recorder: Recorder, owner: Owner) -> Session:
-    """Keep track of a monitor until it closes."""
-    session = Session(recorder, Loops(recorder), weakref.ref(owner), _uncaught_error())
-    _open.append(session)
+def register(session: Session, owner: Owner) -> None:
+    """Keep track of a session until it closes."""
+    _open[session] = _Ties(weakref.ref(owner), _uncaught_error())
     ipython = sys.modules.get("IPython")
     if not _shells and ipython and (shell := ipython.get_ipython()):
         shell.events.register("pre_run_cell", _before_cell)
         shell.events.register("post_run_cell", _after_cell)
         _shells.append(shell)
-    return session
+
+
+def close(
+    session: Session, error: BaseException | None = None, *, weights_are_current: bool = True
+) -> None:
+    """Close a session, unless that has happened or this is a forked child."""
+    if session.is_ours and (ties := _open.pop(session, None)):
+        try:
+            session.close(error, weights_are_current=weights_are_current)
+        finally:
+            if owner := ties.owner():
+                owner._release()
 
 
 def close_superseded(network: Network, path: Path | None) -> None:
     """Close the monitors of this model or path, and those that nobody holds any more."""
     roots = {id(root) for root in network.roots.values()}
-    for session in list(_open):
+    for session, ties in list(_open.items()):
         recorder = session.recorder
         same_model = roots & {id(root) for root in recorder.context.options.network.roots.values()}
-        if same_model or session.owner() is None or _same_file(recorder.start.path, path):
+        if same_model or ties.owner() is None or _same_file(recorder.start.path, path):
             # The weights may have been reset in place since its last step.
-            session.close(weights_are_current=False)
+            close(session, weights_are_current=False)
 
 
 def _same_file(first: Path, second: Path | None) -> bool:
@@ -89,17 +75,15 @@ def _uncaught_error() -> BaseException | None:
 
 def _before_cell(_: object = None) -> None:
     for session in _open:
-        session.recorder.unpause()
+        session.unpause()
 
 
 def _after_cell(result: Any = None) -> None:
-    error = getattr(result, "error_in_exec", None)
-    for session in list(_open):
+    for session, ties in list(_open.items()):
         try:
-            session.loops.finish_left_epoch(error)
-            session.recorder.pause(error)
-            if session.owner() is None:
-                session.close(weights_are_current=False)
+            session.pause(getattr(result, "error_in_exec", None))
+            if ties.owner() is None:
+                close(session, weights_are_current=False)
         except Exception as failure:
             warn(f"A listener failed at the end of the cell: {failure!r}.")
 
@@ -107,10 +91,10 @@ def _after_cell(result: Any = None) -> None:
 # The writer's own exit hook was registered before this one, so it runs after it.
 @atexit.register
 def _at_exit() -> None:
-    for session in list(_open):
+    for session, ties in list(_open.items()):
         error = _uncaught_error()
-        crashed = session.recorder.running and error is not session.earlier_error
+        crashed = session.recorder.running and error is not ties.earlier_error
         try:
-            session.close(error if crashed else None)
+            close(session, error if crashed else None)
         except Exception as failure:
             warn(f"A listener failed at exit: {failure!r}.")

@@ -24,6 +24,11 @@ class Position:
         """The step that work done now belongs to; a pass stands at the last finished one."""
         return self.step + (self.phase == "train")
 
+    @property
+    def logging_step(self) -> int:
+        """The open step if a batch has begun, and otherwise the last finished one."""
+        return self.open_step if self.begun else self.step
+
     def event(self) -> Event:
         """An event at the last finished step."""
         return Event(self.step, self.epoch, self.phase)
@@ -34,7 +39,7 @@ class Pace:
 
     def __init__(self, earlier_seconds: float) -> None:
         self._earlier_seconds = earlier_seconds
-        self._started = self.mark = time.perf_counter()
+        self._started = self._resumed_at = self.mark = time.perf_counter()
         self._paused_at: float | None = None
         self._closed_seconds = 0.0
         # Since the last system sample:
@@ -52,14 +57,15 @@ class Pace:
         """This session's time, passes included."""
         return (self._paused_at or time.perf_counter()) - self._started
 
-    def pause(self) -> None:
-        """The cell has ended."""
-        self._paused_at = self._paused_at or time.perf_counter()
+    def pause(self, *, counted: bool) -> None:
+        """The cell has ended. Unless it is `counted`, it had nothing to do with the run."""
+        if self._paused_at is None:
+            self._paused_at = time.perf_counter() if counted else self._resumed_at
 
     def resume(self) -> None:
         """A cell begins, and may turn out to train."""
         if self._paused_at is not None:
-            self.mark = time.perf_counter()
+            self._resumed_at = self.mark = time.perf_counter()
             self._started += self.mark - self._paused_at
             self._paused_at = None
 
@@ -100,7 +106,9 @@ class Count:
     last: int | None = None
 
 
-def progress(position: Position, epochs: Count | None, batches: Count | None, now: float) -> Any:
+def progress(
+    position: Position, epochs: Count | None, batches: Count | None, now: float
+) -> dict[str, Any]:
     """The "progress" entry's data. `now` is on the clock of the counts' `started`."""
     within = min(batches.done / batches.total, 1.0) if batches and batches.total else None
     fraction, started = within, batches.started if batches else now

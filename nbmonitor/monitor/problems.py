@@ -21,15 +21,15 @@ class Problems:
         self._said: set[tuple[str, str]] = set()
         self.strict = True
 
-    def misuse(self, what: str, error: Exception) -> None:
+    def misuse(self, what: str, error: Exception, step: int | None = None) -> None:
         """The user's input for `what` was bad."""
         if self.strict:
             raise error
-        self.fault(what, error)
+        self.fault(what, error, step)
 
-    def fault(self, what: str, error: Exception) -> None:
-        """`what` could not be recorded at this step."""
-        step, key = self._step(), (what, type(error).__name__)
+    def fault(self, what: str, error: Exception, step: int | None = None) -> None:
+        """`what` could not be recorded at `step`, by default the open one."""
+        step, key = self._step() if step is None else step, (what, type(error).__name__)
         reason = str(error) or type(error).__name__
         self._counts[key] += 1
         if self._counts[key] <= _SEPARATE_GAPS:

@@ -1,25 +1,21 @@
 """An open monitor's engine: ends steps, and moves records to the file and the listeners."""
 
-import dataclasses
-import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 from nbmonitor.capture.batch import Counts, Heads
 from nbmonitor.capture.devices import Transfers
-from nbmonitor.capture.fingerprint import fingerprint
 from nbmonitor.capture.memory import GarbageMeter, memory_values
 from nbmonitor.capture.ranks import Ranks
-from nbmonitor.checks.model import setup_findings
 from nbmonitor.errors import warn
-from nbmonitor.listener import PhaseEndEvent, StepEndEvent, StepStartEvent
+from nbmonitor.listener import StepEndEvent, StepStartEvent
 from nbmonitor.monitor.audience import Audience, LazyLosses
 from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.evidence import Evidence
 from nbmonitor.monitor.intake import Intake, Stage
 from nbmonitor.monitor.ledger import BatchesRow, Ledger, PaceRow, StepRow, ValuesRow
-from nbmonitor.monitor.opening import Start, describe_session, devices_of
+from nbmonitor.monitor.opening import Start, devices_of
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.position import Count, Pace, Position, progress
 from nbmonitor.monitor.problems import Problems
@@ -30,7 +26,6 @@ from nbmonitor.monitor.tally import Batch, Tally
 from nbmonitor.monitor.team import Team
 from nbmonitor.records import NO_EPOCH, Entry, Finding, Record, Status
 from nbmonitor.schedule import is_due
-from nbmonitor.store.reader import RunReader
 from nbmonitor.store.writer import RunWriter
 from nbmonitor.view.live import LiveView
 
@@ -44,7 +39,7 @@ class Recorder:
     def __init__(
         self, options: Options, ranks: Ranks, writer: RunWriter | None, start: Start
     ) -> None:
-        self.start, self._writer, self._every = start, writer, options.every
+        self.start, self.writer, self._every = start, writer, options.every
         self.context = context = _context(options, ranks, start, self._write)
         self.position, self.pace, self.ledger = context.position, context.pace, context.ledger
         self.problems, self.audience = context.problems, context.audience
@@ -59,39 +54,17 @@ class Recorder:
         self.epoch_count: Count | None = None
         self.batch_count: Count | None = None
         self.running, self.closed = True, False
-        self.process_id = os.getpid()
         self._garbage = GarbageMeter()
         self._devices = devices_of(options.network)
         self._next_tick = self._next_system = 0.0
         self._system_step = start.step
 
-    def begin(self) -> None:
-        """Record the session and put the hooks in place."""
-        context, options, step = self.context, self.context.options, self.position.step
-        if self._writer is not None:
-            with self.problems.guard("the display"):
-                reader = RunReader(self.start.path)
-                self.view = LiveView(reader, show=options.show, continued=self.start.continued)
-                self.audience.own["the display"] = self.view
-            with self.problems.guard("findings"):
-                self.evidence.start(self.add_finding, self.start.findings)
-        self._emit_status("running")
-        with self.problems.guard("the machine's description"):
-            session = describe_session(options, context.ranks, self.start)
-            self.ledger.emit(Entry(step, "session", session))
-        self.audience.tell("on_phase_start", self.position.event())
-        if options.network.sharded:
-            # Reading shards takes every rank, whichever one has the listener.
-            self.sampler.intervals = self.start.intervals
-        self.sampler.start()
-        self._qualify()
-        with self.problems.guard("the model check"):
-            for finding in setup_findings(options.network.wrapped, options.optimizers):
-                self.add_finding(dataclasses.replace(finding, step=step))
+    def start_stepping(self) -> None:
+        """Commit what `watch` recorded, and get ready for the first step."""
         self._garbage.start()
         self.flush()
-        if self._writer is not None:
-            self._writer.start(self._collect)
+        if self.writer is not None:
+            self.writer.start(self._collect)
         self._open_step()
         self.pace.mark = time.perf_counter()
 
@@ -114,7 +87,7 @@ class Recorder:
         self.running = True
         self.pace.resume()
         self._next_tick = 0.0
-        self._emit_status("running")
+        self.emit_status("running")
 
     def announce_step(self) -> None:
         """Tell listeners that a step, or a pass's batch, has begun, unless they know."""
@@ -173,6 +146,13 @@ class Recorder:
         if now >= self._next_tick:
             self.tick()
 
+    def abandon_step(self) -> None:
+        """An error cut the open step short, so its batches must not join the next one."""
+        stage = self.training
+        stage.tally.batches, stage.metadata, stage.batch, stage.data_wait = [], [], None, None
+        stage.announced = self.position.begun = False
+        self.sampler.abandon_step()
+
     def tick(self) -> None:
         """A few times a second: hand records on, and redraw."""
         now = time.perf_counter()
@@ -182,7 +162,7 @@ class Recorder:
         with self.context.own_work("progress"):
             if self._every.system == "auto" and now >= self._next_system and self.team is None:
                 self.sample_system()
-            self._emit_progress()
+            self.emit_progress()
             self.ledger.drain(wait=self.context.transfers.wait_is_due(now))
         own_before, began = self.pace.own_seconds, time.perf_counter()
         self.deliver()
@@ -223,48 +203,31 @@ class Recorder:
         finally:
             # Listeners may have recorded more.
             self.ledger.catch_up()
-            if self._writer is not None:
-                self._writer.flush()
+            if self.writer is not None:
+                self.writer.flush()
         self.deliver()
 
-    def pause(self, error: BaseException | None) -> None:
-        """A notebook cell has ended. If it trained, the run is at an end for now."""
-        self.sampler.suspend()
-        self.profiling.suspend()
-        if self.running and self.position.step > self.start.step:
-            self._conclude(error, weights_are_current=True)
-        self.pace.pause()
+    def close_file(self) -> None:
+        """Commit the rest and let go of the file. No listener is called."""
+        self._garbage.stop()
         try:
-            self.flush()
+            self.ledger.catch_up()
         finally:
-            self._settle_view()
+            if self.writer is not None:
+                self.writer.close()
+        self._warn_of_file()
 
-    def unpause(self) -> None:
-        """A notebook cell begins, which may train."""
-        self.pace.resume()
-        self.sampler.layers.arm()
+    def emit_progress(self) -> None:
+        """Record how far the loops have come."""
+        data = progress(self.position, self.epoch_count, self.batch_count, self.pace.elapsed())
+        self.ledger.emit(Entry(self.position.step, "progress", data))
 
-    def close(self, error: BaseException | None, *, weights_are_current: bool = True) -> None:
-        """Finish the file and remove every hook, whatever a listener raises."""
-        self.closed = True
-        try:
-            self.sampler.stop()
-            self.profiling.suspend()
-            self._part_from_team(error)
-            if self.running or error is not None:
-                self._conclude(error, weights_are_current=weights_are_current)
-            self.flush()
-            end = PhaseEndEvent(self.position.step, None, "train", self.pace.elapsed(), {})
-            self.audience.tell("on_phase_end", end)
-        finally:
-            self._garbage.stop()
-            try:
-                self.ledger.catch_up()
-            finally:
-                if self._writer is not None:
-                    self._writer.close()
-            self._warn_of_file()
-            self._settle_view()
+    def emit_status(
+        self, status: Status, digest: str | None = None, error: str | None = None
+    ) -> None:
+        """Record the run's status, with the weights' fingerprint once it is at an end."""
+        data = {"status": status, "fingerprint": digest, "error": error}
+        self.ledger.emit(Entry(self.position.step, "status", data))
 
     def _open_step(self) -> None:
         try:
@@ -291,61 +254,13 @@ class Recorder:
             self.problems.fault("values over all ranks", error)
             self.context.ranks.leave()
 
-    def _part_from_team(self, error: BaseException | None) -> None:
-        if self.team is not None:
-            with self.problems.guard("values over all ranks"):
-                self.team.disband(after_error=error is not None)
-
-    def _conclude(self, error: BaseException | None, *, weights_are_current: bool) -> None:
-        self.running = False
-        if self.team is None or not self.team.parked:
-            self.sample_system()
-        digest = None
-        if weights_are_current:
-            with self.problems.guard("the weights' fingerprint"):
-                digest = fingerprint(self.context.options.network)
-        self._emit_progress()
-        status = _status_after(error)
-        failure = f"{type(error).__name__}: {error}"[:1000] if status == "failed" else None
-        self._emit_status(status, digest, failure)
-
-    def _qualify(self) -> None:
-        """Say what the numbers are not."""
-        kinds, problems = self.context.options.kinds, self.problems
-        if "gradients" in kinds and self.sampler.taps:
-            problems.label("gradients", "as the optimizer applies them, after any clipping")
-        if self.team is not None:
-            for kind in sorted(kinds & {"activations", "activation_gradients"}):
-                problems.label(kind, "rank 0 only")
-        if self._every.system and self.start.totals_step != self.start.step:
-            problems.missing(
-                "system/total_examples",
-                f"the totals leave out steps {self.start.totals_step + 1} to {self.start.step}, "
-                "which were not counted before the run was continued",
-            )
-
-    def _emit_progress(self) -> None:
-        data = progress(self.position, self.epoch_count, self.batch_count, self.pace.elapsed())
-        self.ledger.emit(Entry(self.position.step, "progress", data))
-
-    def _emit_status(
-        self, status: Status, digest: str | None = None, error: str | None = None
-    ) -> None:
-        data = {"status": status, "fingerprint": digest, "error": error}
-        self.ledger.emit(Entry(self.position.step, "status", data))
-
-    def _settle_view(self) -> None:
-        if self.view is not None:
-            with self.problems.guard("the display"):
-                self.view.settle()
-
     def _warn_of_file(self) -> None:
-        for message in self._writer.take_problems() if self._writer else ():
+        for message in self.writer.take_problems() if self.writer else ():
             warn(message)
 
     def _write(self, record: Record) -> None:
-        if self._writer is not None:
-            self._writer.write(record)
+        if self.writer is not None:
+            self.writer.write(record)
 
     def _collect(self) -> None:
         """On the writer's thread, before each flush."""
@@ -366,9 +281,3 @@ def _context(
     return Context(
         options, ranks, position, pace, transfers, heads, names, ledger, problems, audience
     )
-
-
-def _status_after(error: BaseException | None) -> Status:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished"
-    return "failed" if isinstance(error, Exception | SystemExit) else "interrupted"

@@ -9,17 +9,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import nn
-
-from nbmonitor.capture.batch import Value, read_number
+from nbmonitor.capture.batch import Value
 from nbmonitor.capture.description import describe_model, outline
 from nbmonitor.capture.loss_scale import LossScale, calling_scaler
-from nbmonitor.capture.optimizers import OptimizerTap
+from nbmonitor.capture.optimizers import Holdings, OptimizerTap, holdings
 from nbmonitor.listener import UpdateEvent
 from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.evidence import Evidence
 from nbmonitor.monitor.layers import Layers
 from nbmonitor.monitor.ledger import Routed, Row, ValuesRow
+from nbmonitor.monitor.rates import Rates
 from nbmonitor.monitor.sample import NOTHING, ParameterSample, Wants
 from nbmonitor.records import Entry
 from nbmonitor.schedule import Budget, is_due
@@ -33,9 +32,8 @@ class _Lane:
     """One optimizer's part. Each waits for its own update, as a GAN's two take turns."""
 
     last_update: int
-    rate_series: list[tuple[object, str]]
+    rates: Rates
     wants: Wants = NOTHING
-    rate_due: bool = False
     sample: ParameterSample | None = None
     sampled_at: int = 0
 
@@ -54,7 +52,7 @@ class Sampler:
             OptimizerTap(key, optimizer, f"{key}/" if len(optimizers) > 1 else "")
             for key, optimizer in optimizers.items()
         ]
-        self._lanes = {tap: _Lane(self._position.step, []) for tap in self.taps}
+        self._lanes = {tap: _Lane(self._position.step, Rates(context, tap)) for tap in self.taps}
         self.layers = Layers(context, evidence, announce_step)
         self.budget = Budget(self._every.budget)
         self.intervals = context.audience.intervals
@@ -72,14 +70,16 @@ class Sampler:
         self._last_update = self._position.step
         self._shortest_gap, self._longest_gap = math.inf, 0
         self._outline: object = None
+        self._holdings: Holdings | None = None
 
     def start(self) -> None:
         """Describe the model, and hook the optimizers."""
         self._describe(self._position.step)
+        self._holdings = None
         if self._scale:
             self._context.names.claim_loss_scale()
         for tap in self.taps:
-            self._name_rates(tap)
+            self._lanes[tap].rates.claim_names()
             tap.attach(self)
 
     def stop(self) -> None:
@@ -95,6 +95,18 @@ class Sampler:
         with self._context.own_work("findings"):
             self._evidence.suspend()
 
+    def abandon_step(self) -> None:
+        """Forget what an unfinished step has read, and sample the next one in its place."""
+        self.values, self._rows, self._norms, self._updated = {}, [], {}, False
+        self._holdings = None
+        for lane in self._lanes.values():
+            lane.wants, lane.sample, lane.sampled_at = (
+                self._wants.plus(lane.wants) or NOTHING,
+                None,
+                0,
+            )
+            lane.rates.due |= is_due(self._every.learning_rate, self._position.step + 1)
+
     def release_held(self) -> None:
         """Record the samples that no update has overtaken."""
         for row in self._held:
@@ -106,7 +118,7 @@ class Sampler:
         step = self._position.step + 1
         if is_due(self._every.learning_rate, step):
             for lane in self._lanes.values():
-                lane.rate_due = True
+                lane.rates.due = True
         self._newly_due = due = self._due(step)
         if due is not NOTHING:
             self._wants = self._wants.plus(due)
@@ -138,7 +150,7 @@ class Sampler:
             self._ever_updated = True
             if self._held:
                 self._held = []
-        values, self.values = self.values, {}
+        values, self.values, self._holdings = self.values, {}, None
         if self._scale is not None:
             with self._context.own_work("the loss scale"):
                 values.update(self._scale.end_step(self._context.transfers))
@@ -153,8 +165,8 @@ class Sampler:
         if self._context.audience.hears_steps:
             self._announce_step()
         try:
-            if lane.rate_due:
-                self._read_rates(tap, lane)
+            if lane.rates.due:
+                lane.rates.read_into(self.values)
             if self._scale is None and not self._ever_updated:
                 self._find_scaler()
             if lane.wants is not NOTHING or self._context.audience.hears_updates:
@@ -204,28 +216,6 @@ class Sampler:
         intervals = frozenset(interval for interval in self.intervals if is_due(interval, step))
         return Wants(tensors, ratios, intervals) or NOTHING
 
-    def _name_rates(self, tap: OptimizerTap) -> None:
-        series = [f"learning_rate/{name}" for name in tap.group_names()]
-        self._context.names.claim(series)
-        given = [group.get("name") for group in tap.optimizer.param_groups]
-        self._lanes[tap].rate_series = list(zip(given, series, strict=True))
-
-    def _read_rates(self, tap: OptimizerTap, lane: _Lane) -> None:
-        groups = tap.optimizer.param_groups
-        if len(groups) != len(lane.rate_series):
-            self._name_rates(tap)
-        for index, group in enumerate(groups):
-            if group.get("name") is not lane.rate_series[index][0]:
-                self._name_rates(tap)
-            series, rate = lane.rate_series[index][1], group.get("lr")
-            if type(rate) is float:
-                self.values[series] = rate
-            elif rate is None:
-                self._context.problems.missing(series, "the optimizer chooses its own rate")
-            else:
-                self.values[series] = read_number("lr", rate, self._context.transfers)
-        lane.rate_due = False
-
     def _find_scaler(self) -> None:
         if scaler := calling_scaler():
             self._scale = LossScale(scaler) if scaler.is_enabled() else None
@@ -237,38 +227,30 @@ class Sampler:
             self._overflowed = True
             return False
         self._updated, lane.last_update = True, self._position.open_step
-        with self._context.own_work("parameters"):
-            parameters = self._parameters_by_tap()[tap]
+        parameters = self._parameters_by_tap()[tap]
         lane.sample = sample = ParameterSample(self._context, parameters, lane.wants)
         sample.read_parameters(update_follows=True)
         sample.keep_copies(has_state=bool(tap.optimizer.state))
         return True
 
-    def _parameters_by_tap(self) -> dict[OptimizerTap | None, dict[str, nn.Parameter]]:
-        """Each parameter under the first optimizer that holds it, or under None."""
-        holder = {
-            id(parameter): tap
-            for tap in reversed(self.taps)
-            for group in tap.optimizer.param_groups
-            for parameter in group["params"]
-        }
-        found: dict[OptimizerTap | None, dict[str, nn.Parameter]]
-        found = {tap: {} for tap in (*self.taps, None)}
-        for name, parameter in self._context.options.network.readable_parameters().items():
-            found[holder.get(id(parameter))][name] = parameter
-        return found
+    def _parameters_by_tap(self) -> Holdings:
+        """Looked up once in a step."""
+        if self._holdings is None:
+            with self._context.own_work("parameters"):
+                self._holdings = holdings(self._context.options.network, self.taps)
+        return self._holdings or {tap: {} for tap in (*self.taps, None)}
 
     def _close_sample(self, step: int) -> None:
         automatic = self._wants.tensors
         with self._context.problems.guard("tensors"):
             idle = step - self._last_update
-            overflowed = self._overflowed or (self._scale is not None and self._scale.skipped())
-            if self._updated or not self.taps:
-                self._complete(step, overflowed=overflowed)
-            elif not overflowed and self._newly_due and idle > self._longest_gap:
+            if self._updated or (not self.taps and not self._was_skipped()):
+                self._complete(step)
+            elif self._newly_due and idle > self._longest_gap and not self._was_skipped():
                 self._held += self._read_the_rest(step, self._newly_due, with_gradients=True)
             if not self._updated and self._held and idle > self._patience():
                 self.release_held()
+                self._wants = NOTHING
         self._overflowed, self._rows, self._norms = False, [], {}
         self.layers.discard()
         if self._newly_due or self._updated or step == self._first_step:
@@ -278,9 +260,10 @@ class Sampler:
             self.budget.charge(self._context.sampling_seconds)
         self._context.sampling_seconds = 0.0
 
-    def _complete(self, step: int, *, overflowed: bool) -> None:
-        if overflowed and not self._updated:
-            return
+    def _was_skipped(self) -> bool:
+        return self._overflowed or (self._scale is not None and self._scale.skipped())
+
+    def _complete(self, step: int) -> None:
         if self._wants:
             self._rows += self._read_the_rest(step, self._wants, with_gradients=not self.taps)
             self._wants = NOTHING
@@ -326,7 +309,8 @@ class Sampler:
 
     def _describe(self, step: int) -> None:
         with self._context.own_work("the model's description"):
-            parts = self._context.options.network, self.taps, self.layers.observed
-            if (now := outline(*parts)) != self._outline:
+            network, observed = self._context.options.network, self.layers.observed
+            if (now := outline(self._parameters_by_tap(), observed)) != self._outline:
                 self._outline = now
-                self._context.ledger.emit(Entry(step, "model", describe_model(*parts)))
+                described = describe_model(network, self.taps, observed)
+                self._context.ledger.emit(Entry(step, "model", described))

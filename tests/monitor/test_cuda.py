@@ -66,8 +66,8 @@ def test_training_is_bit_identical():
 
 def test_a_target_out_of_range_warns_and_leaves_the_device_usable():
     model, _, [(x, y)] = on_gpu(1)
-    with pytest.warns(MonitorWarning, match="outside"):  # noqa: PT031
-        with watch(model, every=Every(metrics=1)) as monitor:
-            monitor.step(outputs=model(x), targets=y)
-            monitor.step(outputs=model(x), targets=y + 7)
+    monitor = watch(model, every=Every(metrics=1))
+    monitor.step(outputs=model(x), targets=y)
+    with pytest.warns(MonitorWarning, match="outside"), monitor:
+        monitor.step(outputs=model(x), targets=y + 7)
     assert model(x).isfinite().all()

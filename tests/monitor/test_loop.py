@@ -86,8 +86,13 @@ def test_several_heads_and_named_passes():
             monitor.observe(outputs=outputs)
     run = monitor.run
     assert {name: run.series(name)[0] for name in run.names if name.startswith("test")} == {
-        **{"test/loss": 3, "test/loss/a": 1, "test/loss/b": 2, "test/bleu": 0.5},
-        **{"test/kind/recall": 0.5, "test/size/mae": 1, "test/size/rmse": pytest.approx(3**0.5)},
+        "test/loss": 3,
+        "test/loss/a": 1,
+        "test/loss/b": 2,
+        "test/bleu": 0.5,
+        "test/kind/recall": 0.5,
+        "test/size/mae": 1,
+        "test/size/rmse": pytest.approx(3**0.5),
     }
     assert "system/pass_seconds/predict" in run.names
 

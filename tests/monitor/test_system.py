@@ -67,8 +67,12 @@ def test_throughput_and_waits_leave_out_passes(monkeypatch):
             with monitor.validation():
                 list(monitor.batches(loader()))
     expected = {
-        **{"examples_per_second": 2.5, "batches_per_second": 0.25, "epoch_seconds": 20},
-        **{"data_wait_seconds": 1, "data_wait_fraction": 0.25, "pass_seconds/validation": 4},
+        "examples_per_second": 2.5,
+        "batches_per_second": 0.25,
+        "epoch_seconds": 20,
+        "data_wait_seconds": 1,
+        "data_wait_fraction": 0.25,
+        "pass_seconds/validation": 4,
     }
     for name, value in expected.items():
         assert set(monitor.run.series(f"system/{name}")) == {value}, name

@@ -1,0 +1,154 @@
+"""The beginning, the pauses and the end of one `watch`."""
+
+import dataclasses
+import os
+
+from nbmonitor.capture.fingerprint import fingerprint
+from nbmonitor.checks.model import setup_findings
+from nbmonitor.listener import PhaseEndEvent
+from nbmonitor.monitor.loops import Loops
+from nbmonitor.monitor.opening import describe_session
+from nbmonitor.monitor.recorder import Recorder
+from nbmonitor.records import Entry, Status
+from nbmonitor.store.reader import RunReader
+from nbmonitor.view.live import LiveView
+
+_ERROR_LENGTH = 1000
+
+
+class Session:
+    """A notebook cell's end pauses it; `close` ends it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.loops = recorder, Loops(recorder)
+        self._context, self._problems = recorder.context, recorder.problems
+        self._process_id = os.getpid()
+        self._step_at_cell_start = -1
+        # The weights at the end of the last cell, and the step that they belong to.
+        self._resting: tuple[int, str | None] = (-1, None)
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, such as a loader's worker."""
+        return os.getpid() == self._process_id
+
+    def begin(self) -> None:
+        """Record the session and put the hooks in place."""
+        recorder, options, start = self.recorder, self._context.options, self.recorder.start
+        if recorder.writer is not None:
+            with self._problems.guard("the display"):
+                reader = RunReader(start.path)
+                recorder.view = LiveView(reader, show=options.show, continued=start.continued)
+                recorder.audience.own["the display"] = recorder.view
+            with self._problems.guard("findings"):
+                recorder.evidence.start(recorder.add_finding, start.findings)
+        recorder.emit_status("running")
+        with self._problems.guard("the machine's description"):
+            described = describe_session(options, self._context.ranks, start)
+            recorder.ledger.emit(Entry(start.step, "session", described))
+        recorder.audience.tell("on_phase_start", recorder.position.event())
+        if options.network.sharded:
+            # Reading shards takes every rank, whichever one has the listener.
+            recorder.sampler.intervals = start.intervals
+        recorder.sampler.start()
+        self._qualify()
+        with self._problems.guard("the model check"):
+            for finding in setup_findings(options.network.wrapped, options.optimizers):
+                recorder.add_finding(dataclasses.replace(finding, step=start.step))
+        recorder.start_stepping()
+
+    def unpause(self) -> None:
+        """A notebook cell begins, which may train."""
+        self._step_at_cell_start = self.recorder.position.step
+        self.recorder.pace.resume()
+        self.recorder.sampler.layers.arm()
+
+    def pause(self, error: BaseException | None) -> None:
+        """A notebook cell has ended. If it trained, the run is at an end for now."""
+        recorder, step = self.recorder, self.recorder.position.step
+        self.loops.finish_left_epoch(error)
+        recorder.sampler.suspend()
+        recorder.profiling.suspend()
+        if error is not None:
+            recorder.abandon_step()
+        if recorder.running:
+            self._resting = (step, self._fingerprint())
+            if step > recorder.start.step:
+                self._conclude(error, self._resting[1])
+        recorder.pace.pause(counted=step != self._step_at_cell_start)
+        try:
+            recorder.flush()
+        finally:
+            self._settle_view()
+
+    def close(self, error: BaseException | None, *, weights_are_current: bool) -> None:
+        """Finish the file and remove every hook, whatever a listener raises."""
+        recorder = self.recorder
+        try:
+            try:
+                self.loops.finish_left_epoch(error)
+            finally:
+                self._wind_up(error, weights_are_current)
+            recorder.flush()
+            end = PhaseEndEvent(recorder.position.step, None, "train", recorder.pace.elapsed(), {})
+            recorder.audience.tell("on_phase_end", end)
+        finally:
+            recorder.close_file()
+            self._settle_view()
+
+    def _wind_up(self, error: BaseException | None, weights_are_current: bool) -> None:
+        recorder = self.recorder
+        recorder.closed = True
+        recorder.sampler.stop()
+        recorder.profiling.suspend()
+        if recorder.team is not None:
+            with self._problems.guard("values over all ranks"):
+                recorder.team.disband(after_error=error is not None)
+        if recorder.running or error is not None:
+            step, resting = self._resting
+            earlier = resting if step == recorder.position.step else None
+            self._conclude(error, self._fingerprint() if weights_are_current else earlier)
+
+    def _conclude(self, error: BaseException | None, digest: str | None) -> None:
+        recorder = self.recorder
+        recorder.running = False
+        if recorder.team is None or not recorder.team.parked:
+            recorder.sample_system()
+        recorder.emit_progress()
+        status = _status_after(error)
+        failure = f"{type(error).__name__}: {error}"[:_ERROR_LENGTH] if status == "failed" else None
+        recorder.emit_status(status, digest, failure)
+
+    def _fingerprint(self) -> str | None:
+        with self._problems.guard("the weights' fingerprint"):
+            return fingerprint(self._context.options.network)
+        return None
+
+    def _qualify(self) -> None:
+        """Say what the numbers are not."""
+        options, problems, start = self._context.options, self._problems, self.recorder.start
+        if "gradients" in options.kinds and options.optimizers:
+            problems.label("gradients", "as the optimizer applies them, after any clipping")
+        for kind in sorted(options.kinds):
+            if kind.startswith("activation"):
+                if self.recorder.team is not None:
+                    problems.label(kind, "rank 0 only")
+            elif options.network.flattened:
+                problems.label(kind, "this rank's shard only; FSDP2 gives whole tensors")
+        if options.every.system and start.totals_step != start.step:
+            problems.missing(
+                "system/total_examples",
+                f"the totals leave out steps {start.totals_step + 1} to {start.step}, "
+                "which were not counted before the run was continued",
+            )
+
+    def _settle_view(self) -> None:
+        if self.recorder.view is not None:
+            with self._problems.guard("the display"):
+                self.recorder.view.settle()
+
+
+def _status_after(error: BaseException | None) -> Status:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    return "failed" if isinstance(error, Exception | SystemExit) else "interrupted"
