@@ -42,6 +42,7 @@ class Pace:
         self._started = self._resumed_at = self.mark = time.perf_counter()
         self._paused_at: float | None = None
         self._closed_seconds = 0.0
+        self._last_window = (0.0, 0.0)
         # Since the last system sample:
         self.window_seconds = self.window_wait = 0.0
         self.window_waits = 0
@@ -82,11 +83,15 @@ class Pace:
         """The training time since the last call, and the series that come from clocks alone."""
         seconds, elapsed = self.window_seconds, self.elapsed()
         own = self.own_seconds + self.writer_seconds
+        own_before, elapsed_before = self._last_window
+        self._last_window = (own, elapsed)
         values = {
             "system/run_seconds": self._earlier_seconds + elapsed,
             "system/monitor_seconds": own,
-            "system/monitor_fraction": min(own / elapsed, 1.0) if elapsed > 0 else 0.0,
         }
+        if elapsed > elapsed_before:
+            share = (own - own_before) / (elapsed - elapsed_before)
+            values["system/monitor_fraction"] = min(share, 1.0)
         if self.window_waits and seconds > 0:
             values["system/data_wait_seconds"] = self.window_wait / self.window_waits
             values["system/data_wait_fraction"] = min(self.window_wait / seconds, 1.0)

@@ -25,6 +25,8 @@ from nbmonitor.schedule import Budget, is_due
 
 # Steps without an update after which an optimizer counts as not stepping.
 _PATIENCE = 64
+# Until the first update shows the rhythm, activations are sampled in this many steps in case.
+_FIRST_GUESSES = 8
 
 
 @dataclass
@@ -127,10 +129,13 @@ class Sampler:
         if self._wants is NOTHING and step != self._first_step:
             return
         with self._context.own_work("findings"):
-            follows_update = self._ever_updated and self._last_update == step - 1
-            self._evidence.open_step(sampled=self._wants.tensors, follows_update=follows_update)
+            self._evidence.open_step(sampled=self._wants.tensors)
         # Under steady accumulation, only the micro-batch before an update is worth sampling.
-        update_likely = not self._ever_updated or step - self._last_update >= self._shortest_gap
+        idle = step - self._last_update
+        if self._ever_updated:
+            update_likely = idle >= self._shortest_gap
+        else:
+            update_likely = idle <= _FIRST_GUESSES or due.tensors
         if (self._wants.tensors and update_likely) or step == self._first_step:
             self.layers.open(statistics=self._wants.tensors)
 

@@ -112,6 +112,7 @@ class Session:
     def _conclude(self, error: BaseException | None, digest: str | None) -> None:
         recorder = self.recorder
         recorder.running = False
+        recorder.sampler.release_held()
         if recorder.team is None or not recorder.team.parked:
             recorder.sample_system()
         recorder.emit_progress()

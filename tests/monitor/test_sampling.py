@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from nbmonitor import Every, MonitorWarning
 from nbmonitor.capture import memory, parameters
+from nbmonitor.capture.activations import ActivationSample
 from nbmonitor.records import KINDS
 from nbmonitor.schedule import Budget
 from tests import reference
@@ -103,6 +104,21 @@ def test_a_due_sample_waits_for_the_next_update():
             monitor.step()
     for kind in KINDS:
         assert steps_of(monitor.run, kind, "0" if "activation" in kind else "0.bias") == [4, 12, 20]
+
+
+def test_long_accumulation_does_not_sample_every_micro_batch(monkeypatch):
+    model, optimizer = classifier()
+    finished, finish = [], ActivationSample.discard
+    monkeypatch.setattr(ActivationSample, "discard", lambda s: (finished.append(s), finish(s)))
+    with watch(model, optimizer, every=Every(tensors=50)) as monitor:
+        for step, (x, y) in enumerate(batches(80), 1):
+            F.cross_entropy(model(x), y).backward()
+            if step % 40 == 0:
+                optimizer.step()
+            monitor.step()
+    assert steps_of(monitor.run, "updates", "0.bias") == [40, 80]
+    assert steps_of(monitor.run, "activations", "0") == [80]
+    assert len(set(finished)) == 9
 
 
 def test_each_optimizer_waits_for_its_own_update():
