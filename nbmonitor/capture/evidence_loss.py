@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from nbmonitor.capture.forward import is_recomputation
 
 # The loss's own operators are the first that a walk from it meets.
 _MAX_NODES = 256
@@ -49,27 +52,34 @@ def squashed_input(loss: Any, outputs: Any) -> Squashed | None:
 class OutputProbe:
     """Recognises the loss by the gradient that it sends back, for a loss given as a number."""
 
-    def __init__(self, output: Tensor, function: str) -> None:
-        self._function = function
-        self._probabilities = output.detach().clone()
+    def __init__(self) -> None:
+        self._function = ""
+        self._probabilities: Tensor | None = None
         self._gradient: Tensor | None = None
-        self._handle = output.register_hook(self._keep)
+        self._handle: Any = None
 
-    @classmethod
-    def on(cls, output: Any) -> "OutputProbe | None":
-        """A probe, if `output` is a small batch of probabilities."""
+    def module_ended(self, output: Any) -> None:
+        """Follow the last small batch of probabilities before backward."""
         if type(output) is not Tensor or output.is_nested or output.ndim not in (1, 2):
-            return None
-        function = _SQUASHES.get(_kind(_producer(output.grad_fn)))
-        return cls(output, function) if function and 4 <= output.numel() <= 2**20 else None
+            return
+        if self._gradient is not None or is_recomputation() or not 4 <= output.numel() <= 2**20:
+            return
+        if function := _SQUASHES.get(_kind(_producer(output.grad_fn))):
+            self.stop()
+            # Selective checkpointing matches operators between the forward pass and its repeat.
+            with _disable_current_modes():
+                self._function, self._probabilities = function, output.detach().clone()
+            self._handle = output.register_hook(self._keep)
 
-    def remove(self) -> None:
-        """Remove the hook."""
-        self._handle.remove()
+    def stop(self) -> None:
+        """Remove the hook, and let go of the copies."""
+        if self._handle is not None:
+            self._handle.remove()
+        self._handle = self._probabilities = self._gradient = None
 
     def result(self) -> Squashed | None:
         """A logit loss's gradient is c * (squash(output) - target), with one c for the batch."""
-        if self._gradient is None:
+        if self._gradient is None or self._probabilities is None:
             return None
         given, gradient = self._probabilities.cpu().double(), self._gradient.cpu().double()
         if not (given - given[0]).abs().max() > 100 * _TOLERANCE:

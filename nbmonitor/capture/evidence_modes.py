@@ -1,10 +1,14 @@
 """Which layers whose mode matters are in the wrong one."""
 
+import sys
 from collections.abc import Collection
+from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from nbmonitor.capture.forward import ForwardHooks
 from nbmonitor.capture.names import Network
 
 # Updates in a row in eval mode that make it a habit, not a stray step.
@@ -55,6 +59,51 @@ class EvalModeProbe:
         return {id(parameter) for group in groups for parameter in group["params"]}
 
 
+class PassModeProbe:
+    """Finds a pass in train mode. The flags are not enough: its results may be computed first."""
+
+    def __init__(self, network: Network) -> None:
+        self._network, self._hooks = network, ForwardHooks(network, self)
+        self._listening = self._ran_in_train_mode = False
+
+    def pass_started(self) -> None:
+        """Listen to the first batch, unless a model is in eval mode already or code is compiled."""
+        self.stop()
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        if self._all_in_train_mode() and not (dynamo and dynamo.counters.get("stats")):
+            self._hooks.arm()
+            self._listening = not self._hooks.blocked
+
+    def batch_observed(self) -> list[str]:
+        """The layers in the wrong mode."""
+        heard = self._listening and not self._hooks.blocked
+        # Without hooks, no_grad is the best sign that the batch has only just been run.
+        ran = self._ran_in_train_mode if heard else not torch.is_grad_enabled()
+        self.stop()
+        # With several models, a pass may use only the one that is in eval mode.
+        if not (ran and self._all_in_train_mode()):
+            return []
+        modules = self._network.modules()
+        return [name for name, module, _ in modules if module.training and depends_on_mode(module)]
+
+    def stop(self) -> None:
+        """Remove the hooks."""
+        self._hooks.disarm()
+        self._listening = self._ran_in_train_mode = False
+
+    def module_started(self, name: str, module: nn.Module, inputs: Any) -> None:
+        """From the forward hooks."""
+
+    def module_ended(
+        self, name: str, module: nn.Module, inputs: Any, outputs: Any, training: bool
+    ) -> None:
+        """From the forward hooks."""
+        self._ran_in_train_mode |= module.training and depends_on_mode(module)
+
+    def _all_in_train_mode(self) -> bool:
+        return all(root.training for root in self._network.roots.values())
+
+
 def depends_on_mode(module: nn.Module) -> bool:
     """Whether `train()` and `eval()` change what this layer computes."""
     if isinstance(module, nn.modules.dropout._DropoutNd):
@@ -90,12 +139,3 @@ def _learning_in_eval_mode(network: Network, held: Collection[int] | None) -> li
         if learns[id(part)]:
             names.append(name)
     return names
-
-
-def evaluating_in_train_mode(network: Network) -> list[str]:
-    """Such layers in train mode, if no model was put in eval mode: a pass may use only one."""
-    if not all(root.training for root in network.roots.values()):
-        return []
-    return [
-        name for name, module, _ in network.modules() if module.training and depends_on_mode(module)
-    ]

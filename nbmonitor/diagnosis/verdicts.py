@@ -70,15 +70,15 @@ class Verdicts:
         self._report = report
         self._noted: set[str] = set()
         self._closed: set[str] = set()
+        # Their causes may have been fixed since, so they account for nothing new.
         for finding in earlier:
-            self.remember(finding)
+            self._mark(finding)
 
     def remember(self, finding: Finding) -> None:
-        """Take account of a finding, whoever made it."""
-        key = _cause(finding)
-        self._noted.add(key)
-        if finding.severity != "note":
-            self._closed |= {key, *_EXPLAINS.get(finding.rule, ())}
+        """Take account of a finding of this session, whoever made it."""
+        self._mark(finding)
+        if finding.severity != "note" and _cause(finding) == finding.rule:
+            self._closed |= _EXPLAINS.get(finding.rule, frozenset())
         elif finding.rule == "learning_rate_low":
             self._noted.add("plateau")
 
@@ -90,7 +90,13 @@ class Verdicts:
             self.remember(finding)
             self._report(finding)
 
+    def _mark(self, finding: Finding) -> None:
+        self._noted.add(_cause(finding))
+        if finding.severity != "note":
+            self._closed.add(_cause(finding))
+
 
 def _cause(finding: Finding) -> str:
-    """The two wrong modes have different fixes."""
-    return finding.advice if finding.rule == "wrong_mode" else finding.rule
+    """The two wrong modes have different fixes, and NaN in a buffer is not yet a ruined run."""
+    is_buffer = (finding.rule, finding.severity) == ("non_finite", "warning")
+    return finding.advice if is_buffer or finding.rule == "wrong_mode" else finding.rule

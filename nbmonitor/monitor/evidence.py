@@ -8,7 +8,7 @@ from torch import nn
 
 from nbmonitor.capture.evidence_gradients import IdleProbe, LeftoverProbe, StarvationProbe
 from nbmonitor.capture.evidence_loss import OutputProbe, Squashed, squashed_input
-from nbmonitor.capture.evidence_modes import EvalModeProbe, evaluating_in_train_mode
+from nbmonitor.capture.evidence_modes import EvalModeProbe, PassModeProbe
 from nbmonitor.diagnosis import RULES, Diagnosis
 from nbmonitor.monitor.context import Context
 from nbmonitor.records import Entry, Finding
@@ -30,13 +30,13 @@ class Evidence:
     def __init__(self, context: Context) -> None:
         self._context, self._network = context, context.options.network
         self._optimizers = context.options.optimizers
-        self._roots = {id(root) for root in self._network.roots.values()}
         self.watching = self._started = self._sampled = False
         self._modes = EvalModeProbe(self._network, self._optimizers.values())
+        self._pass_modes = PassModeProbe(self._network)
         self._leftovers: dict[str, LeftoverProbe] | None = None
         self._idle: IdleProbe | None = None
         self._starvation: StarvationProbe | None = None
-        self._output_probe: OutputProbe | None = None
+        self._output_probe = OutputProbe()
         self._squashed: Squashed | None = None
         self._probe_steps = self._loss_looks = 0
         self._ever_updated = self._ever_had_graph = self._pass_reported = False
@@ -62,8 +62,8 @@ class Evidence:
         if has_graph:
             self._ever_had_graph = True
             self._modes.module_ran(module)
-        if id(module) in self._roots and self._loss_looks < _LOSS_LOOKS and not self._output_probe:
-            self._output_probe = OutputProbe.on(outputs)
+        if self._loss_looks < _LOSS_LOOKS:
+            self._output_probe.module_ended(outputs)
 
     def batch_observed(self, loss: Any, outputs: Any) -> None:
         """The user's own values, with their graph."""
@@ -73,6 +73,8 @@ class Evidence:
     def close_step(self, *, updated: bool) -> None:
         """The step is ending."""
         self.watching = False
+        # In case a pass had no batch.
+        self._pass_modes.stop()
         facts = self._loss_facts() | self._graph_facts() if self._sampled else {}
         self._sampled = False
         # Without an optimizer, only a graph tells training from inference.
@@ -87,24 +89,30 @@ class Evidence:
         self._emit(facts)
         self.watching = bool(self._leftovers or self._starvation or self._modes.undecided)
 
+    def pass_started(self) -> None:
+        """A pass begins."""
+        if self._started and not self._pass_reported:
+            self.watching = True
+            self._pass_modes.pass_started()
+
     def pass_batch(self, name: str) -> None:
         """The first batch of a pass has been observed."""
         if not self._started:
             return
         self.watching = self._modes.undecided = True
-        if not self._pass_reported and (layers := evaluating_in_train_mode(self._network)):
+        if not self._pass_reported and (layers := self._pass_modes.batch_observed()):
             self._pass_reported = True
             self._emit({"pass_in_train_mode": {"pass": name, **_some(layers)}})
 
     def suspend(self) -> None:
         """The cell or the run has ended: remove every hook. The next cell may run other code."""
         self._stop_probes()
-        if self._output_probe is not None:
-            self._output_probe.remove()
-        self._leftovers = self._output_probe = None
+        self._output_probe.stop()
+        self._leftovers = None
         self._probe_steps = self._loss_looks = 0
         self._had_graph = {}
         self._modes.forget()
+        self._pass_modes.stop()
         self.watching = self._sampled = self._started
 
     def _emit(self, facts: dict[str, Any]) -> None:
@@ -112,12 +120,9 @@ class Evidence:
             self._context.ledger.emit(Entry(self._context.position.open_step, "evidence", facts))
 
     def _loss_facts(self) -> dict[str, Any]:
-        found, probe = self._squashed, self._output_probe
-        self._squashed = self._output_probe = None
+        found, self._squashed = self._squashed or self._output_probe.result(), None
+        self._output_probe.stop()
         self._loss_looks += 1
-        if probe is not None:
-            probe.remove()
-            found = found or probe.result()
         if found is None:
             return {}
         self._loss_looks = _LOSS_LOOKS
