@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import nbformat
+import numpy as np
 from PIL import Image
 from playwright.sync_api import Browser, Page, sync_playwright
 
@@ -20,14 +21,26 @@ from tests.browser.lab_dashboard import Dashboard
 from tests.browser.page_runs import click, open_dashboard
 
 IMAGES = Path(__file__).parent / "images"
-SCALE = 1.5
+SCALE = 2
 
 
 def save(page: Page, name: str) -> None:
     page.wait_for_timeout(300)
     picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
-    small = picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2, dither=Image.Dither.NONE)
-    small.save(IMAGES / f"{name}.png", optimize=True)
+    to_palette(picture).save(IMAGES / f"{name}.png", optimize=True)
+
+
+def to_palette(picture: Image.Image) -> Image.Image:
+    """256 colours. The commonest stay exact, where Pillow alone would merge the pale ones."""
+    packed = np.asarray(picture.convert("RGBX")).view("<u4")[..., 0]
+    colours, pixels, counts = np.unique(packed, return_inverse=True, return_counts=True)
+    colours = colours.view(np.uint8).reshape(-1, 4)[:, :3].astype(np.int32)
+    others = picture.quantize(192, Image.Quantize.FASTOCTREE).getpalette()
+    palette = np.concatenate([colours[np.argsort(-counts)[:64]], np.reshape(others, (-1, 3))[:192]])
+    nearest = np.array([((palette - colour) ** 2).sum(axis=1).argmin() for colour in colours])
+    small = Image.fromarray(nearest[pixels].reshape(packed.shape).astype(np.uint8))
+    small.putpalette(palette.astype(np.uint8).tobytes())
+    return small
 
 
 def open_view(browser: Browser, html: Path, *, dark: bool = False, height: int = 690) -> Dashboard:
@@ -51,8 +64,9 @@ def overview(browser: Browser, folder: Path) -> None:
     page = browser.new_page(viewport={"width": 1280, "height": 1130}, device_scale_factor=SCALE)
     page.set_default_timeout(600_000)
     with Server(Path(tempfile.mkdtemp(dir=folder))) as server:
-        path = Path("digits/quickstart.ipynb")
-        notebook = Notebook.create(server, page, path, cells[: training + 1])
+        notebook = Notebook(server, page, Path("digits/quickstart.ipynb"))
+        notebook.write(cells[: training + 1])
+        notebook.open()
         notebook.command("application:toggle-left-area")
         notebook.run(*range(training))
         notebook.start(training)
@@ -66,7 +80,7 @@ def overview(browser: Browser, folder: Path) -> None:
 def layers(browser: Browser, folder: Path) -> None:
     view = open_view(browser, exported(example_runs.transformer(folder)))
     view.open("Layers")
-    click(view.chart("heatmap"), 0.62, 0.625)
+    click(view.chart("heatmap"), 0.62, 0.632)
     save(view.page, "layers")
 
 
@@ -74,16 +88,16 @@ def findings(browser: Browser, folder: Path) -> None:
     view = open_view(browser, exported(example_runs.diverging(folder)), dark=True)
     save(view.page, "diverging")
     view.open("Findings")
-    view.page.set_viewport_size({"width": 1100, "height": 460})
+    view.page.set_viewport_size({"width": 1100, "height": 380})
     save(view.page, "findings")
 
 
 def system(browser: Browser, folder: Path) -> None:
-    view = open_view(browser, exported(example_runs.cnn(folder)), height=730)
+    view = open_view(browser, exported(example_runs.cnn(folder)), height=755)
     view.open("System")
     save(view.page, "system")
     view.open("Model")
-    view.page.set_viewport_size({"width": 1100, "height": 400})
+    view.page.set_viewport_size({"width": 1100, "height": 380})
     save(view.page, "model")
 
 

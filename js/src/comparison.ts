@@ -41,9 +41,9 @@ function header({ runs, keys, measures, ranking }: Comparison): Part {
   );
   const verdict = best ? [`Best: ${best.name}`, ...settings].join(" · ") : "";
   const tiles = measures.flatMap(({ which, series }, index) => {
-    const wanted = best && which === measures[ranking ?? 0]?.which;
-    return wanted
-      ? [tile(`${which} ${series.replace("validation/", "val. ")}`, inUnit(best.values[index]))]
+    const leader = which === measures[ranking ?? 0]?.which && winner(runs, measures, index);
+    return leader
+      ? [tile(`${which} ${series.replace("validation/", "val. ")}`, inUnit(leader.values[index]))]
       : [];
   });
   const title = el("div", "title", el("h2", "clip", `${plural(runs.length, "run")} compared`));

@@ -20,9 +20,14 @@ function viewOf({ data, arrays }: Frame<Header>): View {
 export async function showCopy(key: string, script: Element | null, base64: string): Promise<void> {
   // Some hosts run a script away from the place where it stood.
   const selector = `[data-nbmonitor-copy="${key}"]`;
-  const own = script?.closest(selector);
-  const frame = decode<Header>(await inflate(base64));
-  for (const container of own ? [own] : document.querySelectorAll(selector)) {
-    mount(container, viewOf(frame));
+  const own = script?.closest<HTMLElement>(selector);
+  const containers = own ? [own] : [...document.querySelectorAll<HTMLElement>(selector)];
+  // The stand-in would flash, and move the page, while the data is unpacked.
+  for (const { style } of containers) style.cssText = "height: 692px; visibility: hidden";
+  try {
+    const frame = decode<Header>(await inflate(base64));
+    for (const container of containers) mount(container, viewOf(frame));
+  } finally {
+    for (const { style } of containers) style.cssText = "";
   }
 }

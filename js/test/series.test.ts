@@ -1,6 +1,13 @@
 import { expect, test } from "vitest";
 import { linearScale } from "../src/charts/scales";
-import { dotted, nonFiniteStretches, project, trace, valueRange } from "../src/charts/traces";
+import {
+  breakAt,
+  dotted,
+  nonFiniteStretches,
+  project,
+  trace,
+  valueRange,
+} from "../src/charts/traces";
 import { extend, makeSeries, refine, smooth } from "../src/data/series";
 import { Timeline } from "../src/data/timeline";
 
@@ -44,6 +51,13 @@ test("the range is that of the finite values in view, up to the edges", () => {
   const inView = trace(series, STEPS_ONLY, "step", [9, 45], 0);
   expect(valueRange([inView], [9, 45], false)).toEqual([-1, 190]);
   expect(valueRange([inView], [9, 45], true)).toEqual([4, 190]);
+});
+
+test("a gap breaks the line that it interrupts, but not one that was sparse anyway", () => {
+  const path = (xs: number[]) => ({ xs, ys: xs.map(() => 1) });
+  expect(breakAt(path([1, 2, 4, 5]), [[2.5, 3.5]]).ys).toEqual([1, 1, null, 1, 1]);
+  expect(breakAt(path([0, 10]), [[2.5, 3.5]]).ys).toEqual([1, 1]);
+  expect(breakAt(path([1, 2, 3, 4]), [[1.5, 3.5]]).ys).toEqual([1, 1, 1, 1]);
 });
 
 test("NaN breaks a line and is marked, and a point between two breaks gets a dot", () => {

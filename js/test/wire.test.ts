@@ -1,6 +1,6 @@
 import { readFileSync } from "node:fs";
 import { deflateSync } from "node:zlib";
-import { expect, test } from "vitest";
+import { expect, test, vi } from "vitest";
 import { Kernel, type Query } from "../src/data/kernel";
 import { Run } from "../src/data/run";
 import { smooth } from "../src/data/series";
@@ -98,4 +98,7 @@ test("a busy kernel gets one question per topic, and stale or foreign answers ar
   answer(sent[1]?.id, 20);
   expect([ask(2), sent.length]).toEqual([20, 2]);
   expect([ask(2, 1), sent.length]).toEqual([20, 3]);
+  vi.setSystemTime(Date.now() + 60_000);
+  expect([ask(2, 1), sent.length]).toEqual([undefined, 3]);
+  vi.useRealTimers();
 });

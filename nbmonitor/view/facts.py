@@ -54,8 +54,7 @@ class Facts:
                 self._sessions = [*self._sessions[-_MAX_NOTES:], began | {"host": data.get("host")}]
                 self.structure_revision += 1
             case "gap":
-                key = (entry.step, data.get("what"), data.get("reason"))
-                self._note("gaps", key, entry.step, data, _MAX_NOTES)
+                self._add_gap(entry)
             case "label":
                 self._note("labels", (data.get("about"), data.get("text")), 0, data, _MAX_NOTES)
             case "confusion":
@@ -93,6 +92,16 @@ class Facts:
             "error": self._status.get("error"),
             "progress": self._progress,
         }
+
+    def _add_gap(self, entry: Entry) -> None:
+        """A gap that carries on from one with the same cause lengthens it."""
+        cause = (entry.data.get("what"), entry.data.get("reason"))
+        first = entry.step
+        for gap in self._notes["gaps"].values():
+            same = (gap.get("what"), gap.get("reason")) == cause
+            if same and gap.get("last_step") == entry.step - 1:
+                first = gap["step"]
+        self._note("gaps", (first, *cause), first, entry.data, _MAX_NOTES)
 
     def _note(
         self, group: str, key: object, step: int, data: Mapping[str, Any], limit: int

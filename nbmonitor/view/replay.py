@@ -68,7 +68,8 @@ class Replay:
             for entry in self._reader.entries(topic, first=self._entry_steps.get(topic)):
                 self._entry_steps[topic] = entry.step
                 yield entry
-        replaced: tuple[Topic, ...] = ("model", "progress")
+        # Of the batches, the latest only says that there are some. History asks for those it wants.
+        replaced: tuple[Topic, ...] = ("model", "progress", "batch")
         yield from filter(None, map(self._reader.latest, replaced))
 
     def _tensors(self, notable: list[int]) -> Iterator[TensorStats]:

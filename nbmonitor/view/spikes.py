@@ -34,9 +34,11 @@ class Spikes:
         self._waiting: dict[int, Entry] = {}
         self._before: Floats = np.empty(0)
         self._last_step = -1
+        self._has_batches = False
 
     def add_batch(self, entry: Entry) -> bool:
         """Returns whether `to_json` changed."""
+        self._has_batches = True
         self._waiting[entry.step] = entry
         if len(self._waiting) > _WAITING:
             del self._waiting[next(iter(self._waiting))]
@@ -44,8 +46,7 @@ class Spikes:
 
     def add_loss(self, loss: Points) -> bool:
         """Returns whether `to_json` changed."""
-        new = loss.steps > self._last_step
-        if not new.any():
+        if not self._has_batches or not (new := loss.steps > self._last_step).any():
             return False
         self._last_step = int(loss.steps[-1])
         finite = np.isfinite(loss.values)

@@ -11,7 +11,7 @@ from nbmonitor.view.thinning import spread_evenly
 
 # The history's frame is shared between the two, by the number of tensors of all kinds.
 _STATISTICS_BYTES = 750_000
-_HISTOGRAMS_BYTES = 400_000
+_HISTOGRAMS_BYTES = 600_000
 _MAX_SAMPLES = 128
 _MAX_HISTOGRAM_SAMPLES = 32
 # A big model gives up statistics before its heatmap gets fewer columns than this.

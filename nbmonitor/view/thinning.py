@@ -73,7 +73,7 @@ def thin(table: PointTable, budget: int, shares: Floats | None = None) -> PointT
     `shares` scales each series' allowance. A series keeps its first point and its last two (the
     last may yet be superseded), and each bucket's minimum, maximum and first non-finite value.
     """
-    if table.size <= min(budget, _MIN_POINTS):
+    if shares is None and table.size <= min(budget, MAX_POINTS):
         return table
     lasts = np.flatnonzero(_ends(table.series))
     lengths = np.diff(lasts, prepend=-1)

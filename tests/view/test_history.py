@@ -159,6 +159,12 @@ def test_memory_does_not_grow_with_the_run():
     assert sizes[1] < 1.1 * sizes[0]
 
 
+def test_gaps_at_consecutive_steps_are_shown_as_one():
+    gaps = [Entry(at, "gap", {"what": "x", "reason": "y", "last_step": at}) for at in (3, 4, 5, 9)]
+    shown = unpack(frames_of(history_of(gaps))["notes"])[0]["gaps"]
+    assert [(gap["step"], gap["last_step"]) for gap in shown] == [(3, 5), (9, 9)]
+
+
 def spiky_records():
     steps = np.arange(1, 601)
     loss = 1 + 0.1 * np.sin(steps)

@@ -10,11 +10,19 @@ import { faded, linePaint } from "../ui/theme";
 import type { Tip } from "../ui/tooltip";
 import { Card, type Heading } from "./card";
 import { Legend } from "./legend";
-import { describeStep, type Mark, marksNear, paintMarks } from "./marks";
+import { describeStep, gapsAmong, type Mark, marksNear, paintMarks } from "./marks";
 import type { Painter } from "./painter";
 import type { Scene, Size, Stroke } from "./plot";
 import { axisScale, fittedScale, type Scale } from "./scales";
-import { dotted, nonFiniteStretches, project, type Trace, trace, valueRange } from "./traces";
+import {
+  breakAt,
+  dotted,
+  nonFiniteStretches,
+  project,
+  type Trace,
+  trace,
+  valueRange,
+} from "./traces";
 
 export interface Line {
   name: string;
@@ -117,20 +125,21 @@ export class LineChart {
     const x = axisScale(axis, domain);
     const y = fittedScale([Math.min(low, ...also), Math.max(high, ...also)], log, spec.unit);
 
+    const marks = spec.marks ?? [];
+    const gaps = gapsAmong(marks, x);
     const faint: Stroke[] = [];
     const strong: Stroke[] = [];
     const dots = drawn.map(({ line, xs, values, smoothed, color, dashed }) => {
       const opacity = spotlight === undefined || spotlight === line.name ? 1 : 0.15;
-      const raw = project(xs, values, x, y);
+      const raw = breakAt(project(xs, values, x, y), gaps);
       const across = Math.min(last(raw.xs), 1) - Math.max(at(raw.xs, 0), 0);
       const sparse = (xs.length - 1) * DOT_SPACING <= across * size.width;
       const rawOpacity = opacity * (smoothed ? (lines.length > 4 ? 0.14 : 0.32) : 1);
       if (smoothed) faint.push({ ...raw, color: faded(color, rawOpacity), width: 1 });
-      const main = smoothed ? project(xs, smoothed, x, y) : raw;
+      const main = smoothed ? breakAt(project(xs, smoothed, x, y), gaps) : raw;
       strong.push({ ...main, color: faded(color, opacity), width: 1.6, dashed });
       return { points: dotted(raw, sparse), color: faded(color, opacity * (smoothed ? 0.6 : 1)) };
     });
-    const marks = spec.marks ?? [];
     const points = drawn.reduce((sum, { xs }) => sum + xs.length, 0);
     set(this.card.element, { "data-points": points, "data-range": `${low},${high}` });
     return {

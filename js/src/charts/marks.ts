@@ -3,6 +3,7 @@
 import type { Severity } from "../data/facts";
 import type { Timeline } from "../data/timeline";
 import { duration, integer, number } from "../format";
+import type { Range } from "../numbers";
 import type { Stage } from "../ui/stage";
 import { faded } from "../ui/theme";
 import type { Painter } from "./painter";
@@ -18,21 +19,35 @@ export interface Mark {
 
 export function paintMarks(painter: Painter, x: Scale, marks: Mark[], captions = false): void {
   const { theme } = painter;
+  for (const [left, right] of gapsAmong(marks, x)) {
+    if (right < 0 || left > 1) continue;
+    painter.rectangle(left, right, 0, 1, faded(theme.muted, 0.18), 2);
+    painter.caption(left, "gap", theme.muted);
+  }
   for (const { style, from, to = from } of marks) {
     const [left, right] = [x.position(from), x.position(to)];
     if (right < 0 || left > 1) continue;
     if (style === "continued") {
       painter.rule(left, theme.muted, true);
       if (captions) painter.caption(left, "continued", theme.muted);
-    } else if (style === "gap") {
-      painter.rectangle(left, right, 0, 1, faded(theme.muted, 0.2), 2);
-      painter.caption(left, "gap", theme.muted);
     } else if (style === "picked") {
       painter.rule(left, theme.text);
-    } else if (style !== "batch") {
+    } else if (style !== "batch" && style !== "gap") {
       painter.flag(left, style === "note" ? theme.muted : theme[style]);
     }
   }
+}
+
+/** Where the gaps lie, with those that touch joined. */
+export function gapsAmong(marks: Mark[], x: Scale): Range[] {
+  const joined: [number, number][] = [];
+  const gaps = marks.filter(({ style }) => style === "gap").sort((a, b) => a.from - b.from);
+  for (const { from, to = from } of gaps) {
+    const last = joined.at(-1);
+    if (last && from <= last[1]) last[1] = Math.max(last[1], to);
+    else joined.push([from, to]);
+  }
+  return joined.map(([from, to]) => [x.position(from), x.position(to)]);
 }
 
 /** The texts of the marks near a position. */

@@ -93,6 +93,19 @@ function pullIn({ xs, ys }: Path, outer: number, inner: number, limit: number): 
   if (typeof from === "number" && typeof to === "number") ys[outer] = from + share * (to - from);
 }
 
+/** Breaks the line wherever a gap takes up most of the way between two points. */
+export function breakAt(path: Path, gaps: Range[]): Path {
+  for (const [from, to] of gaps) {
+    const after = lowerBound(path.xs, (from + to) / 2);
+    const [left, right] = [at(path.xs, after - 1), at(path.xs, after)];
+    const inside = from < left || to > right;
+    if (inside || !(to - from >= 0.45 * (right - left))) continue;
+    path.xs.splice(after, 0, (from + to) / 2);
+    path.ys.splice(after, 0, null);
+  }
+  return path;
+}
+
 /** The points to draw as dots: all if `all`, or else those that no line reaches. */
 export function dotted({ xs, ys }: Path, all: boolean): [number, number][] {
   const points: [number, number][] = [];

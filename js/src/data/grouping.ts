@@ -26,7 +26,7 @@ const METRICS = new Map([
   ["r2", "R²"],
 ]);
 
-export const RANKS = { loss: 0, metric: 1, rate: 2, tensors: 3, part: 4, user: 5, other: 6 };
+export const RANKS = { loss: 0, metric: 1, namedLoss: 2, rate: 3, user: 4, norm: 5, other: 6 };
 
 /** The names of evaluation passes, "validation" first. */
 export function passesAmong(names: string[]): string[] {
@@ -68,7 +68,7 @@ function metricOrder(key: string): number {
 function classify(name: string, phases: string[]): [Omit<Group, "members">, Member] {
   const together = [
     ["learning_rate", "Learning rate", RANKS.rate],
-    ["gradient_norm", "Gradient norm", RANKS.part],
+    ["gradient_norm", "Gradient norm", RANKS.norm],
   ] as const;
   for (const [key, title, rank] of together) {
     if (!name.startsWith(`${key}/`)) continue;
@@ -97,7 +97,7 @@ function classify(name: string, phases: string[]): [Omit<Group, "members">, Memb
 
 function describe(key: string, inPhase: boolean): { title: string; rank: number } {
   if (key === "loss") return { title: "Loss", rank: RANKS.loss };
-  if (key.startsWith("loss/")) return { title: `Loss · ${key.slice(5)}`, rank: RANKS.part };
+  if (key.startsWith("loss/")) return { title: `Loss · ${key.slice(5)}`, rank: RANKS.namedLoss };
   const slash = key.lastIndexOf("/");
   const metric = METRICS.get(key.slice(slash + 1));
   if (!metric || (slash >= 0 && !inPhase)) return { title: key, rank: RANKS.user };

@@ -12,9 +12,18 @@ export interface Reply {
 
 interface Topic {
   /** A busy kernel answers late, so each topic has at most one question on its way. */
-  waiting?: { id: string; key: string; era: unknown; read: (frame: DataView) => unknown };
+  waiting?: {
+    id: string;
+    since: number;
+    key: string;
+    era: unknown;
+    read: (frame: DataView) => unknown;
+  };
   answered?: { key: string; era: unknown; value: unknown };
 }
+
+// A kernel that takes longer than this is busy, perhaps with training that an old answer would hide.
+const PATIENCE_MILLISECONDS = 3000;
 
 export class Kernel {
   /** Why the last question failed, if it did. */
@@ -28,7 +37,7 @@ export class Kernel {
 
   /**
    * The answer to `query` if it has come; otherwise asks. When `era` changes it asks again, and
-   * gives the old answer meanwhile.
+   * gives the old answer for a short while.
    */
   ask<Value>(query: Query, era: unknown, read: (frame: DataView) => Value): Value | undefined {
     const topic = this.#topics.get(query.about) ?? {};
@@ -38,10 +47,11 @@ export class Kernel {
     if (!topic.waiting && (!known || known.era !== era)) {
       // Random, because every view of a widget receives every reply.
       const id = Math.random().toString(36).slice(2);
-      topic.waiting = { id, key, era, read };
+      topic.waiting = { id, since: Date.now(), key, era, read };
       this.send({ id, query });
     }
-    return known?.value as Value | undefined;
+    const overdue = Date.now() - (topic.waiting?.since ?? Number.NaN) > PATIENCE_MILLISECONDS;
+    return overdue && known?.era !== era ? undefined : (known?.value as Value | undefined);
   }
 
   receive(reply: Reply, frame: DataView | undefined): void {

@@ -66,7 +66,7 @@ export class Run {
   detailed(names: string[], zoom: Range | undefined): Map<string, Series> {
     const thinned = names.filter((name) => this.series.get(name)?.thinned);
     if (!zoom || !thinned.length) return this.series;
-    const query = { about: "series", names: thinned, ...limits(zoom) } as const;
+    const query = { about: "series", names: thinned, ...this.#scope(zoom) } as const;
     const era = Math.min(this.pulse.step, query.last ?? 0);
     const details = this.kernel?.ask(query, era, (frame) => readTable(decode(frame)));
     const series = new Map(this.series);
@@ -78,7 +78,7 @@ export class Run {
 
   /** The kinds that `name` has, with the kernel's detail of that tensor. */
   tensor(name: string, zoom: Range | undefined): Map<Kind, Tensors> {
-    const query = { about: "tensor", name, ...limits(zoom) } as const;
+    const query = { about: "tensor", name, ...this.#scope(zoom) } as const;
     const details = this.kernel?.ask(query, this.#era, readKinds);
     const found = new Map<Kind, Tensors>();
     for (const [kind, tensors] of this.tensors) {
@@ -90,13 +90,19 @@ export class Run {
   /** All tensors of a kind, with the kernel's detail of one statistic. */
   heatmap(kind: Kind, statistic: string, zoom: Range | undefined): Tensors | undefined {
     const tensors = this.tensors.get(kind);
-    const query = { about: "heatmap", kind, statistic, ...limits(zoom) } as const;
+    const query = { about: "heatmap", kind, statistic, ...this.#scope(zoom) } as const;
     return tensors && withPast(tensors, this.kernel?.ask<Samples>(query, this.#era, decode));
   }
 
   batchAt(step: number): Batch | undefined {
-    const query = { about: "batch", first: step, last: step } as const;
+    const query = { about: "batch", ...this.#scope([step, step]) } as const;
     return this.kernel?.ask(query, this.#era, (frame) => decode<Batch[]>(frame).data)?.[0];
+  }
+
+  /** A query's steps, and its session: a resume may rewrite steps that were asked for before. */
+  #scope(steps: Range | undefined) {
+    const first = steps && Math.max(Math.floor(steps[0]), 0);
+    return { first, last: steps && Math.ceil(steps[1]), session: this.structure.session.started };
   }
 
   /** Changes when the run has grown by a twentieth, or ended: time to read the file again. */
@@ -124,10 +130,6 @@ export class Run {
       if (latest) this.tensors.set(kind, new Tensors(latest, this.#past.get(kind)));
     }
   }
-}
-
-function limits(zoom: Range | undefined): { first?: number; last?: number } {
-  return zoom ? { first: Math.max(Math.floor(zoom[0]), 0), last: Math.ceil(zoom[1]) } : {};
 }
 
 // Kept, so that the grids that a `Tensors` has built last from one redraw to the next.

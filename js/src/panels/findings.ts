@@ -5,7 +5,7 @@ import type { Run } from "../data/run";
 import type { Kind } from "../data/tensors";
 import { integer, sentence } from "../format";
 import { button } from "../ui/controls";
-import { changeDetector, el, fill, hint, set } from "../ui/dom";
+import { changeDetector, clipped, el, fill, hint, set } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { pairs, sheet, table } from "../ui/table";
@@ -63,7 +63,7 @@ export class Findings implements Part {
       "div",
       "finding-head",
       set(el("span", "badge", sentence(severity)), { "data-severity": severity }),
-      el("h3", "", sentence(rule)),
+      set(el("h3", "", sentence(rule).replace("Non finite", "Not finite")), { title: rule }),
       el("span", "remark clip", where.filter(Boolean).join(" · ")),
       show,
     );
@@ -106,7 +106,7 @@ function gapTable(gaps: Gap[]): HTMLElement {
   };
   return table<Gap>(
     [
-      { title: "What", cell: ({ what }) => what },
+      { title: "What", cell: ({ what }) => clipped("", what ?? "") },
       { title: "Steps", numeric: true, cell: steps },
       { title: "Why", cell: ({ reason }) => el("span", "prose", reason) },
     ],

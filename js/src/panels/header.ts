@@ -85,10 +85,10 @@ export class Header implements Part {
       .join(" · ");
   }
 
-  /** Both losses, and each metric from the first pass that has it, or else from training. */
+  /** Both losses, and each metric and named loss from the first pass that has it, or else from training. */
   #latestValues(): HTMLElement[] {
     const { series } = this.run;
-    const groups = groupSeries([...series.keys()]).filter(({ rank }) => rank <= RANKS.metric);
+    const groups = groupSeries([...series.keys()]).filter(({ rank }) => rank <= RANKS.namedLoss);
     const shown = groups.flatMap(({ title, rank, members }) => {
       const pass = members.find(({ phase }) => phase !== "train" && phase !== "train_epoch");
       const train = members.find(({ phase }) => phase === "train");

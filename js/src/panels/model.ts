@@ -61,7 +61,10 @@ export class ModelPanel implements Part {
       [
         { title: "Layer", cell: (node) => this.#label(node, isOpen(node)) },
         { title: "Type", cell: (node) => clipped(node.parameter ? "remark" : "", describe(node)) },
-        { title: "Shape", cell: (node) => clipped("shape", shapeOf(node)) },
+        {
+          title: "Output shape",
+          cell: (node) => clipped(node.parameter ? "remark" : "", shapeOf(node)),
+        },
         {
           title: "Parameters",
           numeric: true,

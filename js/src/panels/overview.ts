@@ -28,6 +28,30 @@ const NOUNS = new Map([
 ]);
 const UPDATES = ["updates", "tensors"];
 
+const HINTS = [
+  {
+    rank: RANKS.loss,
+    id: "loss",
+    title: "Loss",
+    subject: "loss/total",
+    code: "monitor.step(loss)",
+  },
+  {
+    rank: RANKS.metric,
+    id: "accuracy",
+    title: "Metrics",
+    subject: "metrics",
+    code: "monitor.step(loss, outputs=logits, targets=y)",
+  },
+  {
+    rank: RANKS.rate,
+    id: "learning_rate",
+    title: "Learning rate",
+    subject: "learning_rate/0",
+    code: "nbmonitor.watch(model, optimizer)",
+  },
+];
+
 export class Overview implements Part {
   readonly element: HTMLElement;
   readonly #grid: ChartGrid;
@@ -56,38 +80,23 @@ export class Overview implements Part {
   update(): void {
     const grid = this.#grid;
     const groups = groupSeries([...this.run.series.keys()]);
-    const ranked = (rank: number, otherwise?: GridItem) => {
-      const items = groups.filter((group) => group.rank === rank).map((group) => this.#item(group));
-      return items.length || !otherwise ? items : [otherwise];
-    };
-    const why = (subject: string, otherwise: string) =>
-      remarksOn(this.run.notes, [subject]) || otherwise;
-    const metrics = "monitor.step(loss, outputs=logits, targets=y)";
-    const optimizer = "nbmonitor.watch(model, optimizer)";
+    const ranked = (...ranks: number[]) =>
+      groups.filter(({ rank }) => ranks.includes(rank)).map((group) => this.#item(group));
+    const hints = HINTS.filter(({ rank }) => !groups.some((group) => group.rank === rank)).map(
+      ({ id, title, subject, code }) =>
+        grid.hint(id, title, remarksOn(this.run.notes, [subject]) || "Nothing recorded.", code),
+    );
+    // What is missing comes last, and leaves the first screen to what is there.
+    const ratios = [this.#ratios()];
+    const hasRatios = this.run.tensors.has("updates");
     const items = [
-      ...ranked(
-        RANKS.loss,
-        grid.hint("loss", "Loss", why("loss/total", "No loss yet."), "monitor.step(loss)"),
-      ),
-      ...ranked(
-        RANKS.metric,
-        grid.hint("accuracy", "Metrics", why("metrics", "No metrics yet."), metrics),
-      ),
-      ...ranked(
-        RANKS.rate,
-        grid.hint(
-          "learning_rate",
-          "Learning rate",
-          why("learning_rate/0", "No optimizer seen."),
-          optimizer,
-        ),
-      ),
-      this.#ratios(),
+      ...ranked(RANKS.loss, RANKS.metric, RANKS.namedLoss, RANKS.rate),
+      ...(hasRatios ? ratios : []),
       ...this.#confusionItem(),
+      ...ranked(RANKS.user, RANKS.norm, RANKS.other),
       ...this.#batchItem(),
-      ...ranked(RANKS.part),
-      ...ranked(RANKS.user),
-      ...ranked(RANKS.other),
+      ...hints,
+      ...(hasRatios ? [] : ratios),
     ];
     grid.show(items, (names) => {
       this.#series = this.run.detailed(names, this.stage.zoomSteps);
@@ -145,7 +154,7 @@ export class Overview implements Part {
     const updates = run.tensors.get("updates");
     if (!updates) {
       const code = 'nbmonitor.watch(model, optimizer, tensors=["updates"])';
-      return this.#grid.hint(id, title, remarksOn(run.notes, UPDATES) || "No updates yet.", code);
+      return this.#grid.hint(id, title, remarksOn(run.notes, UPDATES) || "Nothing recorded.", code);
     }
     return this.#grid.lines(id, title, [], () => ({
       remark: remarksOn(run.notes, UPDATES) || "of weights, log10",

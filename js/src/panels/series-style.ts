@@ -13,5 +13,5 @@ export function scaleOf(group: Group): Pick<LineSpec, "scale" | "include"> {
   if (group.key === "amp/loss_scale") return { scale: "log" };
   if (group.key === "amp/skipped") return { include: [0, 1] };
   if (group.rank === RANKS.rate) return { include: [0] };
-  return group.rank === RANKS.loss || group.rank === RANKS.part ? { scale: "wide" } : {};
+  return [RANKS.loss, RANKS.namedLoss, RANKS.norm].includes(group.rank) ? { scale: "wide" } : {};
 }
