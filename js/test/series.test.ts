@@ -53,6 +53,16 @@ test("the range is that of the finite values in view, up to the edges", () => {
   expect(valueRange([inView], [9, 45], true)).toEqual([4, 190]);
 });
 
+test("points that share a pixel are drawn as their lowest and highest", () => {
+  const steps = Float64Array.from({ length: 1000 }, (_, step) => step);
+  const values = steps.map((step) => (step === 333 ? 1 : step === 777 ? 0 : 0.5));
+  const { xs, ys } = project(steps, values, linearScale([0, 1000]), linearScale([0, 1]), 10);
+  expect(xs.length).toBeLessThanOrEqual(22);
+  expect([xs[0], xs[ys.indexOf(1)], xs[ys.indexOf(0)], xs.at(-1)]).toEqual([
+    0, 0.333, 0.777, 0.999,
+  ]);
+});
+
 test("a gap breaks the line that it interrupts, but not one that was sparse anyway", () => {
   const path = (xs: number[]) => ({ xs, ys: xs.map(() => 1) });
   expect(breakAt(path([1, 2, 4, 5]), [[2.5, 3.5]]).ys).toEqual([1, 1, null, 1, 1]);
@@ -68,7 +78,7 @@ test("NaN breaks a line and is marked, and a point between two breaks gets a dot
     [0, 5],
     0,
   );
-  const path = project(inView.xs, inView.values, linearScale([0, 5]), linearScale([0, 2]));
+  const path = project(inView.xs, inView.values, linearScale([0, 5]), linearScale([0, 2]), 100);
   expect(path.ys).toEqual([0.5, 0.5, null, 0.5, null, null]);
   expect(dotted(path, false)).toEqual([[0.6, 0.5]]);
   expect(nonFiniteStretches(inView)).toEqual([

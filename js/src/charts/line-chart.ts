@@ -127,16 +127,17 @@ export class LineChart {
 
     const marks = spec.marks ?? [];
     const gaps = gapsAmong(marks, x);
+    const columns = size.width * Math.min(devicePixelRatio, 2);
     const faint: Stroke[] = [];
     const strong: Stroke[] = [];
     const dots = drawn.map(({ line, xs, values, smoothed, color, dashed }) => {
       const opacity = spotlight === undefined || spotlight === line.name ? 1 : 0.15;
-      const raw = breakAt(project(xs, values, x, y), gaps);
+      const raw = breakAt(project(xs, values, x, y, columns), gaps);
       const across = Math.min(last(raw.xs), 1) - Math.max(at(raw.xs, 0), 0);
       const sparse = (xs.length - 1) * DOT_SPACING <= across * size.width;
       const rawOpacity = opacity * (smoothed ? (lines.length > 4 ? 0.14 : 0.32) : 1);
       if (smoothed) faint.push({ ...raw, color: faded(color, rawOpacity), width: 1 });
-      const main = smoothed ? breakAt(project(xs, smoothed, x, y), gaps) : raw;
+      const main = smoothed ? breakAt(project(xs, smoothed, x, y, columns / 2), gaps) : raw;
       strong.push({ ...main, color: faded(color, opacity), width: 1.6, dashed });
       return { points: dotted(raw, sparse), color: faded(color, opacity * (smoothed ? 0.6 : 1)) };
     });
@@ -243,7 +244,7 @@ function isWide(lines: Line[]): boolean {
 
 function paintSpread(painter: Painter, { spread, color }: Drawn, x: Scale, y: Scale): void {
   const [low, high] = spread.map(({ xs, values, smoothed }) => {
-    const path = project(xs, smoothed ?? values, x, y);
+    const path = project(xs, smoothed ?? values, x, y, painter.width);
     return {
       xs: path.xs.filter((_, i) => path.ys[i] !== null),
       ys: path.ys.filter((v) => v !== null),

@@ -71,17 +71,40 @@ export interface Path {
   ys: (number | null)[];
 }
 
-/** Positions for a stroke. What a log scale cannot show runs off its bottom edge. */
-export function project(xs: Float64Array, values: Float64Array, x: Scale, y: Scale): Path {
-  const path: Path = { xs: new Array(xs.length), ys: new Array(xs.length) };
-  for (let i = 0; i < xs.length; i++) {
+/**
+ * Positions for a stroke: of the points in each of `columns` columns, the lowest and the highest.
+ * What a log scale cannot show runs off its bottom edge.
+ */
+export function project(
+  xs: Float64Array,
+  values: Float64Array,
+  x: Scale,
+  y: Scale,
+  columns: number,
+): Path {
+  const path: Path = { xs: [], ys: [] };
+  const add = (i: number) => {
     const value = at(values, i);
-    path.xs[i] = x.position(at(xs, i));
-    path.ys[i] = Number.isFinite(value) ? clamp(y.position(value), -20, 20) : null;
+    path.xs.push(x.position(at(xs, i)));
+    path.ys.push(Number.isFinite(value) ? clamp(y.position(value), -20, 20) : null);
+  };
+  const width = (x.value(1) - x.value(0)) / columns;
+  const last = xs.length - 1;
+  for (let i = 0; i <= last; i++) {
+    let [low, high] = [i, i];
+    // Both end points stay as they are, and so does each that is not finite.
+    const edge = i && Number.isFinite(values[i]) ? (Math.floor(at(xs, i) / width) + 1) * width : 0;
+    while (i + 1 < last && at(xs, i + 1) < edge && Number.isFinite(values[i + 1])) {
+      i++;
+      if (at(values, i) < at(values, low)) low = i;
+      if (at(values, i) >= at(values, high)) high = i;
+    }
+    add(Math.min(low, high));
+    if (low !== high) add(Math.max(low, high));
   }
   // A canvas drops a line whose end lies very far outside it.
   pullIn(path, 0, 1, -1);
-  pullIn(path, xs.length - 1, xs.length - 2, 2);
+  pullIn(path, path.xs.length - 1, path.xs.length - 2, 2);
   return path;
 }
 
