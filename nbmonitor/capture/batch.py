@@ -60,7 +60,7 @@ def read_batch_size(batch_size: Any, transfers: Transfers) -> Value:
 def leading_size(value: object, depth: int = 3) -> int | None:
     """The length of the first tensor or array in a batch, if it has one."""
     if isinstance(value, Tensor | np.ndarray):
-        return len(value) if value.ndim else None
+        return int(value.shape[0]) if value.ndim else None
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):
         return int(value.batch_sizes[0])
     if depth and isinstance(value, Mapping):
@@ -124,7 +124,7 @@ class Heads:
         known = self.scorers.get(head)
         scorer = known or scorer_for(options, outputs, targets)
         counts = scorer.count(outputs, targets, mask)
-        if (check or devices.on_host(counts)) and (invalid := int(counts[-1])):
+        if (check or devices.on_host(counts)) and (invalid := int(counts.cpu().numpy()[-1])):
             raise ValueError(scorer.invalid_targets(invalid))
         if known is None:
             self.scorers[head] = scorer

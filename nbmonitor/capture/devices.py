@@ -18,7 +18,7 @@ def on_host(tensor: Tensor) -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """This process's shard of a distributed tensor, or else the tensor, detached."""
-    detached = tensor.detach()
+    detached = tensor.detach() if tensor.requires_grad else tensor
     to_local = getattr(detached, "to_local", None)
     return to_local() if to_local else detached
 
@@ -30,7 +30,7 @@ def float64_capable(tensor: Tensor) -> Tensor:
 
 def count_indices(indices: Tensor, size: int) -> Tensor:
     """How often each of 0..size-1 occurs, in int64."""
-    indices = indices.reshape(-1)
+    indices = indices if indices.ndim == 1 else indices.reshape(-1)
     if on_host(indices):
         return torch.bincount(indices, minlength=size)
     # bincount would wait for the device, to size its output from the data.

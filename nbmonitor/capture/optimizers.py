@@ -87,9 +87,11 @@ class OptimizerTap:
         return None
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._followed:
+            return
         if torch.compiler.is_compiling():
             _uncompiled(self._after)(optimizer, args, kwargs)
-        elif self._followed and self._observer and not (self._may_nest and self._is_nested()):
+        elif self._observer and not (self._may_nest and self._is_nested()):
             self._followed = False
             self._observer.after_update(self)
 

@@ -31,7 +31,7 @@ class Scorer(ABC):
 
     def merge(self, first: Tensor, second: Tensor) -> Tensor:
         """The counts of both together, in a new tensor."""
-        return first + second.to(first.device)
+        return first + (second if second.device == first.device else second.to(first.device))
 
     def metrics(self, counts: Tensor) -> dict[str, float]:
         """The chosen metrics; none if nothing was counted."""
@@ -90,55 +90,70 @@ class ClassScorer(Scorer):
     """Multiclass and binary tasks."""
 
     def count(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
-        classes = max(self.layout.width, 2)
-        if self.layout.axis is None:
+        axis = self.layout.axis
+        if axis is None:
             scores, targets, keep = self._columns(outputs, targets, mask)
             true, keep, invalid = self._zero_or_one(targets, keep)
-            true, predicted = true.long(), self._positive(scores).long()
-        else:
-            true, predicted, keep, invalid = self._classes(outputs, targets, mask, self.layout.axis)
-        if classes <= MAX_CONFUSION_CLASSES:
-            places, size = [predicted.add(true, alpha=classes)], classes * classes
-        else:
-            size = 3 * classes
-            hits = torch.where(true == predicted, true, size)
-            places = [hits, true + classes, predicted + 2 * classes]
-        # What does not count goes to the last slot, which then takes the invalid targets.
-        kept = torch.where(keep, places[0] if len(places) == 1 else torch.stack(places), size)
-        counts = devices.count_indices(kept, size + 1)
-        counts[-1] = invalid
-        return counts
-
-    def _classes(
-        self, outputs: Tensor, targets: Tensor, mask: Tensor | None, axis: int
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+            return self._tally(true.long(), self._positive(scores).long(), keep, invalid)
         self._check_width(outputs, targets, axis)
-        if self.layout.task == "binary":
-            negative, positive = outputs.float().unbind(axis)
-            predicted = self._positive(
-                positive - negative if self.options.from_logits else positive
-            ).long()
-        else:
-            predicted = outputs.max(axis).indices
-        if targets.shape == outputs.shape:
-            top, true = _widened(targets).max(axis)
-            # A row of zeros is padding.
-            wanted = top > 0
-        elif holds_indices(outputs, targets, axis):
-            given = _widened(targets).reshape(predicted.shape)
-            ignored = self.options.ignore_index
-            wanted = (
-                torch.ones_like(given, dtype=torch.bool) if ignored is None else given != ignored
-            )
-            true = given.long()
-            if given.is_floating_point():
-                true = torch.where(true == given, true, -1)
-        else:
-            raise misfit(outputs, targets, "Pass one class index for each row of scores.")
+        predicted = self._predicted(outputs, axis)
+        if mask is None and targets.shape == predicted.shape and self._all_count(targets):
+            return self._tally(targets, predicted, None, None)
+        true, wanted = self._true_classes(outputs, targets, axis, predicted.shape)
         if mask is not None:
             wanted = wanted & _spread(mask, true)
         keep = wanted & (true.clamp(0, self.layout.width - 1) == true)
-        return true, predicted, keep, (wanted ^ keep).sum()
+        return self._tally(true, predicted, keep, (wanted ^ keep).sum())
+
+    def _predicted(self, outputs: Tensor, axis: int) -> Tensor:
+        if self.layout.task != "binary":
+            return outputs.max(axis).indices
+        negative, positive = outputs.float().unbind(axis)
+        return self._positive(positive - negative if self.options.from_logits else positive).long()
+
+    def _all_count(self, targets: Tensor) -> bool:
+        """Whether no target needs masking, which on the host is cheaper to ask than to do."""
+        if not devices.on_host(targets) or targets.dtype != torch.int64 or not targets.numel():
+            return False
+        values, ignored = targets.numpy(), self.options.ignore_index
+        low, high = int(values.min()), int(values.max())
+        return (
+            low >= 0
+            and high < self.layout.width
+            and (ignored is None or not low <= ignored <= high)
+        )
+
+    def _true_classes(
+        self, outputs: Tensor, targets: Tensor, axis: int, shape: torch.Size
+    ) -> tuple[Tensor, Tensor]:
+        """Each target's class, and whether it is one to score."""
+        if targets.shape == outputs.shape:
+            top, true = _widened(targets).max(axis)
+            # A row of zeros is padding.
+            return true, top > 0
+        if not holds_indices(outputs, targets, axis):
+            raise misfit(outputs, targets, "Pass one class index for each row of scores.")
+        given, ignored = _widened(targets).reshape(shape), self.options.ignore_index
+        wanted = torch.ones_like(given, dtype=torch.bool) if ignored is None else given != ignored
+        true = given.long()
+        return torch.where(true == given, true, -1) if given.is_floating_point() else true, wanted
+
+    def _tally(
+        self, true: Tensor, predicted: Tensor, keep: Tensor | None, invalid: Tensor | None
+    ) -> Tensor:
+        classes = max(self.layout.width, 2)
+        if classes <= MAX_CONFUSION_CLASSES:
+            places, size = predicted.add(true, alpha=classes), classes * classes
+        else:
+            size = 3 * classes
+            hits = torch.where(true == predicted, true, size)
+            places = torch.stack([hits, true + classes, predicted + 2 * classes])
+        # What does not count goes to the last slot, which then takes the invalid targets.
+        kept = places if keep is None else torch.where(keep, places, size)
+        counts = devices.count_indices(kept, size + 1)
+        if invalid is not None or classes > MAX_CONFUSION_CLASSES:
+            counts[-1] = 0 if invalid is None else invalid
+        return counts
 
     def confusion(self, counts: Tensor) -> Ints | None:
         classes = max(self.layout.width, 2)

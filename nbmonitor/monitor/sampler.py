@@ -21,7 +21,7 @@ from nbmonitor.monitor.ledger import Routed, Row, ValuesRow
 from nbmonitor.monitor.rates import Rates
 from nbmonitor.monitor.sample import NOTHING, ParameterSample, Wants
 from nbmonitor.records import Entry
-from nbmonitor.schedule import Budget, is_due
+from nbmonitor.schedule import AUTO_INTERVAL, Budget, is_due
 
 # Steps without an update after which an optimizer counts as not stepping.
 _PATIENCE = 64
@@ -64,6 +64,8 @@ class Sampler:
         scaler = context.options.scaler
         self._scale = LossScale(scaler) if scaler else None
         self._first_step = self._position.step + 1
+        # After the first step, samples fall due only at its multiples.
+        self._stride = 1
         self._wants = self._newly_due = NOTHING
         self._rows: list[Row] = []
         self._held: list[Row] = []
@@ -76,6 +78,8 @@ class Sampler:
 
     def start(self) -> None:
         """Describe the model, and hook the optimizers."""
+        tensors = AUTO_INTERVAL if self._every.tensors == "auto" else self._every.tensors
+        self._stride = math.gcd(tensors, self._every.update_ratios or 0, *self.intervals) or 1
         self._describe(self._position.step)
         self._holdings = None
         if self._scale:
@@ -121,7 +125,8 @@ class Sampler:
         if is_due(self._every.learning_rate, step):
             for lane in self._lanes.values():
                 lane.rates.due = True
-        self._newly_due = due = self._due(step)
+        may_be_due = step % self._stride == 0 or step == self._first_step
+        self._newly_due = due = self._due(step) if may_be_due else NOTHING
         if due is not NOTHING:
             self._wants = self._wants.plus(due)
             for lane in self._lanes.values():

@@ -82,6 +82,11 @@ def test_sequences_and_images_with_masks_and_ignored_targets(monkeypatch, accele
     assert found == expected(targets[kept], predicted[kept], 4)
 
 
+def test_ignore_index_may_be_a_class():
+    outputs, targets = torch.eye(3), torch.tensor([0, 1, 1])
+    assert score([(outputs, targets)], ignore_index=0) == expected([1, 1], [1, 2], 3)
+
+
 def test_the_class_axis_is_settled_once():
     torch.manual_seed(0)
     outputs = [torch.randn(3, 6, 4), torch.randn(3, 4, 4)]

@@ -162,13 +162,13 @@ def test_dead_and_saturated_units(layer, shape, module, function, statistic, sha
     assert called.stats("activations", "0")[statistic][2] == share
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 def test_eval_mode_and_torchscript_say_why_there_are_no_activations():
     model, optimizer = classifier()
     with watch(model.eval(), optimizer) as monitor:
         train(monitor, model, optimizer, 1)
     assert "eval mode" in monitor.run.gaps[0]["reason"]
-    with pytest.warns(DeprecationWarning, match="torch.jit"):
-        scripted = torch.jit.script(model.train())
+    scripted = torch.jit.script(model.train())
     with pytest.warns(MonitorWarning, match="TorchScript"):
         watch_steps(scripted, lambda: scripted(torch.ones(1, 6)).sum(), tensors=["activations"])
 
