@@ -24,7 +24,7 @@ NON_FINITE, SPREAD, SPREAD_SQUARED, SUM, SUM_ABS, NON_ZERO, SLOTS = range(5, 12)
 
 # Elements in a block: the CPU's must stay in cache, a GPU's must outweigh its kernel launches.
 _HOST_BLOCK = 2**17
-_DEVICE_BLOCK = 2**22
+_DEVICE_BLOCK = 2**21
 
 _WITHIN_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 # A hair over 1, so that a value right on an edge is not placed just under it.
@@ -83,12 +83,14 @@ class Reducer:
     ) -> tuple[list[int], list[Tensor]]:
         """Whole rows, and which source each belongs to. Shards pass their common `limits`."""
         order, rows = [], []
+        in_use = {source.values.device for source in sources}
+        given = {} if limits is None else {device: limits.to(device) for device in in_use}
         for indices, batch in _batches(sources):
             order += indices
-            if limits is None:
-                ends, finite = self._limits(batch)
+            if given:
+                ends, finite = torch.stack([given[batch.values.device][i] for i in indices]), False
             else:
-                ends, finite = limits[indices].to(batch.values.device), False
+                ends, finite = self._limits(batch)
             rows.append(self._sums(batch, ends, bins, finite))
         return order, rows
 
