@@ -85,7 +85,8 @@ class Progress:
         while len(fields) > 1 and len(_SEPARATOR.join(fields)) > room:
             fields.pop()
         if self._bar is None:
-            self._bar = tqdm(total=1, bar_format="{desc}", leave=False, file=sys.stderr)
+            # Without `nrows`, tqdm draws nothing on a terminal that does not know its size.
+            self._bar = tqdm(total=1, bar_format="{desc}", leave=False, file=sys.stderr, nrows=20)
         self._bar.ncols = columns
         self._bar.n = fraction or 0
         self._bar.bar_format = "{desc}" if fraction is None else _METER + "{desc}"

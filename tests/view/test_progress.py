@@ -44,8 +44,8 @@ def terminal(monkeypatch):
             written += os.read(master, 4096)
         return written.decode().removesuffix("<end>")
 
-    def attach(columns):
-        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", 24, columns, 0, 0))
+    def attach(columns, rows=24):
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
         monkeypatch.setattr(sys, "stderr", stream)
         return read
 
@@ -72,6 +72,13 @@ def test_a_narrow_bar_drops_whole_values_rather_than_digits(view, terminal):
     read = terminal(30)
     advance(view, 5, {"loss/total": 1.5e-7, "train/accuracy": 0.9375})
     assert read().split("\r")[-1].rstrip() == "step 5  loss 1.5e-07"
+    view.settle()
+
+
+def test_a_terminal_of_unknown_size_gets_the_bar(view, terminal):
+    read = terminal(0, rows=0)
+    advance(view, 5)
+    assert read().split("\r")[-1] == "step 5  loss 0.2".ljust(80)
     view.settle()
 
 
