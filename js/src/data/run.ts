@@ -4,7 +4,7 @@ import type { Range } from "../numbers";
 import { decode } from "../wire";
 import type { Batch, Notes, Pulse, Structure } from "./facts";
 import type { Kernel } from "./kernel";
-import { extend, readTable, refine, type Series, type TableHeader } from "./series";
+import { extendLazily, readTable, refine, type Series, type TableHeader } from "./series";
 import { KINDS, type Kind, readKinds, type Samples, Tensors } from "./tensors";
 import { Timeline } from "./timeline";
 
@@ -115,11 +115,12 @@ export class Run {
     const table = new Map(this.#base);
     for (const [name, newer] of this.#tail) {
       const older = table.get(name);
-      table.set(name, older ? extend(older, newer) : newer);
+      table.set(name, older ? extendLazily(older, newer) : newer);
     }
+    const parts = [...this.#base.values(), ...this.#tail.values()];
     const { batch, batches, phase } = this.pulse.progress;
     const training = batch && batches && (phase ?? "train") === "train";
-    this.timeline = new Timeline(table, training ? batch / batches : undefined);
+    this.timeline = new Timeline(table, parts, training ? batch / batches : undefined);
     this.series = recorded(table);
   }
 

@@ -19,8 +19,6 @@ export interface TableHeader {
   names: string[];
 }
 
-const COLUMNS = ["steps", "values", "means", "weights"] as const;
-
 export function makeSeries(steps: ArrayLike<number>, values: ArrayLike<number>): Series {
   const own = new Float64Array(values);
   const weights = own.map((value) => Number(Number.isFinite(value)));
@@ -43,18 +41,43 @@ type Stretch = [series: Series, from: number, to: number];
 
 function concatenate(stretches: Stretch[], thinned: boolean): Series {
   const length = stretches.reduce((sum, [, from, to]) => sum + to - from, 0);
-  // One allocation, which takes longer than the copying does.
-  const memory = new Float64Array(COLUMNS.length * length);
-  const [steps, values, means, weights] = COLUMNS.map((key, index) => {
-    const joined = memory.subarray(index * length, (index + 1) * length);
+  const join = (key: "steps" | "values" | "means" | "weights") => {
+    const joined = new Float64Array(length);
     let offset = 0;
     for (const [series, from, to] of stretches) {
       joined.set(series[key].subarray(from, to), offset);
       offset += to - from;
     }
     return joined;
-  }) as [Float64Array, Float64Array, Float64Array, Float64Array];
-  return { steps, values, means, weights, thinned };
+  };
+  return {
+    steps: join("steps"),
+    values: join("values"),
+    means: join("means"),
+    weights: join("weights"),
+    thinned,
+  };
+}
+
+/** `extend`, put off until the points are read: at any one time, most series are out of sight. */
+export function extendLazily(older: Series, newer: Series): Series {
+  let known: Series | undefined;
+  const joined = () => (known ??= extend(older, newer));
+  return {
+    get steps() {
+      return joined().steps;
+    },
+    get values() {
+      return joined().values;
+    },
+    get means() {
+      return joined().means;
+    },
+    get weights() {
+      return joined().weights;
+    },
+    thinned: older.thinned || newer.thinned,
+  };
 }
 
 /** The points of both. Where they share a step, `newer` supersedes. */

@@ -15,9 +15,11 @@ export class Timeline {
   readonly lastStep: number;
   readonly #knots: Partial<Record<Axis, Knots>> = {};
 
-  /** `table` is a run's table as sent. `epochShare` is how much of the last epoch is done. */
-  constructor(table: Map<string, Series>, epochShare?: number) {
-    const all = [...table.values()];
+  /**
+   * `table` is a run's table as sent, and `all` the series that the timeline must span.
+   * `epochShare` is how much of the last epoch is done.
+   */
+  constructor(table: Map<string, Series>, all = [...table.values()], epochShare?: number) {
     this.lastStep = Math.max(0, ...all.map(({ steps }) => last(steps)));
     this.firstStep = Math.min(this.lastStep, ...all.map(({ steps }) => at(steps, 0)));
     const seconds = table.get("seconds");
