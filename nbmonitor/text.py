@@ -4,17 +4,30 @@ import argparse
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 # Deeper than any real config; it also ends a structure that contains itself.
 _MAX_DEPTH = 16
+_NAMES_LISTED = 12
 
 
 def spreadsheet_text(text: str) -> str:
     """`text`, behind an apostrophe where a spreadsheet would run it as a formula."""
     return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+
+
+def name_list(names: Sequence[str], count: int | None = None) -> str:
+    """Names for a sentence, cut short where they are many. They may be the first of `count`."""
+    shown = names[:_NAMES_LISTED]
+    rest = (count or len(names)) - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 tensor" or "1,200 tensors"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def to_json(value: Any, _parents: tuple[int, ...] = ()) -> Any:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from nbmonitor.checks.finite import non_finite_names
-from nbmonitor.checks.inventory import counted, name_list
 from nbmonitor.checks.sandbox import Evaluation, Sandbox
 from nbmonitor.records import Finding
+from nbmonitor.text import counted, name_list
 
 _WRONG_SHAPE = re.compile(r"Function \S+ returned an invalid gradient at index (\d+) - got .*")
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from nbmonitor.checks.inventory import Inventory, counted, name_list
+from nbmonitor.checks.inventory import Inventory
 from nbmonitor.records import Finding
+from nbmonitor.text import counted, name_list
 
 
 class _Flaws(NamedTuple):

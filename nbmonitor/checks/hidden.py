@@ -7,8 +7,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from nbmonitor.checks.inventory import Inventory, attribute_name, name_list
+from nbmonitor.checks.inventory import Inventory, attribute_name
 from nbmonitor.records import Finding
+from nbmonitor.text import name_list
 
 # PyTorch's own bookkeeping. An RNN's `_flat_weights` can hold replaced parameters.
 _INTERNAL = frozenset(vars(nn.Module())) | {"_flat_weights"}

@@ -1,14 +1,12 @@
 """A set-up's modules and tensors, under the names that the monitor records."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from nbmonitor.capture.names import clean_name, unwrap_model
-
-_NAMES_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -56,18 +54,6 @@ def take_inventory(models: Mapping[str, nn.Module]) -> Inventory:
 def attribute_name(path: str, attribute: str) -> str:
     """The name of an attribute of the module at `path` in `Inventory.modules`."""
     return clean_name(_join(path, attribute))
-
-
-def name_list(names: Sequence[str]) -> str:
-    """The names for a sentence, cut short where they are many."""
-    listed = ", ".join(names[:_NAMES_LISTED])
-    rest = len(names) - _NAMES_LISTED
-    return f"{listed} and {rest:,} more" if rest > 0 else listed
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as "1 tensor" or "1,200 tensors"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _join(prefix: str, name: str) -> str:

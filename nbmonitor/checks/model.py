@@ -9,10 +9,11 @@ from torch.optim import Optimizer
 from nbmonitor.checks.backward import backward_findings, run_backward
 from nbmonitor.checks.finite import non_finite_findings
 from nbmonitor.checks.hidden import find_hidden, hidden_findings
-from nbmonitor.checks.inventory import Inventory, name_list, name_models, take_inventory
+from nbmonitor.checks.inventory import Inventory, name_models, take_inventory
 from nbmonitor.checks.ownership import list_holdings, ownership_findings
 from nbmonitor.checks.sandbox import LossFunction, Models, Sandbox, obstacle
 from nbmonitor.records import Finding
+from nbmonitor.text import name_list
 
 
 def check_model(

@@ -9,8 +9,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from nbmonitor.capture.names import unwrap_optimizer
-from nbmonitor.checks.inventory import Inventory, counted, name_list
+from nbmonitor.checks.inventory import Inventory
 from nbmonitor.records import Finding, Severity
+from nbmonitor.text import counted, name_list
 
 Holdings = Mapping[str, Sequence[Tensor]]
 

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from nbmonitor.checks.inventory import counted, name_list
 from nbmonitor.checks.tables import Block, Table, as_html, as_text
 from nbmonitor.checks.verdict import Outcome, relative_error
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import Finding
+from nbmonitor.text import counted, name_list
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,8 +6,8 @@ from statistics import median
 from typing import NamedTuple
 
 from nbmonitor.diagnosis.facts import Facts, Rule, Sample
-from nbmonitor.diagnosis.wording import counted, listed
 from nbmonitor.records import Finding
+from nbmonitor.text import counted, name_list
 
 _SAMPLES = 2
 _MIN_LAYERS = 4
@@ -123,7 +123,7 @@ class Gradients(Rule):
             "gradient_norm/total",
             f"The gradient's norm has grown from {usual:.2g} at step {first.step} to "
             f"{latest[-1].total:.2g}."
-            + (f" It is largest in {listed(layers[:3])}." if layers else ""),
+            + (f" It is largest in {name_list(layers[:3])}." if layers else ""),
             "Clip the gradients with nn.utils.clip_grad_norm_, or lower the learning rate.",
         )
 
@@ -138,7 +138,7 @@ class Gradients(Rule):
             limit = _VANISHING_DEPTH * max(latest.layers.values())
             starved = [name for name, norm in latest.layers.items() if norm < limit]
             subject = starved[0]
-            message = f"{latest.ends()} Hardly any reaches {listed(starved)}"
+            message = f"{latest.ends()} Hardly any reaches {name_list(starved)}"
             # A branch that starts at zero gives such gradients only until the rate has warmed up.
             if facts.rates.last_rise > self._latest[0].step:
                 return None

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbmonitor.diagnosis.facts import Facts, Rule
-from nbmonitor.diagnosis.wording import listed
 from nbmonitor.records import Finding
+from nbmonitor.text import name_list
 
 _WAIT_SHARE = 0.5
 _WAIT_SAMPLES = 3
@@ -22,7 +22,7 @@ class GradientsNotZeroed(Rule):
         if not (stale := data.get("stale_updates")):
             return None
         keys = [key for key in stale if key]
-        whose = f" of {listed(keys)}" if keys and self.facts.model.optimizers > 1 else ""
+        whose = f" of {name_list(keys)}" if keys and self.facts.model.optimizers > 1 else ""
         return Finding(
             "gradients_not_zeroed",
             "error",
@@ -71,7 +71,7 @@ class TrainingInEvalMode(Rule):
             found["since"],
             found["layers"][0],
             "The model is training in eval mode, which turns off dropout and the updates of batch "
-            f"norm's statistics: {listed(found['layers'], found['count'])}.",
+            f"norm's statistics: {name_list(found['layers'], found['count'])}.",
             "Call model.train() before training, and again after each validation.",
         )
 
@@ -89,7 +89,7 @@ class PassInTrainMode(Rule):
             step,
             found["layers"][0],
             f"The {found['pass']} pass ran in train mode, where dropout is on and batch norm "
-            f"learns from the pass's data: {listed(found['layers'], found['count'])}.",
+            f"learns from the pass's data: {name_list(found['layers'], found['count'])}.",
             "Call model.eval() before the pass, and model.train() after it.",
         )
 

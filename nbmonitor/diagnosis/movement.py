@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbmonitor.diagnosis.facts import Facts, Rule, Sample
-from nbmonitor.diagnosis.wording import listed
 from nbmonitor.records import Finding, Severity
+from nbmonitor.text import name_list
 
 _SAMPLES = 2
 _STEPS = 50
@@ -143,7 +143,7 @@ class NotUpdating(Rule):
             "warning",
             names,
             f"At least {math.floor(100 * self._least_lost)}% of each update is lost to "
-            f"{parameters[names[0]].dtype} rounding{rates.phrase()}, in {listed(names)}.",
+            f"{parameters[names[0]].dtype} rounding{rates.phrase()}, in {name_list(names)}.",
             "Keep the parameters in float32, and run the forward pass under torch.autocast. "
             "An optimizer with stochastic rounding is not affected.",
         )
@@ -200,4 +200,4 @@ class NotUpdating(Rule):
 
 
 def _which(names: list[str], why: str) -> str:
-    return f"These trainable parameters {why}, so they do not learn: {listed(names)}."
+    return f"These trainable parameters {why}, so they do not learn: {name_list(names)}."

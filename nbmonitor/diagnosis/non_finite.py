@@ -3,8 +3,9 @@
 import numpy as np
 
 from nbmonitor.diagnosis.facts import Facts, Rule, Sample
-from nbmonitor.diagnosis.wording import batch_sentence, counted, listed
+from nbmonitor.diagnosis.wording import batch_sentence
 from nbmonitor.records import Finding, Points
+from nbmonitor.text import counted, name_list
 
 # A GradScaler halves its scale at each skip: this is 30 more skips than growths.
 _COLLAPSED_SCALE = 2.0**-14
@@ -66,7 +67,7 @@ class NonFinite(Rule):
 
     def _of_tensors(self, sample: Sample) -> Finding:
         step, names = sample.step, self._poisoned(sample)
-        which = f"{counted(len(names), 'parameter')} ({listed(names)})"
+        which = f"{counted(len(names), 'parameter')} ({name_list(names)})"
         if sample.non_finite("parameters"):
             message = f"An update before step {step} put NaN or infinity into {which}."
             return Finding(

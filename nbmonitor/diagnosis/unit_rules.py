@@ -4,8 +4,8 @@ import math
 from typing import ClassVar, NamedTuple
 
 from nbmonitor.diagnosis.facts import Facts, Rule, Sample
-from nbmonitor.diagnosis.wording import listed
 from nbmonitor.records import Finding, Severity
+from nbmonitor.text import name_list
 
 _SAMPLES = 2
 _STEPS = 50
@@ -80,7 +80,7 @@ class _Units(Rule):
 
     def _finding(self, layers: dict[str, _Streak], severity: Severity) -> Finding:
         shares = [f"{name} ({streak.share:.0%})" for name, streak in layers.items()]
-        message = f"Most units {self.what} in {listed(shares)}"
+        message = f"Most units {self.what} in {name_list(shares)}"
         message += f", and {self.facts.loss.story()}." if self.facts.loss.ready else "."
         since = min(streak.since for streak in layers.values())
         return Finding(self.rule, severity, since, next(iter(layers)), message, self.advice)

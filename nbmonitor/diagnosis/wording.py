@@ -4,20 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-_NAMES_SHOWN = 6
 _METADATA_CHARACTERS = 200
-
-
-def listed(names: Sequence[str], count: int | None = None) -> str:
-    """The first few of `count` names."""
-    shown = names[:_NAMES_SHOWN]
-    more = (count or len(names)) - len(shown)
-    return ", ".join(shown) + (f" and {more:,} more" if more else "")
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as "1 layer" or "2 layers"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def batch_sentence(metadata: Sequence[Any] | None) -> str:

@@ -17,7 +17,7 @@ from nbmonitor.records import Entry, Finding
 _LOSS_LOOKS = 3
 # The gradients are followed for at most this many steps of a cell.
 _PROBE_STEPS = 256
-_NAMES_KEPT = 8
+_NAMES_KEPT = 12
 
 
 class Evidence:
@@ -49,7 +49,7 @@ class Evidence:
             self._context.audience.own["findings"] = Diagnosis(report, earlier)
             self._started = True
 
-    def open_step(self, *, sampled: bool, follows_update: bool = False) -> None:
+    def open_step(self, *, sampled: bool) -> None:
         """The next step is about to begin. The first is looked at even if it is not `sampled`."""
         if self._started and (sampled or self._leftovers is None):
             self.watching = self._sampled = True

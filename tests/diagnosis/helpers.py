@@ -36,6 +36,11 @@ def update(optimizer, loss):
     optimizer.step()
 
 
+def never_zero(optimizer, loss):
+    loss.backward()
+    optimizer.step()
+
+
 def findings_of(model, steps=12, *, loss=usual_loss, update=update, optimizer=None, **options):
     """Train, and return the findings in the file."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.2)

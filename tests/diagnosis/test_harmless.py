@@ -15,18 +15,21 @@ from torch.distributed.fsdp import fully_shard
 
 from nbmonitor.diagnosis import RULES
 from nbmonitor.store.reader import RunReader
-from tests.diagnosis.helpers import batch, findings_of, kinds, network, usual_loss, watch
+from tests.diagnosis.helpers import (
+    batch,
+    findings_of,
+    kinds,
+    network,
+    never_zero,
+    usual_loss,
+    watch,
+)
 
 BOTH = [("double_softmax", "warning"), ("gradients_not_zeroed", "error")]
 
 
 def faulty_network():
     return network(nn.BatchNorm1d(16), nn.Dropout(0.2)).append(nn.Softmax(1))
-
-
-def never_zero(optimizer, loss):
-    loss.backward()
-    optimizer.step()
 
 
 def hooks_on(model):

@@ -5,12 +5,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.diagnosis.helpers import batch, findings_of, kinds, network, update, usual_loss, watch
-
-
-def never_zero(optimizer, loss):
-    loss.backward()
-    optimizer.step()
+from tests.diagnosis.helpers import (
+    batch,
+    findings_of,
+    kinds,
+    network,
+    never_zero,
+    update,
+    usual_loss,
+    watch,
+)
 
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}, {"foreach": True}])
