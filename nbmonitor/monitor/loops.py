@@ -179,6 +179,8 @@ class Loops:
         with recorder.pace.apart():
             recorder.stage, position.phase = stage, name
             try:
+                with self._context.own_work("findings"):
+                    recorder.evidence.pass_started()
                 recorder.audience.tell("on_phase_start", position.event())
                 yield
                 if not recorder.closed:

@@ -206,6 +206,16 @@ def test_a_result_handed_over_after_switching_back_to_train_mode():
     assert monitor.findings == []
 
 
+@pytest.mark.parametrize(("in_train_mode", "rules"), [(False, []), (True, ["wrong_mode"])])
+def test_a_pass_is_judged_by_the_mode_that_it_ran_in(in_train_mode, rules):
+    model = network(nn.Dropout(0.1))
+    with watch(model, None) as monitor, monitor.validation(), torch.no_grad():
+        loss = usual_loss(model.train(in_train_mode), 0)
+        model.train()
+        monitor.observe(loss)
+    assert [finding.rule for finding in monitor.findings] == rules
+
+
 def test_no_optimizer_step():
     def no_step(optimizer, loss):
         optimizer.zero_grad()
