@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,3 +22,10 @@ settings.load_profile("seeded")
 def _own_folder(tmp_path, monkeypatch):
     """Keep default paths such as runs/ out of the checkout."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled_yet():
+    """The monitor is more careful in a process that has compiled code, so each test starts anew."""
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dynamo.counters.clear()
