@@ -93,7 +93,7 @@ def findings(browser: Browser, folder: Path) -> None:
 
 
 def system(browser: Browser, folder: Path) -> None:
-    view = open_view(browser, exported(example_runs.cnn(folder)), height=755)
+    view = open_view(browser, exported(example_runs.cnn(folder)), height=444)
     view.open("System")
     save(view.page, "system")
     view.open("Model")

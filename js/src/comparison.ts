@@ -8,13 +8,13 @@ import { inUnit, literal, plural } from "./format";
 import { isShown, ResultsTable } from "./panels/results-table";
 import { isNoisy, scaleOf } from "./panels/series-style";
 import { button } from "./ui/controls";
-import { clipped, el, set } from "./ui/dom";
+import { el, refill, set, setText } from "./ui/dom";
 import type { Part, Tab, View } from "./ui/shell";
 import type { Stage } from "./ui/stage";
 import { recall } from "./ui/state";
 import { tile } from "./ui/table";
 
-const MAX_TILES = 4;
+const MAX_TILES = 3;
 
 export function comparisonView(comparison: Comparison): View {
   const { runs, groups, groupBy } = comparison;
@@ -23,7 +23,7 @@ export function comparisonView(comparison: Comparison): View {
       return { name, title, controls: "all", panel: new Overlay(stage, comparison, entrants) };
     };
     const grouped = groups.length ? [tab("groups", `By ${groupBy}`, groups)] : [];
-    return { header: header(comparison), tabs: [...grouped, tab("runs", "Runs", runs)] };
+    return { header: header(stage, comparison), tabs: [...grouped, tab("runs", "Runs", runs)] };
   };
   return {
     viewId: null,
@@ -33,28 +33,29 @@ export function comparisonView(comparison: Comparison): View {
   };
 }
 
-/** Says which run was best, and what set it apart. */
-function header({ runs, keys, measures, ranking }: Comparison): Part {
-  const best = ranking === null ? undefined : winner(runs, measures, ranking);
-  const settings = keys.flatMap(
-    (key, i) => best?.config[i]?.map((value) => `${key} = ${literal(value)}`) ?? [],
-  );
-  const verdict = best ? [`Best: ${best.name}`, ...settings].join(" · ") : "";
-  const tiles = measures.flatMap(({ which, series }, index) => {
-    const leader = which === measures[ranking ?? 0]?.which && winner(runs, measures, index);
-    return leader
-      ? [tile(`${which} ${series.replace("validation/", "val. ")}`, inUnit(leader.values[index]))]
-      : [];
-  });
+/** Says which run or group was best, what set it apart, and what it reached. */
+function header(stage: Stage, { runs, groups, keys, measures, ranking }: Comparison): Part {
+  const [verdict, tiles] = [el("div", "position clip"), el("div", "tiles")];
   const title = el("div", "title", el("h2", "clip", `${plural(runs.length, "run")} compared`));
-  const identity = el("div", "identity", title, clipped("position", verdict));
-  const element = el(
-    "header",
-    "header",
-    identity,
-    el("div", "tiles", ...tiles.slice(0, MAX_TILES)),
-  );
-  return { element, update: () => {} };
+  const update = () => {
+    const grouped = groups.length > 0 && stage.state.tab !== "runs";
+    const best = winner(grouped ? groups : runs, measures, ranking ?? -1);
+    const settings = keys.flatMap(
+      (key, i) => best?.config[i]?.map((value) => `${key} = ${literal(value)}`) ?? [],
+    );
+    const text = best ? [`Best: ${best.name}`, ...(grouped ? [] : settings)].join(" · ") : "";
+    setText(set(verdict, { title: text }), text);
+    const reached = measures.flatMap(({ which, series }, index) => {
+      if (!best || which !== measures[ranking ?? -1]?.which) return [];
+      const caption = tile(
+        `Its ${series.replace("validation/", "val. ")}`,
+        inUnit(best.values[index]),
+      );
+      return [set(caption, { title: `The ${which} ${series} of ${best.name}` })];
+    });
+    refill(tiles, ...reached.slice(0, MAX_TILES));
+  };
+  return { element: el("header", "header", el("div", "identity", title, verdict), tiles), update };
 }
 
 class Overlay implements Part {

@@ -56,6 +56,7 @@ def test_one_call_says_which_run_was_best_and_what_was_different(page, runs):
 def test_groups_show_a_mean_and_a_spread(page, runs):
     view = open_dashboard(page, nbmonitor.compare(runs, group_by="lr").to_html("groups.html"))
     expect(view.root.locator("tbody tr").first).to_contain_text("lr = 0.0320, 1=A0, =A10.25± 0.071")
+    expect(view.root.locator("header")).to_contain_text("Best: lr = 0.03Its val. loss0.25")
     spread = np.std([0, 0.1], ddof=1)
     assert view.value_range("validation/loss") == pytest.approx([0.25 - spread, 1.85 + spread])
     view.open("Runs")
