@@ -17,7 +17,10 @@ MAX_CONFUSION_CLASSES = 100
 
 
 class Scorer(ABC):
-    """Scores one head. Counts are a flat tensor that ends with the number of invalid targets."""
+    """Scores one head.
+
+    Counts are a flat tensor that ends with the numbers of NaN scores and of invalid targets.
+    """
 
     def __init__(self, options: Evaluation, layout: Layout) -> None:
         self.options, self.layout = options, layout
@@ -34,8 +37,14 @@ class Scorer(ABC):
         return first + (second if second.device == first.device else second.to(first.device))
 
     def metrics(self, counts: Tensor) -> dict[str, float]:
-        """The chosen metrics; none if nothing was counted."""
-        found = self._metrics(counts.cpu().numpy()[:-1].astype(np.float64))
+        """The chosen metrics; none if nothing was counted, and NaN if a score was."""
+        values = counts.cpu().numpy().astype(np.float64)
+        # A NaN score is no prediction, though argmax would make it one.
+        found = (
+            dict.fromkeys(self.options.metric_names, math.nan)
+            if values[-2]
+            else self._metrics(values[:-2])
+        )
         return {name: found[name] for name in self.options.metric_names if name in found}
 
     def confusion(self, counts: Tensor) -> Ints | None:
@@ -94,26 +103,30 @@ class ClassScorer(Scorer):
         if axis is None:
             scores, targets, keep = self._columns(outputs, targets, mask)
             true, keep, invalid = self._zero_or_one(targets, keep)
-            return self._tally(true.long(), self._positive(scores).long(), keep, invalid)
+            return self._tally(true.long(), self._positive(scores).long(), keep, scores, invalid)
         self._check_width(outputs, targets, axis)
-        predicted = self._predicted(outputs, axis)
-        if mask is None and targets.shape == predicted.shape and self._all_count(targets):
-            return self._tally(targets, predicted, None, None)
+        scores, predicted = self._predicted(outputs, axis)
+        if mask is None and targets.shape == predicted.shape and self._all_count(scores, targets):
+            return self._tally(targets, predicted, None, scores, None)
         true, wanted = self._true_classes(outputs, targets, axis, predicted.shape)
         if mask is not None:
             wanted = wanted & _spread(mask, true)
         keep = wanted & (true.clamp(0, self.layout.width - 1) == true)
-        return self._tally(true, predicted, keep, (wanted ^ keep).sum())
+        return self._tally(true, predicted, keep, scores, (wanted ^ keep).sum())
 
-    def _predicted(self, outputs: Tensor, axis: int) -> Tensor:
+    def _predicted(self, outputs: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        """The deciding scores, and the classes."""
         if self.layout.task != "binary":
-            return outputs.max(axis).indices
+            return outputs.max(axis)
         negative, positive = outputs.float().unbind(axis)
-        return self._positive(positive - negative if self.options.from_logits else positive).long()
+        scores = positive - negative if self.options.from_logits else positive
+        return scores, self._positive(scores).long()
 
-    def _all_count(self, targets: Tensor) -> bool:
-        """Whether no target needs masking, which on the host is cheaper to ask than to do."""
+    def _all_count(self, scores: Tensor, targets: Tensor) -> bool:
+        """Whether nothing needs masking, which on the host is cheaper to ask than to do."""
         if not devices.on_host(targets) or targets.dtype != torch.int64 or not targets.numel():
+            return False
+        if np.isnan(scores.float().numpy()).any():
             return False
         values, ignored = targets.numpy(), self.options.ignore_index
         low, high = int(values.min()), int(values.max())
@@ -139,27 +152,35 @@ class ClassScorer(Scorer):
         return torch.where(true == given, true, -1) if given.is_floating_point() else true, wanted
 
     def _tally(
-        self, true: Tensor, predicted: Tensor, keep: Tensor | None, invalid: Tensor | None
+        self,
+        true: Tensor,
+        predicted: Tensor,
+        keep: Tensor | None,
+        scores: Tensor,
+        invalid: Tensor | None,
     ) -> Tensor:
         classes = max(self.layout.width, 2)
         if classes <= MAX_CONFUSION_CLASSES:
             places, size = predicted.add(true, alpha=classes), classes * classes
         else:
             size = 3 * classes
-            hits = torch.where(true == predicted, true, size)
+            hits = torch.where(true == predicted, true, size + 1)
             places = torch.stack([hits, true + classes, predicted + 2 * classes])
         # What does not count goes to the last slot, which then takes the invalid targets.
-        kept = places if keep is None else torch.where(keep, places, size)
-        counts = devices.count_indices(kept, size + 1)
+        kept = places if keep is None else torch.where(keep, places, size + 1)
+        counts = devices.count_indices(kept, size + 2)
+        if keep is not None:
+            counts[-2] = (scores.isnan() & keep).sum()
         if invalid is not None or classes > MAX_CONFUSION_CLASSES:
             counts[-1] = 0 if invalid is None else invalid
         return counts
 
     def confusion(self, counts: Tensor) -> Ints | None:
         classes = max(self.layout.width, 2)
-        if classes > MAX_CONFUSION_CLASSES:
+        values = counts.cpu().numpy()
+        if classes > MAX_CONFUSION_CLASSES or values[-2]:
             return None
-        return np.asarray(counts.cpu().numpy()[:-1].reshape(classes, classes))
+        return np.asarray(values[:-2].reshape(classes, classes))
 
     def _metrics(self, counts: Floats) -> dict[str, float]:
         classes = max(self.layout.width, 2)
@@ -179,7 +200,8 @@ class LabelScorer(Scorer):
         rows = keep.any(1)
         exact_rows = rows & (true == predicted).all(1)
         by_label = [part.sum(0) for part in (true & predicted, true, predicted, keep)]
-        return torch.cat([*by_label, torch.stack([rows.sum(), exact_rows.sum(), invalid])])
+        totals = [rows.sum(), exact_rows.sum(), (scores.isnan() & keep).sum(), invalid]
+        return torch.cat([*by_label, torch.stack(totals)])
 
     def _metrics(self, counts: Floats) -> dict[str, float]:
         hits, true, predicted, seen = counts[:-2].reshape(4, -1)
@@ -197,14 +219,14 @@ class RegressionScorer(Scorer):
         mean = targets.sum(0) / count.clamp(min=1)
         spread = torch.where(keep, targets - mean, 0).square().sum(0)
         sums = [count, mean, spread, errors.abs().sum(0), errors.square().sum(0)]
-        return torch.cat([*sums, count.new_zeros(1)])
+        return torch.cat([*sums, count.new_zeros(2)])
 
     def merge(self, first: Tensor, second: Tensor) -> Tensor:
         total = super().merge(first, second)
         (n_a, mean_a, *_), (n_b, mean_b, *_) = (
-            part[:-1].view(5, -1).to(total.device) for part in (first, second)
+            part[:-2].view(5, -1).to(total.device) for part in (first, second)
         )
-        count, mean, spread, _, _ = total[:-1].view(5, -1)
+        count, mean, spread, _, _ = total[:-2].view(5, -1)
         shift, share = mean_b - mean_a, n_b / count.clamp(min=1)
         mean.copy_(mean_a + shift * share)
         spread.add_(shift.square() * n_a * share)

@@ -138,6 +138,19 @@ def test_regression_equals_scikit_learn(seed, count, columns, offset):
     assert list(found.values()) == pytest.approx(truth, rel=1e-7)
 
 
+@pytest.mark.parametrize(
+    ("shape", "targets", "task"),
+    [((2, 3), [0, 1], None), ((2, 200), [0, 1], None), ((2,), [0, 1], None)]
+    + [((2, 2), [[0, 1], [1, 1]], task) for task in ("multilabel", "regression")],
+)
+def test_a_nan_score_is_no_prediction(shape, targets, task):
+    outputs, targets = torch.full(shape, 2.0), torch.tensor(targets)
+    outputs[0] = torch.nan
+    assert np.isnan(list(score([(outputs, targets)], task=task).values())).all()
+    masked = score([(outputs, targets, torch.tensor([False, True]))], task=task)
+    assert masked == pytest.approx(score([(outputs[1:], targets[1:])], task=task), nan_ok=True)
+
+
 def test_nothing_counted_gives_no_metrics():
     assert score([(torch.randn(3, 4), torch.full((3,), -100))]) == {}
 
