@@ -21,7 +21,7 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
@@ -31,7 +31,7 @@ def main() -> None:
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "tensorboard", "wandb"))
     print(f"{machine['processors']['name']}, {machine['processors']['logical']} cores, one thread")
     print(f"Python {machine['python']}, {packages}")
-    print(f"Medians of {arguments.rounds} rounds, with the lowest and highest in brackets")
+    print(f"Medians of up to {arguments.rounds} rounds, with the lowest and highest in brackets")
     for name in arguments.parts or PARTS:
         print(f"\n{PARTS[name].__doc__}")
         PARTS[name](arguments.rounds)

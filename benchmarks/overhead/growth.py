@@ -55,7 +55,7 @@ def scaling(rounds: int) -> None:
             costs = [_scalar_cost(path, steps) for _ in range(min(rounds, 3))]
             line(f"a step, over {steps:,} steps", spread(costs, "µs", 1e6))
         for layers in (50, 500):
-            costs = [_sample_cost(path, layers) for _ in range(rounds)]
+            costs = [_sample_cost(path, layers) for _ in range(min(rounds, 3))]
             line(f"a sample of {2 * layers:,} parameters", spread(costs, "ms", 1e3))
 
 

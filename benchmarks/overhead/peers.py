@@ -1,5 +1,6 @@
 """Writing and reading, beside TensorBoard and W&B."""
 
+import contextlib
 import statistics
 import tempfile
 import time
@@ -20,33 +21,35 @@ def _cpu_seconds() -> float:
     return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in children)
 
 
-def _trial(tool: str, work: models.Work, steps: int, histograms: bool) -> tuple[float, float]:
-    """Wall and CPU seconds a step, after a warm-up and up to the end of a flush."""
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        tools.TOOLS[tool](work, Path(folder), histograms) as (record, flush),
-    ):
-        for step in range(3):
-            record(step, work.update()[0])
-        flush()
-        cpu, wall = _cpu_seconds(), time.perf_counter()
-        for step in range(3, 3 + steps):
-            record(step, work.update()[0])
-        flush()
-        return (time.perf_counter() - wall) / steps, (_cpu_seconds() - cpu) / steps
+def _block(work: models.Work, tool: tools.Calls, steps: range) -> tuple[float, float]:
+    """Wall and CPU seconds a step, up to the end of a flush."""
+    record, flush = tool
+    cpu, wall = _cpu_seconds(), time.perf_counter()
+    for step in steps:
+        record(step, work.update()[0])
+    flush()
+    return (time.perf_counter() - wall) / len(steps), (_cpu_seconds() - cpu) / len(steps)
 
 
 def _compare(build: Callable[[], models.Work], steps: int, histograms: bool, rounds: int) -> None:
     wall, cpu = defaultdict(list), defaultdict(list)
     names = list(tools.TOOLS)
-    for turn in range(rounds):
-        # Each round starts with another tool, and is compared with its own unwatched trial.
-        order = names[turn % 4 :] + names[: turn % 4]
-        found = {name: _trial(name, build(), steps, histograms) for name in order}
-        for name, (wall_seconds, cpu_seconds) in found.items():
-            base_wall, base_cpu = (0, 0) if name == "unwatched" else found["unwatched"]
-            wall[name].append(wall_seconds - base_wall)
-            cpu[name].append(cpu_seconds - base_cpu)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        opened = {}
+        for name, tool in tools.TOOLS.items():
+            work = build()
+            opened[name] = work, stack.enter_context(tool(work, folder, histograms))
+            _block(*opened[name], range(3))
+        for turn in range(rounds):
+            # Each round starts with another tool, and is compared with its own unwatched block.
+            order = names[turn % 4 :] + names[: turn % 4]
+            block = range(3 + turn * steps, 3 + (turn + 1) * steps)
+            found = {name: _block(*opened[name], block) for name in order}
+            for name, (wall_seconds, cpu_seconds) in found.items():
+                base_wall, base_cpu = (0, 0) if name == "unwatched" else found["unwatched"]
+                wall[name].append(wall_seconds - base_wall)
+                cpu[name].append(cpu_seconds - base_cpu)
     unit, scale = ("ms", 1e3) if histograms else ("µs", 1e6)
     line("a step", "wall time", "CPU time")
     for name in names:
@@ -63,12 +66,12 @@ def _compare(build: Callable[[], models.Work], steps: int, histograms: bool, rou
 
 def scalars(rounds: int) -> None:
     """Loss and learning rate at every step of a tiny model (target: 10x less)"""
-    _compare(models.tiny, 10_000, histograms=False, rounds=rounds)
+    _compare(models.tiny, 4_000, histograms=False, rounds=rounds)
 
 
 def histograms(rounds: int) -> None:
     """Histograms of 6.3M parameters and their gradients at every step (target: 7x less)"""
-    _compare(lambda: models.transformer(1, 4), 10, histograms=True, rounds=rounds)
+    _compare(lambda: models.transformer(1, 4), 4, histograms=True, rounds=rounds)
 
 
 def reading(rounds: int) -> None:
@@ -101,7 +104,7 @@ def reading(rounds: int) -> None:
         }
         seconds = defaultdict(list)
         ours(100_000)
-        for _ in range(rounds):
+        for _ in range(min(rounds, 5)):
             for label, (read, count) in readers.items():
                 began = time.perf_counter()
                 assert read(count) == count

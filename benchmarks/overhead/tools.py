@@ -10,7 +10,8 @@ from torch import Tensor
 import nbmonitor
 from benchmarks.overhead.models import Work
 
-Tool = Iterator[tuple[Callable[[int, Tensor], object], Callable[[], object]]]
+Calls = tuple[Callable[[int, Tensor], object], Callable[[], object]]
+Tool = Iterator[Calls]
 
 
 @contextlib.contextmanager

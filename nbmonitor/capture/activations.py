@@ -155,8 +155,9 @@ class ActivationSample:
             inputs and isinstance(inputs[0], Tensor) and (found := units.function_behind(inputs[0]))
         ):
             self._observed.functions.setdefault(*found)
-        if output.grad_fn is not None and (axis is not None or function):
-            output.grad_fn.metadata.setdefault(units.LAYER_KEY, None if function else name)
+        node: Any = output.grad_fn
+        if node is not None and (axis is not None or function):
+            node.metadata.setdefault(units.LAYER_KEY, None if function else name)
 
     def _follow_recomputation(self, name: str, outputs: Any) -> None:
         """A reentrant checkpoint builds its graph only now."""

@@ -137,7 +137,7 @@ def _may_observe() -> bool:
     """Under tracing, vmap or CUDA graph capture, our operators would become the model's."""
     return not (
         _unobserved
-        or torch.jit.is_tracing()
+        or torch._C._get_tracing_state()
         or torch._C._functorch.peek_interpreter_stack() is not None
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )

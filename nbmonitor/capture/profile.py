@@ -7,6 +7,7 @@ import gc
 import time
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class AnotherProfilerError(Exception):
 
 
 def _another_is_active() -> bool:
-    if torch.autograd._profiler_enabled() or profiler._is_profiler_enabled:
+    if torch._C._autograd._profiler_enabled() or profiler._is_profiler_enabled:
         return True
     # During a scheduled warm-up neither flag is set.
     return any(
@@ -56,19 +57,19 @@ class StepProfile:
         self._began = time.perf_counter()
         self.running = True
         # Every profiler starts through this method, so one that starts in mid-step stops ours.
-        self._prepare = profiler.profile._prepare_trace
+        self._prepare: Callable[[profiler.profile], None] = profiler.profile._prepare_trace
 
         def give_way(other: profiler.profile) -> Any:
             self.cancel()
             return self._prepare(other)
 
-        profiler.profile._prepare_trace = give_way  # type: ignore[method-assign, assignment]
+        _start_profilers_with(give_way)
 
     def cancel(self) -> None:
         """Stop profiling."""
         if self.running:
             self.running = False
-            profiler.profile._prepare_trace = self._prepare  # type: ignore[method-assign]
+            _start_profilers_with(self._prepare)
             self._profile.stop()
 
     def finish(self) -> dict[str, Any]:
@@ -85,6 +86,10 @@ class StepProfile:
                     totals[event.key][name] += getattr(event, attribute) / 1e6
         slowest = sorted(totals, key=lambda name: -totals[name]["self_cpu_seconds"])
         return {"seconds": seconds, "operators": [{"name": n, **totals[n]} for n in slowest]}
+
+
+def _start_profilers_with(prepare: Any) -> None:
+    profiler.profile._prepare_trace = prepare  # type: ignore[method-assign]
 
 
 def _is_own_work(event: Any) -> bool:

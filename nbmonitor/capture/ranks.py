@@ -33,8 +33,11 @@ class Ranks:
         self._store: Any = None
         if self.together:
             self._group = dist.new_group(backend="gloo", timeout=_TIME_OUT)
+            # Not in builds of torch without distributed support.
+            from torch._C._distributed_c10d import PrefixStore
+
             job_store = dist.distributed_c10d._get_default_store()
-            self._store = dist.PrefixStore(f"nbmonitor/{self._group.group_name}", job_store)
+            self._store = PrefixStore(f"nbmonitor/{self._group.group_name}", job_store)
 
     def exchange(self, occasion: str, payload: Any) -> list[Any]:
         """Every rank's payload, in rank order; only this rank's once they have parted."""
