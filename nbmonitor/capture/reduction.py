@@ -180,7 +180,10 @@ def _truncation_is_exact(batch: Source, ends: Tensor, per_step: Tensor, bins: in
     A place never falls as the value rises, so the two values around each edge decide it.
     """
     values = batch.values
-    if batch.minus is not None or values.dtype not in _WITHIN_FLOAT32 or values.numel() < 2**14:
+    if batch.minus is not None or values.dtype not in _WITHIN_FLOAT32:
+        return False
+    if values.numel() < _HOST_BLOCK:
+        # Asking would cost more than the passes.
         return False
     low, high = ends.numpy().T
     edges = histogram_edges(low, high, bins)[:, 1:-1]

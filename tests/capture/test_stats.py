@@ -94,12 +94,15 @@ def test_awkward_tensors_equal_numpy(make):
 
 
 @given(st.floats(-4, 4, width=32), st.floats(2**-20, 8, width=32), st.sampled_from([3, 10, 64]))
-def test_large_tensors_are_binned_exactly_on_both_sides_of_every_edge(low, width, bins):
+def test_large_tensors_are_binned_exactly_on_both_sides_of_every_edge(
+    monkeypatch, low, width, bins
+):
+    monkeypatch.setattr(reduction, "_HOST_BLOCK", 8)
     for start in (low, -width / 2):
         ends = torch.tensor([start, start + width])
         edges = torch.from_numpy(np.linspace(*ends.tolist(), bins + 1)).float()
         near = torch.cat([edges, edges.nextafter(ends[0]), edges.nextafter(ends[1])])
-        check([near.repeat(2**14 // len(near) + 1)], bins)
+        check([near], bins)
 
 
 @pytest.mark.parametrize("size", [1e-310, 1e-200, 1e200, 1e308])
