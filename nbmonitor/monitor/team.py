@@ -1,5 +1,6 @@
 """Adds up what the ranks of a distributed job observed, at steps that they agree on."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -14,11 +15,13 @@ from nbmonitor.schedule import AUTO_INTERVAL, is_due
 # The ranks meet about this often; a kill loses the losses and metrics since then.
 _MEETING_SECONDS = 1.0
 _MOST_STEPS_APART = 1000
+_SHORTEST_SYSTEM_SECONDS = 0.7
 
 
 class _Plan(NamedTuple):
     next_meeting: int
     sampled_step: int | None
+    system_is_due: bool
 
 
 class _Report(NamedTuple):
@@ -38,17 +41,19 @@ class Team:
         self.next_meeting = context.position.step + 1
         self.stop_agreed = False
         self._last_step, self._last_time = context.position.step, time.perf_counter()
-        self._examples = 0.0
+        self._examples, self._system_time = 0.0, -math.inf
 
     def meet_at_step(self) -> bool:
         """The planned meeting at the end of a step. Returns whether a system sample is due."""
-        step, system = self._context.position.step, self._context.options.every.system
+        step = self._context.position.step
         reports = self._meet(f"step {step}", Tally(), self._plan())
-        self.next_meeting, self._sampler.agreed_step = reports[0].plan or self._plan()
+        self.next_meeting, self._sampler.agreed_step, system_is_due = (
+            reports[0].plan or self._plan()
+        )
         self._last_step, self._last_time = step, time.perf_counter()
-        if system != "auto" and not is_due(system, step):
+        if not system_is_due:
             return False
-        self._examples = 0.0
+        self._examples, self._system_time = 0.0, self._last_time
         for rank, report in enumerate(reports if len(reports) > 1 else ()):
             values = {f"system/rank/{rank}/{name}": value for name, value in report.pace.items()}
             self._context.ledger.add(ValuesRow(step, values))
@@ -112,14 +117,18 @@ class Team:
         step, every = self._context.position.step, self._context.options.every
         rate = (step - self._last_step) / max(time.perf_counter() - self._last_time, 1e-9)
         meeting = step + max(1, min(round(rate * _MEETING_SECONDS), _MOST_STEPS_APART))
-        if every.system != "auto" and every.system:
-            meeting = min(meeting, _next_multiple(every.system, step))
+        if every.system == "auto":
+            # Meetings for samples come in bursts, over which throughput is mostly noise.
+            system_is_due = time.perf_counter() - self._system_time >= _SHORTEST_SYSTEM_SECONDS
+        else:
+            system_is_due = is_due(every.system, step)
+            meeting = min(meeting, _next_multiple(every.system, step)) if every.system else meeting
         candidate = _next_multiple(AUTO_INTERVAL, step)
         automatic = every.tensors == "auto" and self._context.options.kinds
         seconds = self._context.pace.training_seconds
         if automatic and candidate <= meeting and self._sampler.budget.allows(candidate, seconds):
-            return _Plan(candidate, candidate)
-        return _Plan(meeting, None)
+            return _Plan(candidate, candidate, system_is_due)
+        return _Plan(meeting, None, system_is_due)
 
 
 def _next_multiple(interval: int, step: int) -> int:

@@ -131,3 +131,5 @@ def test_the_example(tmp_path):
     run = open_run(tmp_path / "runs" / "torchrun.h5")
     assert run.confusion_matrix().values.sum() == 397
     assert run.series("validation/accuracy").iloc[-1] > 0.7
+    # The last point is the one taken at close.
+    assert (run.series("system/run_seconds").diff().iloc[1:-1] > 0.3).all()
