@@ -1,6 +1,5 @@
 """Which layers whose mode matters are in the wrong one."""
 
-import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nbmonitor.capture.forward import ForwardHooks
+from nbmonitor.capture.forward import ForwardHooks, anything_compiled
 from nbmonitor.capture.names import Network
 
 # Updates in a row in eval mode that make it a habit, not a stray step.
@@ -69,8 +68,7 @@ class PassModeProbe:
     def pass_started(self) -> None:
         """Listen to the first batch, unless a model is in eval mode already or code is compiled."""
         self.stop()
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        if self._all_in_train_mode() and not (dynamo and dynamo.counters.get("stats")):
+        if self._all_in_train_mode() and not anything_compiled():
             self._hooks.arm()
             self._listening = not self._hooks.blocked
 

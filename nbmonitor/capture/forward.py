@@ -86,8 +86,7 @@ class ForwardHooks:
 
     def check_after_update(self) -> None:
         """An update with no module call seen means that a compiled function runs the model."""
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        if self._handles and not self._fired and dynamo and dynamo.counters.get("stats"):
+        if self._handles and not self._fired and anything_compiled():
             self._step_aside()
 
     def _insert(self, *_: object) -> None:
@@ -127,6 +126,12 @@ class ForwardHooks:
         if (entry := self._modules.get(id(module))) and _may_observe():
             self._fired = True
             self._observer.module_ended(entry[0], module, inputs, outputs, entry[2].training)
+
+
+def anything_compiled() -> bool:
+    """Whether torch.compile has made a graph in this process."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters.get("stats"))
 
 
 def _compile_callbacks() -> Any:

@@ -29,11 +29,10 @@ class LossScale:
     def __init__(self, scaler: GradScaler) -> None:
         self._scaler = scaler
         self._used = self._current()
-        self._started = isinstance(self._used, Tensor)
 
     def used(self) -> float:
         """What this step's loss was multiplied by. It waits for the device."""
-        return float(self._used if self._started else self._scaler._init_scale)
+        return float(self._in_use())
 
     def skipped(self) -> bool:
         """Whether this step overflowed. It waits for the device."""
@@ -41,15 +40,17 @@ class LossScale:
 
     def end_step(self, transfers: Transfers) -> dict[str, Value]:
         """The step's points of `SERIES`."""
-        # A checkpoint may have been loaded into the scaler before its first use.
-        used = self._used if self._started else self.used()
+        used = self._in_use()
         self._used = self._current()
-        self._started = isinstance(self._used, Tensor)
         values = (used, self._used < used)
         return {
             name: transfers.number(value) if isinstance(value, Tensor) else float(value)
             for name, value in zip(SERIES, values, strict=True)
         }
+
+    def _in_use(self) -> Value:
+        # A checkpoint may have been loaded into the scaler before its first use.
+        return self._used if isinstance(self._used, Tensor) else float(self._scaler._init_scale)
 
     def _current(self) -> Value:
         scale = self._scaler._scale

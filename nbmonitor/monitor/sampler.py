@@ -106,11 +106,8 @@ class Sampler:
         self.values, self._rows, self._norms, self._updated = {}, [], {}, False
         self._holdings = None
         for lane in self._lanes.values():
-            lane.wants, lane.sample, lane.sampled_at = (
-                self._wants.plus(lane.wants) or NOTHING,
-                None,
-                0,
-            )
+            lane.wants = self._wants.plus(lane.wants) or NOTHING
+            lane.sample, lane.sampled_at = None, 0
             lane.rates.due |= is_due(self._every.learning_rate, self._position.step + 1)
 
     def release_held(self) -> None:
@@ -154,12 +151,9 @@ class Sampler:
             self._close_sample(step)
         if self._updated:
             gap, self._last_update, self._updated = step - self._last_update, step, False
-            if gap != self._longest_gap or gap < self._shortest_gap:
-                self._longest_gap = max(gap, self._longest_gap)
-                self._shortest_gap = min(gap, self._shortest_gap)
-            self._ever_updated = True
-            if self._held:
-                self._held = []
+            self._longest_gap = max(gap, self._longest_gap)
+            self._shortest_gap = min(gap, self._shortest_gap)
+            self._ever_updated, self._held = True, []
         values, self.values, self._holdings = self.values, {}, None
         if self._scale is not None:
             with self._context.own_work("the loss scale"):
