@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from nbmonitor.capture import devices, units
 from nbmonitor.capture.forward import is_recomputation, named_outputs
-from nbmonitor.capture.reduction import Reducer, source_of
+from nbmonitor.capture.reduction import Reducer
+from nbmonitor.capture.sources import source_of
 from nbmonitor.capture.stats import summary_of
 from nbmonitor.records import Kind, TensorStats
 

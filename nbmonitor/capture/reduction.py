@@ -6,60 +6,20 @@ since small ones are all call overhead. Nothing here waits for a device.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nbmonitor.capture import devices
-from nbmonitor.records import histogram_edges
-
-# The columns of a row. From COUNT on they add up over parts that share LOW and HIGH.
-# SPREAD and SPREAD_SQUARED sum each value's place between LOW (0) and HIGH (the bin count), which
-# can neither overflow nor underflow. The histogram follows, with an extra slot for HIGH itself.
-LOW, HIGH, UNIT, COUNT, ZEROS_LEFT_OUT = range(5)
-NON_FINITE, SPREAD, SPREAD_SQUARED, SUM, SUM_ABS, NON_ZERO, SLOTS = range(5, 12)
+from nbmonitor.capture import devices, host_reduction
+from nbmonitor.capture.columns import NON_FINITE, SLOTS
+from nbmonitor.capture.sources import Source
 
 # Elements in a block: the CPU's must stay in cache, a GPU's must outweigh its kernel launches.
 _HOST_BLOCK = 2**17
 _DEVICE_BLOCK = 2**21
 
-_WITHIN_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
-# A hair over 1, so that a value right on an edge is not placed just under it.
-_ROUNDED_UP = 1 + 2**-50
-
-
-class Source(NamedTuple):
-    """Flat values to describe: `values - minus`, and `zeros` more that a sparse tensor omits."""
-
-    values: Tensor
-    minus: Tensor | None = None
-    zeros: int = 0
-
-
-def source_of(tensor: Tensor, minus: Tensor | None = None) -> Source:
-    """The real values that describe `tensor`, or its change from `minus`."""
-    values = devices.float64_capable(devices.local_part(tensor))
-    if values.is_nested:
-        return source_of(torch.cat([part.reshape(-1) for part in values.unbind()]))
-    if minus is not None:
-        minus = devices.float64_capable(devices.local_part(minus))
-        if values.is_complex() or values.layout != torch.strided:
-            wide = torch.complex128 if values.is_complex() else torch.float64
-            return source_of(values.to(wide) - minus.to(wide))
-    if values.layout != torch.strided:
-        stored = values.to_sparse_coo().coalesce().values()
-        return source_of(stored)._replace(zeros=values.numel() - stored.numel())
-    if values.is_complex():
-        values = values.to(torch.complex128).abs()
-    if values.is_contiguous():
-        return Source(values.view(-1), None if minus is None else minus.reshape(-1))
-    # In memory order, so that channels-last and transposed tensors need no copy.
-    order = sorted(range(values.ndim), key=values.stride, reverse=True)
-    flat_minus = None if minus is None else minus.permute(order).reshape(-1)
-    return Source(values.permute(order).reshape(-1), flat_minus)
 
 
 class Reducer:
@@ -67,12 +27,13 @@ class Reducer:
 
     def __init__(self) -> None:
         self._scratch: dict[torch.device, Tensor] = {}
+        self._host_scratch = host_reduction.Scratch()
 
     @torch.inference_mode()
     def limits(self, sources: Sequence[Source]) -> tuple[list[int], list[Tensor]]:
         """Rows of LOW and HIGH alone, and which source each row belongs to."""
         order, rows = [], []
-        for indices, batch in _batches(sources):
+        for indices, batch in _batches(dict(enumerate(sources))):
             order += indices
             rows.append(self._limits(batch)[0])
         return order, rows
@@ -82,10 +43,15 @@ class Reducer:
         self, sources: Sequence[Source], bins: int, limits: Tensor | None = None
     ) -> tuple[list[int], list[Tensor]]:
         """Whole rows, and which source each belongs to. Shards pass their common `limits`."""
-        order, rows = [], []
-        in_use = {source.values.device for source in sources}
-        given = {} if limits is None else {device: limits.to(device) for device in in_use}
-        for indices, batch in _batches(sources):
+        waiting, given = dict(enumerate(sources)), {}
+        if limits is None:
+            order, rows = host_reduction.rows(waiting, bins, self._host_scratch)
+            for index in order:
+                del waiting[index]
+        else:
+            order, rows = [], []
+            given = {device: limits.to(device) for device in {s.values.device for s in sources}}
+        for indices, batch in _batches(waiting):
             order += indices
             if given:
                 ends, finite = torch.stack([given[batch.values.device][i] for i in indices]), False
@@ -120,7 +86,7 @@ class Reducer:
         values = batch.values
         # Masking costs several passes, and on the host it is free to ask whether it is needed.
         if devices.on_host(values) and values.numel() and not batch.zeros:
-            plain = batch.minus is None and values.dtype in (torch.float64, *_WITHIN_FLOAT32)
+            plain = batch.minus is None and values.is_floating_point() and values.itemsize > 1
             blocks = [values] if plain else (x for x, _, _ in self._blocks(batch))
             pairs = [torch.stack([x.amin(1), x.amax(1)], dim=1) for x in blocks]
             ends = (pairs[0] if len(pairs) == 1 else _widest(pairs)).double()
@@ -142,8 +108,7 @@ class Reducer:
         low, high = (ends * unit if wide else ends).unsqueeze(2).unbind(1)
         # A tensor divisor: CUDA would multiply by the rounded reciprocal of a number.
         step = (high - low).div_(zero + max(bins, 1))
-        per_step = (_ROUNDED_UP / step).nan_to_num_(0, 0, 0)
-        checked = bins and not (finite and _truncation_is_exact(batch, ends, per_step, bins))
+        per_step = step.reciprocal().nan_to_num_(0, 0, 0)
         sums, counts = [], []
         for x, place, spare in self._blocks(batch):
             if wide:
@@ -156,12 +121,11 @@ class Reducer:
                 x.nan_to_num_(0, 0, 0)
                 place.nan_to_num_(0, 0, 0)
             sums += [non_finite, place.sum(1, True), _sum_of_squares(place, spare), x.sum(1, True)]
-            if checked:
+            if bins:
                 # Rounding could put a value on the wrong side of its nearest edge, so compare
                 # it with that edge, computed as numpy computes it.
                 edge = torch.mul(place.round_(), step, out=spare).add_(low)
                 place.sub_(torch.lt(x, edge, out=edge))
-            if bins:
                 counts.append(_count_slots(place if finite else place.clamp_(0, bins), bins + 1))
             sums += [x.abs_().sum(1, True), x.sign_().sum(1, True)]
         columns = SLOTS - NON_FINITE
@@ -172,28 +136,6 @@ class Reducer:
             sums = [zero.expand(height, columns + (bins + 1 if bins else 0))]
         sizes = [zero + length, zero + batch.zeros if batch.zeros else zero]
         return torch.cat([ends, unit, *sizes, *sums, *map(Tensor.double, counts)], dim=1)
-
-
-def _truncation_is_exact(batch: Source, ends: Tensor, per_step: Tensor, bins: int) -> bool:
-    """Whether every float32 value's place already lies in its bin, which saves five passes.
-
-    A place never falls as the value rises, so the two values around each edge decide it.
-    """
-    values = batch.values
-    if batch.minus is not None or values.dtype not in _WITHIN_FLOAT32:
-        return False
-    if values.numel() < _HOST_BLOCK:
-        # Asking would cost more than the passes.
-        return False
-    low, high = ends.numpy().T
-    edges = histogram_edges(low, high, bins)[:, 1:-1]
-    nearest = edges.astype(np.float32)
-    with np.errstate(all="ignore"):
-        above = np.where(nearest < edges, np.nextafter(nearest, np.float32(np.inf)), nearest)
-        around = np.stack([np.nextafter(above, np.float32(-np.inf)), above])
-        below_place, above_place = (around - low[:, None]) * per_step.numpy()
-    number = np.arange(1, bins)
-    return bool(((below_place < number) & (number <= above_place)).all())
 
 
 def _widest(pairs: list[Tensor]) -> Tensor:
@@ -228,10 +170,10 @@ def _block_size(values: Tensor) -> int:
     return _HOST_BLOCK if values.is_cpu else _DEVICE_BLOCK
 
 
-def _batches(sources: Sequence[Source]) -> Iterator[tuple[list[int], Source]]:
+def _batches(sources: Mapping[int, Source]) -> Iterator[tuple[list[int], Source]]:
     """The sources as matrices with a row for each, and the indices of those rows' sources."""
     alike = defaultdict(list)
-    for index, (values, minus, zeros) in enumerate(sources):
+    for index, (values, minus, zeros) in sources.items():
         alike[values.device, values.dtype, len(values), minus is None, zeros].append(index)
     for (_, _, length, _, zeros), indices in alike.items():
         height = max(1, _block_size(sources[indices[0]].values) // max(length, 1))

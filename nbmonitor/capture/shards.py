@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbmonitor.capture import reduction
+from nbmonitor.capture import columns
 from nbmonitor.capture.ranks import Ranks
-from nbmonitor.capture.reduction import Reducer, Source, source_of
+from nbmonitor.capture.reduction import Reducer
+from nbmonitor.capture.sources import Source, source_of
 from nbmonitor.capture.stats import Summary, in_order, summary_of, with_minus
 from nbmonitor.records import Floats
 
@@ -42,7 +43,7 @@ def summarise_shards(
         lambda: in_order(*reducer.rows(sources, bins, common)), names, ranks, occasion
     )
     rows = parts.sum(0)
-    rows[:, : reduction.COUNT] = parts[0, :, : reduction.COUNT]
+    rows[:, : columns.COUNT] = parts[0, :, : columns.COUNT]
     return tuple(names), summary_of(rows)
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from nbmonitor.capture import reduction as column
+from nbmonitor.capture import columns
 from nbmonitor.capture.devices import rows_to_host
-from nbmonitor.capture.reduction import Reducer, source_of
+from nbmonitor.capture.reduction import Reducer
+from nbmonitor.capture.sources import source_of
 from nbmonitor.records import BASE_STATISTICS, Floats, Ints, histogram_edges
 
 _SCALED = [BASE_STATISTICS.index(name) for name in ("mean", "std", "mean_abs", "min", "max", "l2")]
@@ -58,17 +59,17 @@ def in_order(order: list[int], blocks: list[Tensor]) -> Floats:
 @np.errstate(all="ignore")
 def summary_of(rows: Floats) -> Summary:
     """The statistics and histograms that reduced rows stand for."""
-    low, high, unit, stored, left_out, non_finite = rows.T[: column.SPREAD]
-    total, total_abs, non_zero = rows.T[column.SUM : column.SLOTS]
-    bins = max(rows.shape[1] - column.SLOTS - 1, 0)
+    low, high, unit, stored, left_out, non_finite = rows.T[: columns.SPREAD]
+    total, total_abs, non_zero = rows.T[columns.SUM : columns.SLOTS]
+    bins = max(rows.shape[1] - columns.SLOTS - 1, 0)
     count = stored + left_out
     finite = np.where(count > non_finite, count - non_finite, np.nan)
     low, high = (np.where(finite > 0, end, np.nan) for end in (low, high))
 
     step = (high * unit - low * unit) / max(bins, 1)
     zero_place = np.where((left_out > 0) & (step > 0), -low * unit / step, 0)
-    mean_place = (rows[:, column.SPREAD] + left_out * zero_place) / finite
-    mean_square = (rows[:, column.SPREAD_SQUARED] + left_out * zero_place**2) / finite
+    mean_place = (rows[:, columns.SPREAD] + left_out * zero_place) / finite
+    mean_square = (rows[:, columns.SPREAD_SQUARED] + left_out * zero_place**2) / finite
     std = np.sqrt(np.maximum(mean_square - mean_place**2, 0)) * step / unit
     mean = np.clip(total / finite / unit, low, high)
     statistics = {
@@ -87,14 +88,14 @@ def summary_of(rows: Floats) -> Summary:
 
 
 def _histograms(rows: Floats, low: Floats, high: Floats, bins: int) -> Ints:
-    counts = rows[:, column.SLOTS : column.SLOTS + bins].astype(np.int64)
+    counts = rows[:, columns.SLOTS : columns.SLOTS + bins].astype(np.int64)
     if not bins:
         return counts
     counts[:, -1] += rows[:, -1].astype(np.int64)
-    counts[:, 0] -= rows[:, column.NON_FINITE].astype(np.int64)
+    counts[:, 0] -= rows[:, columns.NON_FINITE].astype(np.int64)
     # Values that were not binned one by one: a constant, and a sparse tensor's zeros.
     constant = low == high
-    unbinned = rows[:, column.ZEROS_LEFT_OUT].astype(np.int64) + constant * counts.sum(1)
+    unbinned = rows[:, columns.ZEROS_LEFT_OUT].astype(np.int64) + constant * counts.sum(1)
     counts[constant] = 0
     if (chosen := np.flatnonzero(unbinned)).size:
         value = np.where(constant, low, 0)[chosen, None]

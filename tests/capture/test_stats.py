@@ -4,7 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbmonitor.capture import devices, reduction
+from nbmonitor.capture import devices, host_reduction, reduction
+from nbmonitor.capture.sources import source_of
 from nbmonitor.capture.stats import log_ratios, summarise
 from nbmonitor.records import BASE_STATISTICS, histogram_edges
 from tests import reference
@@ -54,6 +55,8 @@ def test_any_tensors_equal_numpy(tensors, bins):
 @given(tensors, st.integers(1, 5))
 def test_blocks_do_not_change_the_result(monkeypatch, tensor, block):
     monkeypatch.setattr(reduction, "_HOST_BLOCK", block)
+    monkeypatch.setattr(host_reduction, "_BLOCK", block)
+    monkeypatch.setattr(host_reduction, "_MIN_ELEMENTS", 1)
     check([tensor])
     check([tensor], minus=[tensor.flip(0).nan_to_num(0, 0, 0)])
 
@@ -93,16 +96,33 @@ def test_awkward_tensors_equal_numpy(make):
     check([make()], bins=10)
 
 
-@given(st.floats(-4, 4, width=32), st.floats(2**-20, 8, width=32), st.sampled_from([3, 10, 64]))
+@settings(max_examples=300)
+@given(
+    st.one_of(st.floats(0, 4, width=32), st.integers(0, 9)),
+    st.one_of(st.floats(2**-20, 8, width=32), st.integers(1, 9)),
+    st.sampled_from([1e-40, 1e-20, 1, 1e30]),
+    st.sampled_from([3, 10, 64, 255]),
+)
 def test_large_tensors_are_binned_exactly_on_both_sides_of_every_edge(
-    monkeypatch, low, width, bins
+    monkeypatch, below, above, scale, bins
 ):
-    monkeypatch.setattr(reduction, "_HOST_BLOCK", 8)
-    for start in (low, -width / 2):
-        ends = torch.tensor([start, start + width])
+    monkeypatch.setattr(host_reduction, "_MIN_ELEMENTS", 1)
+    for low, high in ((-below, above), (-above, below), (below, below + above), (-above, above)):
+        ends = torch.tensor([low * scale, high * scale], dtype=torch.float32)
         edges = torch.from_numpy(np.linspace(*ends.tolist(), bins + 1)).float()
-        near = torch.cat([edges, edges.nextafter(ends[0]), edges.nextafter(ends[1])])
-        check([near], bins)
+        check([torch.cat([edges, edges.nextafter(ends[0]), edges.nextafter(ends[1])])], bins)
+
+
+def test_the_usual_large_tensors_take_the_hosts_short_way_and_the_rest_do_not():
+    torch.manual_seed(0)
+    x = torch.randn(20_000)
+    usual = [x, x.relu(), x.bfloat16(), -x.relu().half(), torch.randn(300_000) * 1e-30]
+    others = [x[:9], x.double(), x.abs() + 1, x * 0, x.clamp(-1, 1), x / x.relu(), x.long()]
+    sources = dict(enumerate(map(source_of, others + usual)))
+    taken, _ = host_reduction.rows(sources, 64, host_reduction.Scratch())
+    assert taken == list(sources)[len(others) :]
+    for bins in (0, 1, 64, 300):
+        check(others + usual, bins)
 
 
 @pytest.mark.parametrize("size", [1e-310, 1e-200, 1e200, 1e308])
@@ -153,7 +173,7 @@ def test_works_in_deterministic_mode_and_under_autocast():
 def test_reducing_reads_nothing_from_the_device():
     """A meta tensor has no values, so any operator that waits for one raises."""
     tensors = [torch.empty(size, device="meta") for size in (5, 5, 10_000_000, 0)]
-    sources = [reduction.source_of(tensor, tensor) for tensor in tensors]
+    sources = [source_of(tensor, tensor) for tensor in tensors]
     order, rows = reduction.Reducer().rows(sources, 64)
     assert sorted(order) == [0, 1, 2, 3]
     assert {row.device.type for row in rows} == {"meta"}
