@@ -7,6 +7,7 @@ with an edge.
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from nbmonitor.capture import columns, devices
 from nbmonitor.capture.sources import Source
-from nbmonitor.records import Floats, histogram_edges
+from nbmonitor.records import Floats, Ints, histogram_edges
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Smaller tensors are cheaper in a block with others of their size.
@@ -28,23 +29,32 @@ _MAX_BINS = 255
 _LIFT = 2.0**-40
 
 
+class _Buffers(NamedTuple):
+    """Each as a tensor and an array, since numpy compares and casts several times faster."""
+
+    wide: Tensor
+    places: Tensor
+    slots: Tensor
+    places_array: Floats
+    slots_array: NDArray[np.uint8]
+
+
 class Scratch:
-    """Two float64 buffers and one of bytes, which grow to a block."""
+    """Memory for one block. Its views are kept, as making one costs as much as a short pass."""
 
     def __init__(self) -> None:
-        self._whole: tuple[Tensor, ...] = ()
-        self._cut: tuple[Tensor, ...] = ()
+        self._memory: list[Tensor] = []
+        self._views: dict[int, _Buffers] = {}
 
-    def take(self, length: int) -> tuple[Tensor, ...]:
-        """The buffers' first `length` elements."""
-        if not self._whole or len(self._whole[0]) < length:
-            dtypes = torch.float64, torch.float64, torch.uint8
-            self._whole = self._cut = tuple(
-                torch.empty(length, dtype=dtype, device="cpu") for dtype in dtypes
-            )
-        if len(self._cut[0]) != length:
-            self._cut = tuple(buffer[:length] for buffer in self._whole)
-        return self._cut
+    def take(self, length: int) -> _Buffers:
+        """Buffers of `length` elements."""
+        if length not in self._views:
+            if not self._memory:
+                dtypes = torch.float64, torch.float64, torch.uint8
+                self._memory = [torch.empty(_BLOCK, dtype=each, device="cpu") for each in dtypes]
+            wide, places, slots = (buffer[:length] for buffer in self._memory)
+            self._views[length] = _Buffers(wide, places, slots, places.numpy(), slots.numpy())
+        return self._views[length]
 
 
 def rows(
@@ -66,33 +76,42 @@ def rows(
 
 def _suits(source: Source) -> bool:
     values, minus, zeros = source
-    plain = minus is None and not zeros and values.dtype in _DTYPES
-    return plain and values.numel() >= _MIN_ELEMENTS and devices.on_host(values)
+    if values.numel() < _MIN_ELEMENTS or minus is not None or zeros:
+        return False
+    return type(values) is Tensor and values.dtype in _DTYPES and devices.on_host(values)
 
 
 def _row(values: Tensor, low: float, high: float, bins: int, scratch: Scratch) -> Floats:
     per_step = max(bins, 1) / (high - low)
-    zero_place = torch.tensor(_LIFT - low * per_step, dtype=torch.float64, device="cpu")
+    zero_place = torch.from_numpy(np.array(_LIFT - low * per_step))
     row = np.zeros(columns.SLOTS + (bins + 1 if bins else 0))
     count = values.numel()
     total = squares = total_abs = 0.0
     zeros = 0
     for block in values.split(_BLOCK) if count > _BLOCK else (values,):
-        x, place, slots = scratch.take(block.numel())
-        slot_bytes = slots.numpy()
-        total += x.copy_(block).sum().item()
-        squares += x.dot(x).item()
+        wide, places, slots, places_array, slots_array = scratch.take(block.numel())
+        is_zero = np.equal(block.float().numpy(force=True), 0, out=slots_array.view(bool))
+        zeros += int(np.count_nonzero(is_zero))
+        total += wide.copy_(block).sum().item()
+        squares += wide.dot(wide).item()
         if bins:
-            torch.add(zero_place, x, alpha=per_step, out=place)
-            # numpy is several times quicker than torch at this cast, and at the comparison below.
-            np.copyto(slot_bytes, place.numpy(), casting="unsafe")
-            row[columns.SLOTS :] += slots.bincount(minlength=bins + 1).numpy()
-        total_abs += x.abs_().sum().item()
-        zeros += int(np.count_nonzero(np.equal(x.numpy(), 0, out=slot_bytes.view(bool))))
+            torch.add(zero_place, wide, alpha=per_step, out=places)
+            np.copyto(slots_array, places_array, casting="unsafe")
+            row[columns.SLOTS :] += _count(slots, bins + 1)
+        total_abs += wide.abs_().sum().item()
     row[: columns.ZEROS_LEFT_OUT] = low, high, 1, count
     spread = total * per_step, squares * per_step**2
     row[columns.SPREAD : columns.SLOTS] = *spread, total, total_abs, count - zeros
     return row
+
+
+def _count(slots: Tensor, size: int) -> Ints:
+    """Two bytes at a time, where they far outnumber the table of pairs."""
+    if size > 128 or slots.numel() % 2 or slots.numel() < 8 * 256 * size:
+        return np.asarray(slots.bincount(minlength=size).numpy())
+    pairs = slots.view(torch.int16).bincount(minlength=256 * size).numpy()
+    pairs = pairs.reshape(size, 256)[:, :size]
+    return np.asarray(pairs.sum(0) + pairs.sum(1))
 
 
 def _nothing_was_lifted_over_an_edge(low: Floats, high: Floats, bins: int) -> NDArray[np.bool_]:

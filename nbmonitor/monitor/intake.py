@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from nbmonitor.capture.batch import (
+    Counts,
     Value,
     leading_size,
     read_batch_size,
     read_losses,
     read_number,
 )
+from nbmonitor.capture.pile import Pile, Scored
 from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.series import check_name
 from nbmonitor.monitor.tally import Tally, loss_result_name, metric_result_name
@@ -27,6 +27,8 @@ class Stage:
 
     name: str
     tally: Tally = field(default_factory=Tally)
+    # Not yet in the tally's counts: see `Intake.settle`.
+    pile: Pile = field(default_factory=Pile)
     metadata: list[Any] = field(default_factory=list)
     logged: dict[str, Value] = field(default_factory=dict)
     batch: Any = None
@@ -64,11 +66,8 @@ class Intake:
                 self._problems.misuse("the loss", error)
         if (outputs is not None or targets is not None) and self._scores(stage, targets):
             try:
-                counts = context.heads.count(outputs, targets, mask, check=self._problems.strict)
-                if not stage.claimed_heads.issuperset(counts):
-                    self._claim_metrics(stage, counts)
+                counts = self._count_or_keep(stage, Scored(outputs, targets, mask))
             except Exception as error:
-                counts = None
                 self._problems.misuse("metrics", error)
         if (
             batch_size is not None
@@ -85,6 +84,31 @@ class Intake:
         stage.tally.batches.append((losses, size))
         if counts:
             context.heads.add(stage.tally.counts, counts)
+
+    def settle(self, stage: Stage) -> None:
+        """Bring the stage's counts up to date with its pile."""
+        if not stage.pile:
+            return
+        heads = self._context.heads
+        try:
+            counts = heads.count(*stage.pile.joined(), check=False)
+        except Exception:
+            # One by one, so that only the bad batches are left out.
+            for step, batch in stage.pile.take():
+                try:
+                    heads.add(stage.tally.counts, heads.count(*batch, check=False))
+                except Exception as error:
+                    self._problems.fault("metrics", error, step)
+        else:
+            stage.pile.take()
+            with self._problems.guard("metrics"):
+                heads.add(stage.tally.counts, counts)
+
+    def take_counts(self, stage: Stage) -> Counts:
+        """All of the stage's counts, which then start again."""
+        self.settle(stage)
+        counts, stage.tally.counts = stage.tally.counts, {}
+        return counts
 
     def add_metadata(self, stage: Stage, metadata: Any) -> None:
         """Keep what identifies a training batch."""
@@ -117,6 +141,18 @@ class Intake:
         # A prediction pass has outputs and no targets.
         return targets is not None
 
+    def _count_or_keep(self, stage: Stage, batch: Scored) -> Counts | None:
+        heads, strict = self._context.heads, self._problems.strict
+        if not strict and stage.pile.add(self._context.position.open_step, batch):
+            return None
+        self.settle(stage)
+        counts = heads.count(*batch, check=strict)
+        if not stage.claimed_heads.issuperset(counts):
+            self._claim_metrics(stage, counts)
+        if "" in counts:
+            stage.pile.expect(batch, heads.scorers[""].layout.axis)
+        return counts
+
     def _losses(self, stage: Stage, loss: Any) -> Mapping[str, Value]:
         losses = read_losses(loss, self._context.transfers)
         if not stage.claimed_losses.issuperset(losses):
@@ -128,7 +164,7 @@ class Intake:
             stage.claimed_losses.update(names)
         return losses
 
-    def _claim_metrics(self, stage: Stage, counts: Mapping[str, Tensor]) -> None:
+    def _claim_metrics(self, stage: Stage, counts: Counts) -> None:
         self._context.names.claim(
             f"{phase}/{metric_result_name(head, metric)}"
             for phase in (("train", "train_epoch") if stage.name == "train" else (stage.name,))

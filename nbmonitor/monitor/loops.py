@@ -88,7 +88,7 @@ class Loops:
         self.end_epoch()
         self._position.epoch, self.next_epoch = epoch, epoch + 1
         self._epoch_start = (self._position.step, recorder.pace.elapsed())
-        recorder.training.tally.counts = {}
+        recorder.intake.take_counts(recorder.training)
         recorder.audience.tell("on_epoch_start", self._position.event())
 
     def end_epoch(self, *, whole: bool = True) -> None:
@@ -99,7 +99,7 @@ class Loops:
             return
         epoch, position.epoch = position.epoch, None
         recorder.batch_count = None
-        counts, recorder.training.tally.counts = recorder.training.tally.counts, {}
+        counts = recorder.intake.take_counts(recorder.training)
         first_step, began = self._epoch_start
         results: dict[str, float] = {}
         with self._context.own_work("the epoch's results"):
@@ -195,6 +195,7 @@ class Loops:
         recorder, position, tally = self._recorder, self._position, stage.tally
         results: dict[str, float] = {}
         with self._context.own_work(f"the {stage.name} pass"):
+            recorder.intake.settle(stage)
             if recorder.team is not None and all_ranks:
                 tally = recorder.team.total(f"the {stage.name} pass", tally)
             if recorder.team is not None and not (all_ranks and self._context.ranks.together):

@@ -118,7 +118,7 @@ class Recorder:
         values = self.sampler.close_step()
         step, epoch = position.step + 1, NO_EPOCH if position.epoch is None else position.epoch
         batches, stage.tally.batches = stage.tally.batches, []
-        counts = self._due_counts(step) if stage.tally.counts else None
+        counts = self._due_counts(step) if stage.pile or stage.tally.counts else None
         events = self.context.transfers.events
         if self.team is None:
             self.ledger.add(StepRow(step, time.time(), epoch, values, batches, counts, timed))
@@ -195,6 +195,7 @@ class Recorder:
 
     def flush(self) -> None:
         """Return once everything recorded is committed."""
+        self.intake.settle(self.training)
         self.sampler.release_held()
         self.problems.write_repeats()
         self.ledger.catch_up()
@@ -240,6 +241,7 @@ class Recorder:
     def _due_counts(self, step: int) -> Counts | None:
         if not is_due(self._every.metrics, step):
             return None
+        self.intake.settle(self.training)
         tally, send = self.training.tally, self.context.transfers.send
         counts = {head: send(head_counts) for head, head_counts in tally.counts.items()}
         if self.position.epoch is None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from sklearn import metrics as sk
 
 from nbmonitor import Evaluation, Every, MonitorWarning, open_run
+from nbmonitor.capture import pile
 from tests.monitor.helpers import assert_no_hooks, batches, classifier, train, update, watch
 
 
@@ -57,6 +58,52 @@ def test_outside_epochs_metrics_cover_the_batches_since_the_last_point():
             monitor.step(right, outputs=torch.eye(3)[:1], targets=torch.tensor([1 - right]))
     assert monitor.run.series("train/accuracy").to_dict() == {1: 1, 3: 1 / 2, 6: 1 / 3}
     assert monitor.run.series("loss/total").to_dict() == {1: 1, 2: 0, 4: 1, 6: 0}
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "target_shape", "mask_shape"),
+    [
+        ({}, (4, 3), (4,), None),
+        ({}, (4, 3, 5), (4, 5), (4,)),
+        ({}, (4, 5, 3), (4, 5), (4, 5)),
+        ({"class_dim": 0}, (4, 4), (4,), None),
+        ({"task": "binary"}, (4, 1), (4,), (4,)),
+        ({"task": "binary"}, (1, 4), (4,), None),
+        ({"task": "multilabel"}, (4, 3), (4, 3), (4,)),
+        ({"task": "multilabel"}, (4,), (4,), None),
+        ({"task": "regression"}, (4, 3), (4, 3), (4, 3)),
+    ],
+)
+def test_batches_scored_together_equal_those_scored_at_once(
+    monkeypatch, options, shape, target_shape, mask_shape
+):
+    def metrics(path):
+        torch.manual_seed(0)
+        # One set of tensors, overwritten for each batch.
+        outputs, targets = torch.empty(shape), torch.empty(target_shape, dtype=torch.long)
+        mask = mask_shape and torch.empty(mask_shape, dtype=torch.bool)
+        model, every = classifier()[0], Every(metrics=40)
+        with watch(model, None, path, every=every, evaluation=Evaluation(**options)) as monitor:
+            for _ in monitor.epochs(2):
+                for _ in range(50):
+                    outputs.normal_(), targets.random_(2), mask_shape and mask.random_(2)
+                    monitor.step(outputs=outputs, targets=targets, mask=mask)
+        assert not monitor.run.gaps
+        return monitor.run.to_pandas().filter(like="train").dropna(how="all")
+
+    together = metrics("together.h5")
+    monkeypatch.setattr(pile, "_MAX_BATCHES", 0)
+    assert together.index.tolist() == [1, 40, 50, 80, 100]
+    np.testing.assert_allclose(together, metrics("at_once.h5"), rtol=1e-12)
+
+
+def test_a_bad_batch_among_those_scored_together_is_the_only_one_left_out():
+    with watch(classifier()[0], every=Every(metrics=5)) as monitor:
+        with pytest.warns(MonitorWarning, match="Step 3: .* outside 0..2"):  # noqa: PT031
+            for targets in ([0, 1], [0, 1], [0, 7], [0, 0], [1, 0]):
+                monitor.step(outputs=torch.eye(3)[:2], targets=torch.tensor(targets))
+        assert monitor.run.series("train/accuracy").to_dict() == {1: 1, 5: 3 / 6}
+    assert [(gap["step"], gap["what"]) for gap in monitor.run.gaps] == [(3, "metrics")]
 
 
 def test_batches_are_weighted_by_size_or_else_equally():
