@@ -1,5 +1,6 @@
 """What is due at a step."""
 
+import math
 import numbers
 import statistics
 from collections import deque
@@ -7,10 +8,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 AUTO_INTERVAL = 10
-# Spent on tensor samples beyond the budget, once, so that short runs are well covered.
-_ALLOWANCE_SECONDS = 0.5
-# The rest of it comes bit by bit, or a short run's samples would all lie at its start.
-_RELEASED_AT_ONCE, _RELEASE_SECONDS = 0.4, 10.0
+# How far tensor samples may run ahead of their budget, so that short runs are well covered.
+_ADVANCE_SECONDS = 0.5
+# This many samples may use all of the advance: the findings compare one with the next.
+_FIRST_SAMPLES = 3
+# Later ones may have taken 0.2 + 0.06 * sqrt(t) seconds after t of training. That spreads them over
+# a short run, and falls behind the default budget after 70 s, which pays the advance back.
+_AT_ONCE_SECONDS, _PER_ROOT_SECOND = 0.2, 0.06
+# About what it takes to store, judge and draw samples, which is done once a second at most.
+_HANDLING_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -67,20 +73,31 @@ class Budget:
 
     def __init__(self, share: float) -> None:
         self._share = share
-        self._spent = 0.0
+        self._spent = self._open_cost = self._last_sample_at = 0.0
+        self._samples = 0
         self._recent_costs: deque[float] = deque([0.0], maxlen=3)
 
     def charge(self, seconds: float) -> None:
-        """Count the time that a sample took."""
+        """Count a step's sampling time. A sample that waits for an update takes several steps."""
         self._spent += seconds
-        self._recent_costs.append(seconds)
+        self._open_cost += seconds
+
+    def end_sample(self, training_seconds: float) -> None:
+        """The sample is complete."""
+        self.charge(_HANDLING_SECONDS * min(training_seconds - self._last_sample_at, 1))
+        self._recent_costs.append(self._open_cost)
+        self._samples += 1
+        self._open_cost, self._last_sample_at = 0.0, training_seconds
 
     def allows(self, step: int, training_seconds: float) -> bool:
         """Whether one more sample fits at `step`."""
         if step % AUTO_INTERVAL:
             return False
         trained = max(training_seconds - self._spent, 0)
-        released = _RELEASED_AT_ONCE + (1 - _RELEASED_AT_ONCE) * min(trained / _RELEASE_SECONDS, 1)
+        earned = self._share * trained
+        allowed = earned + _ADVANCE_SECONDS
+        if self._samples >= _FIRST_SAMPLES:
+            early = _AT_ONCE_SECONDS + _PER_ROOT_SECOND * math.sqrt(trained)
+            allowed = min(allowed, max(earned, early))
         # The median, since the first sample also pays for warming up.
-        expected = statistics.median_low(self._recent_costs)
-        return self._spent + expected <= _ALLOWANCE_SECONDS * released + self._share * trained
+        return self._spent + statistics.median_low(self._recent_costs) <= allowed

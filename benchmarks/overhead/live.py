@@ -6,6 +6,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 import nbmonitor
 from benchmarks.overhead import models
@@ -13,33 +16,39 @@ from benchmarks.overhead.report import line, spread
 
 MODELS = {"CNN": models.cnn, "Transformer": lambda: models.transformer(4, 16)}
 _BLOCKS, _BLOCK_SECONDS = 30, 2.0
+# On a shared machine, one minute cannot tell 2% from 4%.
+_MINUTES = 5
 
 
 def dashboard(rounds: int) -> None:
     """Default settings, dashboard live, for a minute (target: at most 3% slower)"""
+    line("", "unwatched step", "slower by (± standard error)", "by its own clocks")
+    for name in MODELS:
+        minutes = [_minute(name) for _ in range(min(rounds, _MINUTES))]
+        watched, plain = (np.concatenate([m[key] for m in minutes]) for key in ("watched", "plain"))
+        # Blocks are of one length, so their steps a second add up.
+        slower = 100 * ((1 / plain).sum() / (1 / watched).sum() - 1)
+        error = 100 * np.std(watched / plain, ddof=1) / np.sqrt(len(plain))
+        own = spread([m["own"] for m in minutes], "%", 100)
+        line(name, spread(plain, "ms", 1e3), f"{slower:.1f} % ± {error:.1f}", own)
+        samples, start, close = (
+            statistics.median(m[key] for m in minutes) for key in ("samples", "start", "close")
+        )
+        line("", f"{samples:.0f} samples; watch and step 1: {start:.2f} s; close: {close:.2f} s")
+
+
+def _minute(name: str) -> dict[str, Any]:
     from jupyter_client.manager import run_kernel
 
-    line("", "unwatched step", "slower by (blocks)", "over the minute")
-    for name in MODELS:
-        with tempfile.TemporaryDirectory() as folder, run_kernel() as kernel:
-            code = f"from benchmarks.overhead.live import train; train({name!r}, {folder!r})"
-            updates = []
-            reply = kernel.execute_interactive(
-                code, output_hook=lambda message, seen=updates: seen.append(message["msg_type"])
-            )
-            assert reply["content"]["status"] == "ok", reply["content"]
-            assert updates.count("comm_msg") > _BLOCKS, "the dashboard was not live"
-            found = json.loads(Path(folder, "times.json").read_text())
-        watched, plain = found["watched"], found["plain"]
-        slower = [100 * (a / b - 1) for a, b in zip(watched, plain, strict=True)]
-        overall = 100 * (statistics.harmonic_mean(watched) / statistics.harmonic_mean(plain) - 1)
-        line(name, spread(plain, "ms", 1e3), spread(slower, "%"), f"{overall:.1f}%")
-        line(
-            "",
-            f"{found['samples']} tensor samples",
-            f"by its own clocks: {100 * found['own']:.1f}%",
-            f"watch and step 1: {found['start']:.2f} s; close: {found['close']:.2f} s",
+    with tempfile.TemporaryDirectory() as folder, run_kernel() as kernel:
+        code = f"from benchmarks.overhead.live import train; train({name!r}, {folder!r})"
+        updates = []
+        reply = kernel.execute_interactive(
+            code, output_hook=lambda message: updates.append(message["msg_type"])
         )
+        assert reply["content"]["status"] == "ok", reply["content"]
+        assert updates.count("comm_msg") > _BLOCKS, "the dashboard was not live"
+        return json.loads(Path(folder, "times.json").read_text())
 
 
 def train(name: str, folder: str) -> None:

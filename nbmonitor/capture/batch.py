@@ -19,6 +19,7 @@ Value = float | Tensor
 # By head; "" is the only head.
 Counts = dict[str, Tensor]
 
+_ARRAYS = (Tensor, np.ndarray)
 # Logits start near 0 but on both sides of it; this many in [0, 1] are worth a word.
 _SCORES_TO_SUSPECT = 8
 
@@ -32,7 +33,7 @@ def read_number(argument: str, value: object, transfers: Transfers) -> Value:
         return float(value)
     elif isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
         return float(value.item())
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value, _ARRAYS):
         raise ValueError(
             f"{argument} must be one real number (a scalar), but has shape {tuple(value.shape)} "
             f"and dtype {value.dtype}. Reduce it first, for example with .mean()."
@@ -59,7 +60,7 @@ def read_batch_size(batch_size: Any, transfers: Transfers) -> Value:
 
 def leading_size(value: object, depth: int = 3) -> int | None:
     """The length of the first tensor or array in a batch, if it has one."""
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value, _ARRAYS):
         return int(value.shape[0]) if value.ndim else None
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):
         return int(value.batch_sizes[0])

@@ -43,10 +43,7 @@ class Pile:
         make = self._make
         if make is None or len(self._batches) >= _MAX_BATCHES or _make_of(batch) != make:
             return False
-        outputs, targets, mask = batch
-        mask = None if mask is None else mask.detach().clone()
-        copy = Scored(outputs.detach().clone(), targets.detach().clone(), mask)
-        self._batches.append((step, copy))
+        self._batches.append((step, Scored(*map(_copy, batch))))
         return True
 
     def joined(self) -> Scored:
@@ -58,6 +55,10 @@ class Pile:
         """Empty the pile, and give each batch with its step."""
         batches, self._batches = self._batches, []
         return batches
+
+
+def _copy(part: Tensor | None) -> Tensor | None:
+    return None if part is None else (part.detach() if part.requires_grad else part).clone()
 
 
 def _make_of(batch: Scored) -> object:

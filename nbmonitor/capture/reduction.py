@@ -1,7 +1,8 @@
 """Reduces tensors where they live to rows of sums, from which `stats` derives the statistics.
 
 The work is in float64, over blocks in reused scratch memory. Tensors of one size share a block,
-since small ones are all call overhead. Nothing here waits for a device.
+since small ones are all call overhead. Nothing here waits for a device. On the CPU, where looking
+at values is free, `host_small` and `host_large` take the usual tensors by shorter ways.
 """
 
 import math
@@ -12,14 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbmonitor.capture import devices, host_reduction
+from nbmonitor.capture import devices, host_large, host_small
 from nbmonitor.capture.columns import NON_FINITE, SLOTS
 from nbmonitor.capture.sources import Source
 
 # Elements in a block: the CPU's must stay in cache, a GPU's must outweigh its kernel launches.
 _HOST_BLOCK = 2**17
 _DEVICE_BLOCK = 2**21
-
+# Under this many elements, a tensor on the CPU is cheaper to reduce along with others.
+_SMALL = 2**13
+_WITHIN_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Reducer:
@@ -27,7 +30,7 @@ class Reducer:
 
     def __init__(self) -> None:
         self._scratch: dict[torch.device, Tensor] = {}
-        self._host_scratch = host_reduction.Scratch()
+        self._host_scratch = host_large.Scratch()
 
     @torch.inference_mode()
     def limits(self, sources: Sequence[Source]) -> tuple[list[int], list[Tensor]]:
@@ -45,7 +48,7 @@ class Reducer:
         """Whole rows, and which source each belongs to. Shards pass their common `limits`."""
         waiting, given = dict(enumerate(sources)), {}
         if limits is None:
-            order, rows = host_reduction.rows(waiting, bins, self._host_scratch)
+            order, rows = self._by_the_hosts_shortcuts(waiting, bins)
             for index in order:
                 del waiting[index]
         else:
@@ -59,6 +62,18 @@ class Reducer:
                 ends, finite = self._limits(batch)
             rows.append(self._sums(batch, ends, bins, finite))
         return order, rows
+
+    def _by_the_hosts_shortcuts(
+        self, sources: Mapping[int, Source], bins: int
+    ) -> tuple[list[int], list[Tensor]]:
+        small: dict[int, Source] = {}
+        large: dict[int, Source] = {}
+        for index, source in sources.items():
+            if _is_usual_on_host(source):
+                (small if source.values.numel() < _SMALL else large)[index] = source
+        small_order, small_rows = host_small.rows(small, bins)
+        large_order, large_rows = host_large.rows(large, bins, self._host_scratch)
+        return small_order + large_order, small_rows + large_rows
 
     def _buffers(self, like: Tensor) -> tuple[Tensor, ...]:
         """Three float64 buffers in the shape of `like`."""
@@ -136,6 +151,13 @@ class Reducer:
             sums = [zero.expand(height, columns + (bins + 1 if bins else 0))]
         sizes = [zero + length, zero + batch.zeros if batch.zeros else zero]
         return torch.cat([ends, unit, *sizes, *sums, *map(Tensor.double, counts)], dim=1)
+
+
+def _is_usual_on_host(source: Source) -> bool:
+    """Whether numpy can read the values, and their squares fit in float64."""
+    values = source.values
+    plain = type(values) is Tensor and values.dtype in _WITHIN_FLOAT32 and not source.zeros
+    return plain and values.numel() > 0 and devices.on_host(values)
 
 
 def _widest(pairs: list[Tensor]) -> Tensor:

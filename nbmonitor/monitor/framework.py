@@ -60,7 +60,7 @@ class Bridge:
     @property
     def updated(self) -> bool:
         """Whether an optimizer has made an update in the open step."""
-        return self._recorder.sampler._updated
+        return self._recorder.sampler.updated
 
     @property
     def open_pass(self) -> str | None:

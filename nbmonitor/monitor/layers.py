@@ -11,6 +11,7 @@ from nbmonitor.listener import ActivationEvent, ModuleEndEvent, ModuleStartEvent
 from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.evidence import Evidence
 from nbmonitor.records import Kind, TensorStats
+from nbmonitor.schedule import AUTO_INTERVAL
 
 _KINDS: frozenset[Kind] = frozenset(("activations", "activation_gradients"))
 
@@ -28,6 +29,7 @@ class Layers:
         self._sample: ActivationSample | None = None
         self._sample_kinds: frozenset[Kind] = frozenset()
         self._ran_in_eval_mode = False
+        self._next_look = 0
         self.observed = Observed()
 
     @property
@@ -38,6 +40,11 @@ class Layers:
     def open(self, *, statistics: bool) -> None:
         """Sample the next batch; without `statistics`, note only shapes and order."""
         self._sample_kinds = self._kinds if statistics else frozenset()
+        step = self._context.position.step
+        # Shapes, order and the findings' evidence need no look at every step.
+        if not self._kinds and step < self._next_look:
+            return
+        self._next_look = step + AUTO_INTERVAL - 1
         self._new_sample()
         self.arm()
 

@@ -29,8 +29,12 @@ from nbmonitor.schedule import is_due
 from nbmonitor.store.writer import RunWriter
 from nbmonitor.view.live import LiveView
 
-_TICK_SECONDS = 0.25
-_SYSTEM_SECONDS = 1.0
+# A short run is drawn smoothly. Once a cell has trained for a while, ticks come half as often.
+_TICK_SECONDS, _SHORT_RUN_SECONDS = 0.25, 10.0
+# A little under a whole number of ticks, so that the last of them is never too early.
+_SYSTEM_SECONDS = 0.9
+# Each series adds to every commit, so a long run's slowest ones get fewer points.
+_SLOW_SYSTEM_SECONDS = 4.9
 
 
 class Recorder:
@@ -48,7 +52,7 @@ class Recorder:
         self.evidence = Evidence(context)
         self.sampler = Sampler(context, self.evidence, self.announce_step)
         self.profiling = Profiling(context)
-        self.team = Team(context, self.sampler) if ranks.size > 1 else None
+        self.team = Team(context, self.sampler.timetable) if ranks.size > 1 else None
         self.view: LiveView | None = None
         self.findings = list(start.findings)
         self.epoch_count: Count | None = None
@@ -56,7 +60,8 @@ class Recorder:
         self.running, self.closed = True, False
         self._garbage = GarbageMeter()
         self._devices = devices_of(options.network)
-        self._next_tick = self._next_system = 0.0
+        self._next_tick = self._next_system = self._next_slow_system = 0.0
+        self._woke_at = time.perf_counter()
         self._system_step = start.step
 
     def start_stepping(self) -> None:
@@ -86,7 +91,7 @@ class Recorder:
         """Training goes on in another cell."""
         self.running = True
         self.pace.resume()
-        self._next_tick = 0.0
+        self._next_tick, self._woke_at = 0.0, time.perf_counter()
         self.emit_status("running")
 
     def announce_step(self) -> None:
@@ -158,10 +163,11 @@ class Recorder:
         now = time.perf_counter()
         if now < self._next_tick:
             return
-        self._next_tick = now + _TICK_SECONDS
+        is_short = now - self._woke_at < _SHORT_RUN_SECONDS
+        self._next_tick = now + _TICK_SECONDS * (1 if is_short else 2)
         with self.context.own_work("progress"):
             if self._every.system == "auto" and now >= self._next_system and self.team is None:
-                self.sample_system()
+                self.sample_system(slow_too=is_short or now >= self._next_slow_system)
             self.emit_progress()
             self.ledger.drain(wait=self.context.transfers.wait_is_due(now))
         own_before, began = self.pace.own_seconds, time.perf_counter()
@@ -171,7 +177,7 @@ class Recorder:
                 self.view.refresh()
         self.pace.own_seconds = own_before + time.perf_counter() - began
 
-    def sample_system(self) -> None:
+    def sample_system(self, *, slow_too: bool = True) -> None:
         """Record throughput, totals and memory at the last finished step."""
         step = self.position.step
         if step == self._system_step or not self._every.system:
@@ -183,7 +189,12 @@ class Recorder:
             if step == self.start.step + 1:
                 # The model may have moved since `watch`.
                 self._devices = devices_of(self.context.options.network)
-            values |= memory_values(self._devices) | self._garbage.values()
+            values |= memory_values(self._devices)
+            if slow_too:
+                self._next_slow_system = time.perf_counter() + _SLOW_SYSTEM_SECONDS
+                values |= self._garbage.values()
+            else:
+                values = {k: v for k, v in values.items() if not k.endswith("capacity_bytes")}
             self.ledger.add(ValuesRow(step, values))
 
     def deliver(self) -> None:

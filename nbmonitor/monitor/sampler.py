@@ -1,4 +1,4 @@
-"""Decides at which steps tensors are read, and reads them at the right moments.
+"""Reads the tensors that are due, at the right moments of a step.
 
 A sample that is due waits for the next real update. To tell an optimizer that is accumulating
 from one that never steps, samples taken without an update are held back: they are dropped if an
@@ -20,13 +20,9 @@ from nbmonitor.monitor.layers import Layers
 from nbmonitor.monitor.ledger import Routed, Row, ValuesRow
 from nbmonitor.monitor.rates import Rates
 from nbmonitor.monitor.sample import NOTHING, ParameterSample, Wants
+from nbmonitor.monitor.timetable import Rhythm, Timetable
 from nbmonitor.records import Entry
-from nbmonitor.schedule import AUTO_INTERVAL, Budget, is_due
-
-# Steps without an update after which an optimizer counts as not stepping.
-_PATIENCE = 64
-# Until the first update shows the rhythm, activations are sampled in this many steps in case.
-_FIRST_GUESSES = 8
+from nbmonitor.schedule import is_due
 
 
 @dataclass
@@ -41,7 +37,10 @@ class _Lane:
 
 
 class Sampler:
-    """`values` collects the open step's learning rates, gradient norms and loss scale."""
+    """`values` collects the open step's learning rates, gradient norms and loss scale.
+
+    `updated` says whether an optimizer has made an update in that step.
+    """
 
     def __init__(
         self, context: Context, evidence: Evidence, announce_step: Callable[[], None]
@@ -56,30 +55,20 @@ class Sampler:
         ]
         self._lanes = {tap: _Lane(self._position.step, Rates(context, tap)) for tap in self.taps}
         self.layers = Layers(context, evidence, announce_step)
-        self.budget = Budget(self._every.budget)
-        self.intervals = context.audience.intervals
-        # In a distributed job, the automatic sample that the ranks have agreed on.
-        self.agreed_step: int | None = None
+        self.timetable, self._rhythm = Timetable(context), Rhythm(self._position.step)
         self.values: dict[str, Value] = {}
         scaler = context.options.scaler
         self._scale = LossScale(scaler) if scaler else None
-        self._first_step = self._position.step + 1
-        # After the first step, samples fall due only at its multiples.
-        self._stride = 1
         self._wants = self._newly_due = NOTHING
         self._rows: list[Row] = []
         self._held: list[Row] = []
         self._norms: dict[str, float] = {}
-        self._updated = self._ever_updated = self._overflowed = False
-        self._last_update = self._position.step
-        self._shortest_gap, self._longest_gap = math.inf, 0
+        self.updated = self._overflowed = False
         self._outline: object = None
         self._holdings: Holdings | None = None
 
     def start(self) -> None:
         """Describe the model, and hook the optimizers."""
-        tensors = AUTO_INTERVAL if self._every.tensors == "auto" else self._every.tensors
-        self._stride = math.gcd(tensors, self._every.update_ratios or 0, *self.intervals) or 1
         self._describe(self._position.step)
         self._holdings = None
         if self._scale:
@@ -103,7 +92,7 @@ class Sampler:
 
     def abandon_step(self) -> None:
         """Forget what an unfinished step has read, and sample the next one in its place."""
-        self.values, self._rows, self._norms, self._updated = {}, [], {}, False
+        self.values, self._rows, self._norms, self.updated = {}, [], {}, False
         self._holdings = None
         for lane in self._lanes.values():
             lane.wants = self._wants.plus(lane.wants) or NOTHING
@@ -122,38 +111,30 @@ class Sampler:
         if is_due(self._every.learning_rate, step):
             for lane in self._lanes.values():
                 lane.rates.due = True
-        may_be_due = step % self._stride == 0 or step == self._first_step
-        self._newly_due = due = self._due(step) if may_be_due else NOTHING
+        self._newly_due = due = self.timetable.due(step)
         if due is not NOTHING:
             self._wants = self._wants.plus(due)
             for lane in self._lanes.values():
                 lane.wants = lane.wants.plus(due)
-        if self._wants is NOTHING and step != self._first_step:
+        is_first, tensors = step == self.timetable.first_step, self._wants.tensors
+        if self._wants is NOTHING and not is_first:
             return
         with self._context.own_work("findings"):
-            self._evidence.open_step(sampled=self._wants.tensors)
-        # Under steady accumulation, only the micro-batch before an update is worth sampling.
-        idle = step - self._last_update
-        if self._ever_updated:
-            update_likely = idle >= self._shortest_gap
-        else:
-            update_likely = idle <= _FIRST_GUESSES or due.tensors
-        if (self._wants.tensors and update_likely) or step == self._first_step:
-            self.layers.open(statistics=self._wants.tensors)
+            self._evidence.open_step(sampled=tensors)
+        if is_first or (tensors and self._rhythm.update_is_likely(step, newly_due=due.tensors)):
+            self.layers.open(statistics=tensors)
 
     def close_step(self) -> dict[str, Value]:
         """Finish any sample, and return the step's values."""
         step = self._position.step + 1
         if self._evidence.watching:
             with self._context.own_work("findings"):
-                self._evidence.close_step(updated=self._updated)
+                self._evidence.close_step(updated=self.updated)
         if self._wants is not NOTHING or self._rows or self.layers.sampling:
             self._close_sample(step)
-        if self._updated:
-            gap, self._last_update, self._updated = step - self._last_update, step, False
-            self._longest_gap = max(gap, self._longest_gap)
-            self._shortest_gap = min(gap, self._shortest_gap)
-            self._ever_updated, self._held = True, []
+        if self.updated:
+            self._rhythm.note_update(step)
+            self.updated, self._held = False, []
         values, self.values, self._holdings = self.values, {}, None
         if self._scale is not None:
             with self._context.own_work("the loss scale"):
@@ -171,13 +152,13 @@ class Sampler:
         try:
             if lane.rates.due:
                 lane.rates.read_into(self.values)
-            if self._scale is None and not self._ever_updated:
+            if self._scale is None and not self._rhythm.begun:
                 self._find_scaler()
             if lane.wants is not NOTHING or self._context.audience.hears_updates:
                 return self._begin_sample(tap, lane)
         except Exception as error:
             self._context.problems.fault("the optimizer's step", error)
-        self._updated, lane.last_update = True, position.step + 1
+        self.updated, lane.last_update = True, position.step + 1
         return False
 
     def gradients_ready(self, tap: OptimizerTap) -> None:
@@ -204,22 +185,6 @@ class Sampler:
                 for listener in hearers:
                     listener.on_update(event)
 
-    def _due(self, step: int) -> Wants:
-        every = self._every
-        if every.tensors != "auto":
-            tensors = is_due(every.tensors, step)
-        elif self._context.ranks.together:
-            tensors = step in (self._first_step, self.agreed_step)
-        else:
-            seconds = self._context.pace.training_seconds
-            tensors = step == self._first_step or self.budget.allows(step, seconds)
-        tensors = tensors and bool(self._context.options.kinds)
-        ratios = every.update_ratios is not None and is_due(every.update_ratios, step)
-        if not (tensors or ratios or self.intervals):
-            return NOTHING
-        intervals = frozenset(interval for interval in self.intervals if is_due(interval, step))
-        return Wants(tensors, ratios, intervals) or NOTHING
-
     def _find_scaler(self) -> None:
         if scaler := calling_scaler():
             self._scale = LossScale(scaler) if scaler.is_enabled() else None
@@ -230,7 +195,7 @@ class Sampler:
         if tap.overflowed():
             self._overflowed = True
             return False
-        self._updated, lane.last_update = True, self._position.open_step
+        self.updated, lane.last_update = True, self._position.open_step
         parameters = self._parameters_by_tap()[tap]
         lane.sample = sample = ParameterSample(self._context, parameters, lane.wants)
         sample.read_parameters(update_follows=True)
@@ -247,21 +212,22 @@ class Sampler:
     def _close_sample(self, step: int) -> None:
         automatic = self._wants.tensors
         with self._context.problems.guard("tensors"):
-            idle = step - self._last_update
-            if self._updated or (not self.taps and not self._was_skipped()):
+            if self.updated or (not self.taps and not self._was_skipped()):
                 self._complete(step)
-            elif self._newly_due and idle > self._longest_gap and not self._was_skipped():
+            elif self._newly_due and self._rhythm.is_late(step) and not self._was_skipped():
                 self._held += self._read_the_rest(step, self._newly_due, with_gradients=True)
-            if not self._updated and self._held and idle > self._patience():
+            if not self.updated and self._held and self._rhythm.has_stalled(step):
                 self.release_held()
                 self._wants = NOTHING
         self._overflowed, self._rows, self._norms = False, [], {}
         self.layers.discard()
-        if self._newly_due or self._updated or step == self._first_step:
+        if self._newly_due or self.updated or step == self.timetable.first_step:
             self._describe(step)
         # What listeners and update ratios ask for at steps of their own is outside the budget.
         if automatic:
-            self.budget.charge(self._context.sampling_seconds)
+            self.timetable.budget.charge(self._context.sampling_seconds)
+            if not self._wants.tensors:
+                self.timetable.budget.end_sample(self._context.pace.training_seconds)
         self._context.sampling_seconds = 0.0
 
     def _was_skipped(self) -> bool:
@@ -272,7 +238,7 @@ class Sampler:
             self._rows += self._read_the_rest(step, self._wants, with_gradients=not self.taps)
             self._wants = NOTHING
         else:
-            self.layers.finish(self._gradient_scale, updated=self._updated)
+            self.layers.finish(self._gradient_scale, updated=self.updated)
         norms = {f"gradient_norm/{key}": n for key, n in self._norms.items() if len(self.taps) > 1}
         if self._norms and len(self._norms) == len(self.taps):
             norms["gradient_norm/total"] = math.hypot(*self._norms.values())
@@ -283,7 +249,7 @@ class Sampler:
 
     def _read_the_rest(self, step: int, wants: Wants, *, with_gradients: bool) -> list[Row]:
         """Activations, and the parameters that no update has read in this step."""
-        records = self.layers.finish(self._gradient_scale, updated=self._updated)
+        records = self.layers.finish(self._gradient_scale, updated=self.updated)
         rows: list[Row] = [Routed(record) for record in records]
         norms = []
         for tap, parameters in self._parameters_by_tap().items():
@@ -293,7 +259,7 @@ class Sampler:
             sample = ParameterSample(self._context, parameters, wants)
             sample.read_parameters(update_follows=False)
             # Between its updates, an optimizer's gradients are partial sums or leftovers.
-            stalled = lane is None or step - lane.last_update > self._patience()
+            stalled = lane is None or self._rhythm.has_stalled(step, lane.last_update)
             # A scaler unscales only the gradients that an optimizer steps with.
             scaled = self._scale is not None and bool(self.taps)
             if (with_gradients or stalled) and not scaled:
@@ -304,9 +270,6 @@ class Sampler:
             self._context.names.claim(["gradient_norm/total"])
             rows.append(ValuesRow(step, {"gradient_norm/total": math.hypot(*norms)}))
         return rows
-
-    def _patience(self) -> int:
-        return max(_PATIENCE, 2 * self._longest_gap)
 
     def _gradient_scale(self) -> float:
         return self._scale.used() if self._scale else 1.0

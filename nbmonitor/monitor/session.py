@@ -49,7 +49,7 @@ class Session:
         recorder.audience.tell("on_phase_start", recorder.position.event())
         if options.network.sharded:
             # Reading shards takes every rank, whichever one has the listener.
-            recorder.sampler.intervals = start.intervals
+            recorder.sampler.timetable.set_intervals(start.intervals)
         recorder.sampler.start()
         self._qualify()
         with self._problems.guard("the model check"):

@@ -8,8 +8,8 @@ import psutil
 
 from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.ledger import BatchesRow, ValuesRow
-from nbmonitor.monitor.sampler import Sampler
 from nbmonitor.monitor.tally import Tally, merged
+from nbmonitor.monitor.timetable import Timetable
 from nbmonitor.schedule import AUTO_INTERVAL, is_due
 
 # The ranks meet about this often; a kill loses the losses and metrics since then.
@@ -35,8 +35,8 @@ class _Report(NamedTuple):
 class Team:
     """`parked` holds this rank's steps until the next meeting. Rank 0 plans the meetings."""
 
-    def __init__(self, context: Context, sampler: Sampler) -> None:
-        self._context, self._sampler = context, sampler
+    def __init__(self, context: Context, timetable: Timetable) -> None:
+        self._context, self._timetable = context, timetable
         self.parked: list[BatchesRow] = []
         self.next_meeting = context.position.step + 1
         self.stop_agreed = False
@@ -47,7 +47,7 @@ class Team:
         """The planned meeting at the end of a step. Returns whether a system sample is due."""
         step = self._context.position.step
         reports = self._meet(f"step {step}", Tally(), self._plan())
-        self.next_meeting, self._sampler.agreed_step, system_is_due = (
+        self.next_meeting, self._timetable.agreed_step, system_is_due = (
             reports[0].plan or self._plan()
         )
         self._last_step, self._last_time = step, time.perf_counter()
@@ -126,7 +126,7 @@ class Team:
         candidate = _next_multiple(AUTO_INTERVAL, step)
         automatic = every.tensors == "auto" and self._context.options.kinds
         seconds = self._context.pace.training_seconds
-        if automatic and candidate <= meeting and self._sampler.budget.allows(candidate, seconds):
+        if automatic and candidate <= meeting and self._timetable.budget.allows(candidate, seconds):
             return _Plan(candidate, candidate, system_is_due)
         return _Plan(meeting, None, system_is_due)
 

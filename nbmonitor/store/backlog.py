@@ -125,6 +125,8 @@ def store(items: Sequence[Item], file: File) -> None:
 
 
 def _joined(parts: Sequence[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
     # Several times faster than np.concatenate, which compares the fields of every part.
     return np.frombuffer(b"".join([part.tobytes() for part in parts]), parts[0].dtype)
 

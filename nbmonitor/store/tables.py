@@ -237,11 +237,12 @@ class Table:
 
     def merge(self, rows: Rows) -> Rows:
         """Add rows so that steps ascend strictly. Returns the earlier rows of a repeated step."""
-        start = self.find(int(rows["step"].min()))
-        if start < len(self):
-            rows = np.concatenate([self.tail(start), rows])
+        steps = rows["step"]
+        ascend = len(steps) == 1 or bool((steps[1:] > steps[:-1]).all())
+        start = self.find(int(steps[0] if ascend else steps.min()))
         replaced = rows[:0]
-        if (rows["step"][1:] <= rows["step"][:-1]).any():
+        if start < len(self) or not ascend:
+            rows = np.concatenate([self.tail(start), rows])
             rows = rows[np.argsort(rows["step"], kind="stable")]
             latest = np.append(rows["step"][1:] != rows["step"][:-1], True)
             rows, replaced = rows[latest], rows[~latest]

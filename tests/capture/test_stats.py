@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbmonitor.capture import devices, host_reduction, reduction
+from nbmonitor.capture import devices, host_large, host_small, reduction
 from nbmonitor.capture.sources import source_of
 from nbmonitor.capture.stats import log_ratios, summarise
 from nbmonitor.records import BASE_STATISTICS, histogram_edges
@@ -13,10 +13,12 @@ from tests import reference
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=["host", "accelerator"])
+@pytest.fixture(params=["host", "host, as if large", "accelerator"])
 def _either_path(request, monkeypatch):
     """The operators that a GPU would run also run on the CPU."""
-    monkeypatch.setattr(devices, "on_host", lambda _: request.param == "host")
+    monkeypatch.setattr(devices, "on_host", lambda _: request.param != "accelerator")
+    if request.param == "host, as if large":
+        monkeypatch.setattr(reduction, "_SMALL", 0)
 
 
 def check(tensors, bins=64, minus=None):
@@ -45,7 +47,7 @@ tensors = st.builds(
 
 
 @pytest.mark.usefixtures("_either_path")
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.lists(tensors, min_size=1, max_size=6), st.sampled_from([0, 1, 7, 10, 64, 255, 256]))
 def test_any_tensors_equal_numpy(tensors, bins):
     check(tensors, bins)
@@ -55,9 +57,9 @@ def test_any_tensors_equal_numpy(tensors, bins):
 @given(tensors, st.integers(1, 5))
 def test_blocks_do_not_change_the_result(monkeypatch, tensor, block):
     monkeypatch.setattr(reduction, "_HOST_BLOCK", block)
-    monkeypatch.setattr(host_reduction, "_BLOCK", block)
-    monkeypatch.setattr(host_reduction, "_MIN_ELEMENTS", 1)
-    check([tensor])
+    monkeypatch.setattr(host_large, "_BLOCK", block)
+    monkeypatch.setattr(host_small, "_BLOCK", block)
+    check([tensor, tensor[:1], tensor[1:]])
     check([tensor], minus=[tensor.flip(0).nan_to_num(0, 0, 0)])
 
 
@@ -96,32 +98,29 @@ def test_awkward_tensors_equal_numpy(make):
     check([make()], bins=10)
 
 
-@settings(max_examples=300)
+@pytest.mark.usefixtures("_either_path")
 @given(
     st.one_of(st.floats(0, 4, width=32), st.integers(0, 9)),
     st.one_of(st.floats(2**-20, 8, width=32), st.integers(1, 9)),
     st.sampled_from([1e-40, 1e-20, 1, 1e30]),
     st.sampled_from([3, 10, 64, 255]),
 )
-def test_large_tensors_are_binned_exactly_on_both_sides_of_every_edge(
-    monkeypatch, below, above, scale, bins
-):
-    monkeypatch.setattr(host_reduction, "_MIN_ELEMENTS", 1)
+def test_values_are_binned_exactly_on_both_sides_of_every_edge(below, above, scale, bins):
     for low, high in ((-below, above), (-above, below), (below, below + above), (-above, above)):
         ends = torch.tensor([low * scale, high * scale], dtype=torch.float32)
         edges = torch.from_numpy(np.linspace(*ends.tolist(), bins + 1)).float()
         check([torch.cat([edges, edges.nextafter(ends[0]), edges.nextafter(ends[1])])], bins)
 
 
-def test_the_usual_large_tensors_take_the_hosts_short_way_and_the_rest_do_not():
+def test_the_usual_tensors_take_the_hosts_shortcuts_and_the_rest_do_not():
     torch.manual_seed(0)
     x = torch.randn(20_000)
-    usual = [x, x.relu(), x.bfloat16(), -x.relu().half(), torch.randn(300_000) * 1e-30]
-    others = [x[:9], x.double(), x.abs() + 1, x * 0, x.clamp(-1, 1), x / x.relu(), x.long()]
+    usual = [x, x.relu(), x.bfloat16(), -x.relu().half(), torch.randn(700_001) * 1e-30, x[:9] + 5]
+    others = [x.double(), x.abs() + 1, x * 0, x.clamp(-1, 1), x / x.relu(), x[:9] / 0, x.long()]
     sources = dict(enumerate(map(source_of, others + usual)))
-    taken, _ = host_reduction.rows(sources, 64, host_reduction.Scratch())
-    assert taken == list(sources)[len(others) :]
-    for bins in (0, 1, 64, 300):
+    taken, _ = reduction.Reducer()._by_the_hosts_shortcuts(sources, 64)
+    assert sorted(taken) == list(sources)[len(others) :]
+    for bins in (0, 1, 64, 127, 300):
         check(others + usual, bins)
 
 

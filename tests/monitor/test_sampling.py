@@ -37,16 +37,34 @@ def test_automatic_samples_are_the_first_step_and_multiples_of_ten():
     assert set(steps) <= {1, 10, 20, 30}
 
 
+def sample_times(share, step_seconds, cost, steps):
+    budget, times = Budget(share), []
+    for step in range(1, steps + 1):
+        if step == 1 or budget.allows(step, step * step_seconds + len(times) * cost):
+            # In two parts, as under accumulation.
+            budget.charge(0.9 * cost)
+            budget.charge(0.1 * cost)
+            times.append(step * step_seconds)
+            budget.end_sample(times[-1] + len(times) * cost)
+    return np.array(times)
+
+
 @pytest.mark.parametrize(("step_seconds", "cost"), [(0.01, 0.05), (0.5, 3), (1, 0.001)])
 def test_the_budget_is_kept_and_used(step_seconds, cost):
-    budget, spent, steps = Budget(0.01), cost, 10_000
-    budget.charge(cost)
-    for step in range(2, steps + 1):
-        if budget.allows(step, step * step_seconds + spent):
-            budget.charge(cost)
-            spent += cost
-    allowed = min(0.5 + 0.01 * steps * step_seconds, cost * (steps // 10 + 1))
-    assert allowed - cost - 1e-9 <= spent <= allowed + 1e-9
+    times = sample_times(0.01, step_seconds, cost, 10_000)
+    spent = cost * np.arange(1, len(times) + 1)
+    # The first sample's cost is no guide to the second's, so those two may overshoot.
+    assert (spent <= 0.5 + 0.01 * times + 1e-9)[2:].all()
+    # Each sample is also charged 10 ms for being stored and drawn.
+    affordable = min(0.01 * 10_000 * step_seconds / (cost + 0.01), 1_001)
+    assert len(times) == pytest.approx(affordable, abs=1.5)
+
+
+def test_a_short_run_is_sampled_throughout_and_a_budget_of_zero_stops_at_half_a_second():
+    times = sample_times(0.01, 0.01, 0.02, 6_000)
+    assert (times < 5).sum() >= 12
+    assert np.diff([*times, 60]).max() < 8
+    assert len(sample_times(0, 0.01, 0.06, 100_000)) == 7
 
 
 def test_kinds_globs_and_bins():

@@ -14,13 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nbmonitor.capture import columns, devices
+from nbmonitor.capture import columns
 from nbmonitor.capture.sources import Source
 from nbmonitor.records import Floats, Ints, histogram_edges
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# Smaller tensors are cheaper in a block with others of their size.
-_MIN_ELEMENTS = 2**13
 _BLOCK = 2**18
 # A slot's number must fit in a byte.
 _MAX_BINS = 255
@@ -63,7 +60,7 @@ def rows(
     """The keys of the sources that could be reduced this way, and their rows."""
     found = {}
     for key, source in sources.items():
-        if bins <= _MAX_BINS and _suits(source):
+        if bins <= _MAX_BINS and source.minus is None:
             low, high = map(float, source.values.aminmax())
             if low <= 0 <= high and 0 < high - low < math.inf:
                 found[key] = _row(source.values, low, high, bins, scratch)
@@ -72,13 +69,6 @@ def rows(
     table = np.stack(list(found.values()))
     exact = _nothing_was_lifted_over_an_edge(table[:, columns.LOW], table[:, columns.HIGH], bins)
     return np.array([*found])[exact].tolist(), [torch.from_numpy(table[exact])] * bool(exact.any())
-
-
-def _suits(source: Source) -> bool:
-    values, minus, zeros = source
-    if values.numel() < _MIN_ELEMENTS or minus is not None or zeros:
-        return False
-    return type(values) is Tensor and values.dtype in _DTYPES and devices.on_host(values)
 
 
 def _row(values: Tensor, low: float, high: float, bins: int, scratch: Scratch) -> Floats:
