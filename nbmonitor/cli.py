@@ -22,7 +22,7 @@ from nbmonitor.records import KINDS, NO_EPOCH, STATISTICS, Kind
 from nbmonitor.run import Run, compare
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import RunReader
-from nbmonitor.text import spreadsheet_text, to_json
+from nbmonitor.text import printable, spreadsheet_text, to_json
 
 Row = Sequence[str | float | None]
 
@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (NbmonitorError, OSError, KeyError, ValueError) as error:
-        print(f"nbmonitor: {_printable(_explain(error))}", file=sys.stderr)
+        print(f"nbmonitor: {printable(_explain(error))}", file=sys.stderr)
         return 1
     return 0
 
@@ -129,7 +129,7 @@ def _info(options: argparse.Namespace) -> None:
         "Gaps": ((f"{g.get('what')} from step {g['step']:,}", g.get("reason")) for g in run.gaps),
     }
     for title, pairs in sections.items():
-        if rows := [(_printable(key), _printable(value)) for key, value in pairs]:
+        if rows := [(printable(key), printable(value)) for key, value in pairs]:
             width = min(max(len(key) for key, _ in rows), 48)
             print(title, *(f"  {key:<{width}}  {value}" for key, value in rows), sep="\n")
 
@@ -158,11 +158,6 @@ def _latest_point(reader: RunReader, name: str) -> str:
     if not len(steps):
         return "superseded"
     return f"{values[-1]:<12.6g} at step {steps[-1]:,} (points: {len(steps):,})"
-
-
-def _printable(value: object) -> str:
-    """Text from a file must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 def _export(options: argparse.Namespace) -> None:

@@ -18,6 +18,11 @@ def spreadsheet_text(text: str) -> str:
     return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
 
 
+def printable(value: object) -> str:
+    """The value's text on one line, with nothing that a terminal would act on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+
+
 def name_list(names: Sequence[str], count: int | None = None) -> str:
     """Names for a sentence, cut short where they are many. They may be the first of `count`."""
     shown = names[:_NAMES_LISTED]

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from nbmonitor.errors import warn
 from nbmonitor.listener import Event, Listener, PhaseEndEvent, RecordEvent, StepEndEvent
 from nbmonitor.records import Entry, TensorStats
-from nbmonitor.text import spreadsheet_text
+from nbmonitor.text import printable, spreadsheet_text
 
 _KIND_SUFFIXES = {"parameters": "", "gradients": "G"}
 _STATISTIC_SUFFIXES = {"mean": "_mean", "min": "_min", "max": "_max", "mean_abs": "_meanAbsValue"}
@@ -124,7 +124,7 @@ class TextLog(Listener):
 
     def _begin(self, names: Iterable[str]) -> None:
         columns = ["n", "score"] + [
-            _as_text(name + _STATISTIC_SUFFIXES[statistic] + suffix)
+            spreadsheet_text(printable(name + _STATISTIC_SUFFIXES[statistic] + suffix))
             for name in names
             for suffix in _KIND_SUFFIXES.values()
             for statistic in self._statistics
@@ -259,11 +259,6 @@ def _difference(found: Sequence[str], ours: Sequence[str]) -> str:
         if theirs != column:
             return f"column {number} of its first line is {theirs[:60]!r}, not {column!r}"
     return f"its first line has {len(found)} columns, not {len(ours)}"
-
-
-def _as_text(name: str) -> str:
-    """`name` on one line, with nothing that a terminal or a spreadsheet would act on."""
-    return spreadsheet_text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in name))
 
 
 def _join(columns: Iterable[str], delimiter: str) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _MAX_OUTPUTS = 2**15
-_MAX_BATCHES = 32
+_MAX_BATCHES = 16
 
 
 class Scored(NamedTuple):
@@ -14,56 +14,65 @@ class Scored(NamedTuple):
 
     outputs: Any
     targets: Any
-    mask: Any
+    mask: Any = None
 
 
 class Pile:
-    """Takes only batches like one that has been scored, so their shapes cannot be at fault."""
+    """Takes only batches like one that has been scored, so their shapes cannot be at fault.
+
+    `steps` has the step of each batch.
+    """
 
     def __init__(self) -> None:
+        self.steps: list[int] = []
         self._make: object = None
-        self._batches: list[tuple[int, Scored]] = []
-
-    def __len__(self) -> int:
-        return len(self._batches)
+        # Outputs, targets and any mask, each with a first axis for the batches; and its rows.
+        self._stacks: list[Tensor] = []
+        self._places: list[tuple[Tensor, ...]] = []
 
     def expect(self, batch: Scored, class_axis: int | None) -> None:
         """Once empty: take more like this scored batch, if they can be joined along axis 0."""
-        make = _make_of(batch)
-        if make is None:
+        parts = _parts(batch)
+        make = _make_of(parts)
+        if make is None or make == self._make:
             return
-        lengths = {part.shape[:1] for part in batch if part is not None}
         outputs = batch.outputs
-        joinable = len(lengths) == 1 and outputs.ndim and len(outputs) > 1
+        joinable = len({part.shape[:1] for part in parts}) == 1 and outputs.shape[:1] > (1,)
         if joinable and outputs.numel() <= _MAX_OUTPUTS and class_axis not in (0, -outputs.ndim):
-            self._make = make
+            self._make, self._stacks, self._places = make, [], []
 
     def add(self, step: int, batch: Scored) -> bool:
         """Keep a copy of the batch, if it is as expected and there is room."""
-        make = self._make
-        if make is None or len(self._batches) >= _MAX_BATCHES or _make_of(batch) != make:
+        parts, count = _parts(batch), len(self.steps)
+        if self._make is None or count >= _MAX_BATCHES or _make_of(parts) != self._make:
             return False
-        self._batches.append((step, Scored(*map(_copy, batch))))
+        if not self._places:
+            # What is made in inference mode could not be written to outside it.
+            with torch.inference_mode(False):
+                self._stacks = [part.new_empty(_MAX_BATCHES, *part.shape) for part in parts]
+                self._places = list(zip(*(stack.unbind() for stack in self._stacks), strict=True))
+        for place, part in zip(self._places[count], parts, strict=True):
+            place.copy_(part.detach() if part.requires_grad else part)
+        self.steps.append(step)
         return True
 
     def joined(self) -> Scored:
         """All the batches as one."""
-        parts = zip(*(batch for _, batch in self._batches), strict=True)
-        return Scored(*(None if part[0] is None else torch.cat(part) for part in parts))
+        return Scored(*(stack[: len(self.steps)].flatten(0, 1) for stack in self._stacks))
 
     def take(self) -> list[tuple[int, Scored]]:
-        """Empty the pile, and give each batch with its step."""
-        batches, self._batches = self._batches, []
-        return batches
+        """Empty the pile. Each step's batch stays as it is until the next `add`."""
+        steps, self.steps = self.steps, []
+        return [(step, Scored(*parts)) for step, parts in zip(steps, self._places, strict=False)]
 
 
-def _copy(part: Tensor | None) -> Tensor | None:
-    return None if part is None else (part.detach() if part.requires_grad else part).clone()
+def _parts(batch: Scored) -> tuple[Any, ...]:
+    return batch[:2] if batch.mask is None else batch
 
 
-def _make_of(batch: Scored) -> object:
+def _make_of(parts: tuple[Any, ...]) -> object:
     make = []
-    for part in batch if batch.mask is not None else batch[:2]:
+    for part in parts:
         if type(part) is not Tensor or part.is_nested or part.layout != torch.strided:
             return None
         make.append((part.shape, part.dtype, part.device))

@@ -87,7 +87,7 @@ class Intake:
 
     def settle(self, stage: Stage) -> None:
         """Bring the stage's counts up to date with its pile."""
-        if not stage.pile:
+        if not stage.pile.steps:
             return
         heads = self._context.heads
         try:

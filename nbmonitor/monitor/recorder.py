@@ -123,7 +123,7 @@ class Recorder:
         values = self.sampler.close_step()
         step, epoch = position.step + 1, NO_EPOCH if position.epoch is None else position.epoch
         batches, stage.tally.batches = stage.tally.batches, []
-        counts = self._due_counts(step) if stage.pile or stage.tally.counts else None
+        counts = self._due_counts(step) if stage.pile.steps or stage.tally.counts else None
         events = self.context.transfers.events
         if self.team is None:
             self.ledger.add(StepRow(step, time.time(), epoch, values, batches, counts, timed))

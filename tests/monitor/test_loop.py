@@ -85,9 +85,10 @@ def test_batches_scored_together_equal_those_scored_at_once(
         model, every = classifier()[0], Every(metrics=40)
         with watch(model, None, path, every=every, evaluation=Evaluation(**options)) as monitor:
             for _ in monitor.epochs(2):
-                for _ in range(50):
+                for step in range(50):
                     outputs.normal_(), targets.random_(2), mask_shape and mask.random_(2)
-                    monitor.step(outputs=outputs, targets=targets, mask=mask)
+                    with torch.inference_mode(step % 2 == 1):
+                        monitor.step(outputs=outputs, targets=targets, mask=mask)
         assert not monitor.run.gaps
         return monitor.run.to_pandas().filter(like="train").dropna(how="all")
 
