@@ -185,9 +185,9 @@ class Run:
 
     def dashboard(self) -> Dashboard:
         """The dashboard widget. It follows a run that is still being written."""
-        from nbmonitor.view.follow import follow
+        from nbmonitor.view.follow import Follower
 
-        return follow(self._reader)
+        return Follower(self._reader)
 
     def figure(self, *names: str) -> Any:
         """A bqplot figure of some series."""

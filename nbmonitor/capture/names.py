@@ -46,9 +46,9 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _join(key: str, name: str) -> str:
-    name = clean_name(name)
-    return f"{key}.{name}" if key and name else key or name
+def dotted(prefix: str, name: str) -> str:
+    """`prefix.name`, or whichever is not empty."""
+    return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
 class Network:
@@ -91,7 +91,7 @@ class Network:
         found: dict[int, tuple[str, nn.Parameter]] = {}
         for key, root in self.roots.items():
             for path, parameter in root.named_parameters():
-                name = _join(key, path)
+                name = dotted(key, clean_name(path))
                 found.setdefault(id(parameter), (name, self._shards.get(name, parameter)))
         return dict(found.values())
 
@@ -115,7 +115,10 @@ class Network:
         seen: set[int] = set()
         for key, root in self.roots.items():
             # A wrapper has the name of what it wraps, which then takes its place.
-            named = {_join(key, path) or ROOT: module for path, module in root.named_modules()}
+            named = {
+                dotted(key, clean_name(path)) or ROOT: module
+                for path, module in root.named_modules()
+            }
             for name, module in named.items():
                 if id(module) not in seen:
                     seen.add(id(module))

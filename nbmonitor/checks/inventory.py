@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nbmonitor.capture.names import clean_name, unwrap_model
+from nbmonitor.capture.names import clean_name, dotted, unwrap_model
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ def take_inventory(models: Mapping[str, nn.Module]) -> Inventory:
     """The contents of `models`, whose keys prefix the names."""
     roots = {key: unwrap_model(model) for key, model in models.items()}
     modules = _first_names(
-        (_join(key, name), module)
+        (dotted(key, name), module)
         for key, root in roots.items()
         for name, module in root.named_modules()
     )
 
     def registered(registry: str) -> dict[str, Tensor]:
         tensors = _first_names(
-            (_join(path, name), tensor)
+            (dotted(path, name), tensor)
             for path, module in modules.items()
             for name, tensor in getattr(module, registry).items()
             if tensor is not None
@@ -53,11 +53,7 @@ def take_inventory(models: Mapping[str, nn.Module]) -> Inventory:
 
 def attribute_name(path: str, attribute: str) -> str:
     """The name of an attribute of the module at `path` in `Inventory.modules`."""
-    return clean_name(_join(path, attribute))
-
-
-def _join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
+    return clean_name(dotted(path, attribute))
 
 
 def _first_names(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:

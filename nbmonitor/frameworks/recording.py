@@ -4,14 +4,12 @@ import contextlib
 import dataclasses
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from tqdm import tqdm
 
 from nbmonitor.capture.evaluation import Evaluation
 from nbmonitor.errors import ModelMismatchError, NbmonitorError, unknown_name
@@ -23,7 +21,7 @@ from nbmonitor.records import Entry, Finding, Topic
 from nbmonitor.run import Run, open_run
 from nbmonitor.store.reader import RunReader
 from nbmonitor.view.cell import in_notebook
-from nbmonitor.view.progress import Progress
+from nbmonitor.view.progress import print_finding, print_line
 
 _DEFAULTS = {
     name: parameter.default
@@ -141,10 +139,7 @@ class Recording:
             return
         bridge.close(error)
         if self._prints:
-            with contextlib.suppress(OSError, ValueError):
-                tqdm.write(
-                    f"nbmonitor: {bridge.start.path} ends at step {bridge.step:,}", sys.stderr
-                )
+            print_line(f"nbmonitor: {bridge.start.path} ends at step {bridge.step:,}")
 
     def bookmark(self) -> Bookmark | None:
         """Plain values from which a checkpoint's run can be continued."""
@@ -236,7 +231,7 @@ class _FindingPrinter(Listener):
 
     def on_record(self, event: RecordEvent) -> None:
         if isinstance(event.record, Finding):
-            Progress(Path()).add(event.record)
+            print_finding(event.record)
 
 
 def _training_entries(destination: Destination) -> list[Entry]:

@@ -223,7 +223,7 @@ class Monitor:
         """Plain values to save in a checkpoint and pass to `watch(resume=...)`. It flushes."""
         if self._session and not self._session.recorder.team:
             # So that the totals continue exactly.
-            self._session.recorder.sample_system()
+            self._session.recorder.system.take()
         self.flush()
         return {"path": str(self.path), "run_id": self._start.run_id, "step": self._position.step}
 

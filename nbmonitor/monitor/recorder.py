@@ -6,7 +6,6 @@ from typing import Any
 
 from nbmonitor.capture.batch import Counts, Heads
 from nbmonitor.capture.devices import Transfers
-from nbmonitor.capture.memory import GarbageMeter, memory_values
 from nbmonitor.capture.ranks import Ranks
 from nbmonitor.errors import warn
 from nbmonitor.listener import StepEndEvent, StepStartEvent
@@ -14,14 +13,15 @@ from nbmonitor.monitor.audience import Audience, LazyLosses
 from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.evidence import Evidence
 from nbmonitor.monitor.intake import Intake, Stage
-from nbmonitor.monitor.ledger import BatchesRow, Ledger, PaceRow, StepRow, ValuesRow
-from nbmonitor.monitor.opening import Start, devices_of
+from nbmonitor.monitor.ledger import BatchesRow, Ledger, StepRow
+from nbmonitor.monitor.opening import Start
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.position import Count, Pace, Position, progress
 from nbmonitor.monitor.problems import Problems
 from nbmonitor.monitor.profiling import Profiling
 from nbmonitor.monitor.sampler import Sampler
 from nbmonitor.monitor.series import SeriesNames
+from nbmonitor.monitor.system import SystemSamples
 from nbmonitor.monitor.tally import Batch, Tally
 from nbmonitor.monitor.team import Team
 from nbmonitor.records import NO_EPOCH, Entry, Finding, Record, Status
@@ -31,10 +31,6 @@ from nbmonitor.view.live import LiveView
 
 # A short run is drawn smoothly. Once a cell has trained for a while, ticks come half as often.
 _TICK_SECONDS, _SHORT_RUN_SECONDS = 0.25, 10.0
-# A little under a whole number of ticks, so that the last of them is never too early.
-_SYSTEM_SECONDS = 0.9
-# Each series adds to every commit, so a long run's slowest ones get fewer points.
-_SLOW_SYSTEM_SECONDS = 4.9
 
 
 class Recorder:
@@ -51,22 +47,18 @@ class Recorder:
         self.intake = Intake(context)
         self.evidence = Evidence(context)
         self.sampler = Sampler(context, self.evidence, self.announce_step)
-        self.profiling = Profiling(context)
+        self.profiling, self.system = Profiling(context), SystemSamples(context)
         self.team = Team(context, self.sampler.timetable) if ranks.size > 1 else None
         self.view: LiveView | None = None
         self.findings = list(start.findings)
         self.epoch_count: Count | None = None
         self.batch_count: Count | None = None
         self.running, self.closed = True, False
-        self._garbage = GarbageMeter()
-        self._devices = devices_of(options.network)
-        self._next_tick = self._next_system = self._next_slow_system = 0.0
-        self._woke_at = time.perf_counter()
-        self._system_step = start.step
+        self._next_tick, self._woke_at = 0.0, time.perf_counter()
 
     def start_stepping(self) -> None:
         """Commit what `watch` recorded, and get ready for the first step."""
-        self._garbage.start()
+        self.system.garbage.start()
         self.flush()
         if self.writer is not None:
             self.writer.start(self._collect)
@@ -142,7 +134,7 @@ class Recorder:
             if step >= self.team.next_meeting:
                 self._meet(self.team)
         elif every.system != "auto" and is_due(every.system, step):
-            self.sample_system()
+            self.system.take()
         pace.own_seconds = own_before + time.perf_counter() - began
         self._open_step()
         if self.audience.hears_steps:
@@ -166,8 +158,8 @@ class Recorder:
         is_short = now - self._woke_at < _SHORT_RUN_SECONDS
         self._next_tick = now + _TICK_SECONDS * (1 if is_short else 2)
         with self.context.own_work("progress"):
-            if self._every.system == "auto" and now >= self._next_system and self.team is None:
-                self.sample_system(slow_too=is_short or now >= self._next_slow_system)
+            if self._every.system == "auto" and self.team is None:
+                self.system.take_if_due(now, short_run=is_short)
             self.emit_progress()
             self.ledger.drain(wait=self.context.transfers.wait_is_due(now))
         own_before, began = self.pace.own_seconds, time.perf_counter()
@@ -176,26 +168,6 @@ class Recorder:
             with self.context.own_work("the display"):
                 self.view.refresh()
         self.pace.own_seconds = own_before + time.perf_counter() - began
-
-    def sample_system(self, *, slow_too: bool = True) -> None:
-        """Record throughput, totals and memory at the last finished step."""
-        step = self.position.step
-        if step == self._system_step or not self._every.system:
-            return
-        self._system_step, self._next_system = step, time.perf_counter() + _SYSTEM_SECONDS
-        with self.problems.guard("system values"):
-            seconds, values = self.pace.close_window()
-            self.ledger.add(PaceRow(step, seconds))
-            if step == self.start.step + 1:
-                # The model may have moved since `watch`.
-                self._devices = devices_of(self.context.options.network)
-            values |= memory_values(self._devices)
-            if slow_too:
-                self._next_slow_system = time.perf_counter() + _SLOW_SYSTEM_SECONDS
-                values |= self._garbage.values()
-            else:
-                values = {k: v for k, v in values.items() if not k.endswith("capacity_bytes")}
-            self.ledger.add(ValuesRow(step, values))
 
     def deliver(self) -> None:
         """Give listeners the records made so far, and warn of what other threads met."""
@@ -221,7 +193,7 @@ class Recorder:
 
     def close_file(self) -> None:
         """Commit the rest and let go of the file. No listener is called."""
-        self._garbage.stop()
+        self.system.garbage.stop()
         try:
             self.ledger.catch_up()
         finally:
@@ -262,7 +234,7 @@ class Recorder:
     def _meet(self, team: Team) -> None:
         try:
             if team.meet_at_step():
-                self.sample_system()
+                self.system.take()
         except Exception as error:
             self.problems.fault("values over all ranks", error)
             self.context.ranks.leave()

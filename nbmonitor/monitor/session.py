@@ -114,7 +114,7 @@ class Session:
         recorder.running = False
         recorder.sampler.release_held()
         if recorder.team is None or not recorder.team.parked:
-            recorder.sample_system()
+            recorder.system.take()
         recorder.emit_progress()
         status = _status_after(error)
         failure = f"{type(error).__name__}: {error}"[:_ERROR_LENGTH] if status == "failed" else None

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbmonitor.errors import unknown_name
 from nbmonitor.store.exports import exporting
-from nbmonitor.text import to_json
+from nbmonitor.text import counted, to_json
 from nbmonitor.view import wire
 from nbmonitor.view.overlay import pack_curves
 from nbmonitor.view.page import embed, whole_page
@@ -89,9 +89,8 @@ class Comparison:
         return {"text/html": self._fragment(), "text/plain": repr(self)}
 
     def __repr__(self) -> str:
-        count = len(self._results)
         grouping = "" if self._group_by is None else f", grouped by {self._group_by!r}"
-        return f"<Comparison of {count} run{'s' * (count != 1)}{grouping}>"
+        return f"<Comparison of {counted(len(self._results), 'run')}{grouping}>"
 
     def _run_table(self) -> pd.DataFrame:
         import pandas as pd

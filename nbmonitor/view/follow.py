@@ -50,8 +50,3 @@ class Follower(Dashboard):
             return super()._answer(query)
         self.poll()
         return wire.pack(None)
-
-
-def follow(reader: RunReader) -> Dashboard:
-    """A dashboard that reads detail from the file, and keeps up with its writer."""
-    return Follower(reader)

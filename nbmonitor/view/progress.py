@@ -11,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nbmonitor.records import Clock, Entry, Finding, Record, Scalars
+from nbmonitor.text import printable
 
 # Often enough to see that a job is alive, and under 3,000 lines a day.
 LOG_INTERVAL_SECONDS = 30.0
@@ -48,7 +49,7 @@ class Progress:
         elif isinstance(record, Entry) and record.topic == "status":
             self._status = record.data.get("status", self._status)
         elif isinstance(record, Finding):
-            self._print(f"nbmonitor: {record}")
+            print_finding(record)
 
     def refresh(self) -> None:
         """Redraw the bar, or write a line if one is due."""
@@ -63,7 +64,7 @@ class Progress:
                 fraction = self._progress.get("fraction")
                 done = [] if fraction is None else [f"{fraction:.0%}"]
                 fields = [f"{self._path.stem}:", *done, *self._position(), *self._values()]
-                self._print(_SEPARATOR.join(fields))
+                print_line(_SEPARATOR.join(fields))
 
     def settle(self) -> None:
         """End the bar with one line that says how the run ended and where it is."""
@@ -75,13 +76,13 @@ class Progress:
             with _ignoring_a_lost_stream():
                 bar.close()
         ending = f"{_short_path(self._path)}: {self._status} at step {self._step:,} after {elapsed}"
-        self._print(_SEPARATOR.join([ending, *self._values()]))
+        print_line(_SEPARATOR.join([ending, *self._values()]))
 
     def _draw_bar(self) -> None:
         fraction = self._progress.get("fraction")
         columns = _terminal_columns()
         room = columns - (0 if fraction is None else _METER_WIDTH)
-        fields = [_printable(field) for field in (*self._position(), *self._values())]
+        fields = [printable(field) for field in (*self._position(), *self._values())]
         while len(fields) > 1 and len(_SEPARATOR.join(fields)) > room:
             fields.pop()
         if self._bar is None:
@@ -107,22 +108,22 @@ class Progress:
                 if name.startswith(prefix):
                     yield f"{short}{name.removeprefix(prefix)} {value:.4g}"
 
-    def _print(self, line: str) -> None:
-        if sys.stderr is None:
-            return
-        # Steps around every bar on the screen, the user's too.
+
+def print_finding(finding: Finding) -> None:
+    """Tell of a finding on stderr."""
+    print_line(f"nbmonitor: {finding}")
+
+
+def print_line(line: str) -> None:
+    """Print to stderr, around every bar on the screen, the user's too."""
+    if sys.stderr is not None:
         with _ignoring_a_lost_stream(), tqdm.external_write_mode(sys.stderr, nolock=True):
-            print(_printable(line), file=sys.stderr, flush=True)
+            print(printable(line), file=sys.stderr, flush=True)
 
 
 def _ignoring_a_lost_stream() -> contextlib.suppress:
     """A closed pipe or a hung-up terminal is no reason to stop training."""
     return contextlib.suppress(OSError, ValueError)
-
-
-def _printable(text: str) -> str:
-    """`text` without the line breaks and terminal escapes that a user's name may hold."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _terminal_columns() -> int:

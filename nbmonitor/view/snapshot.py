@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from nbmonitor.records import STATISTICS, Floats, Points
+from nbmonitor.text import counted, printable
 from nbmonitor.view import curves
 from nbmonitor.view.history import History
 from nbmonitor.view.plots import LITERAL, add_legend, draw_series
@@ -112,7 +113,7 @@ def _draw_header(figure: Figure, history: History) -> None:
         if name in history.series_names() and len(values := history.points(name).values):
             facts.append(f"{name.removesuffix('/total').replace('/', ' ')} {values[-1]:.4g}")
     if findings := history.facts.notes()["finding_count"]:
-        facts.append(f"{findings} finding{'s' * (findings != 1)}")
+        facts.append(counted(findings, "finding"))
     place = {"transform": figure.dpi_scale_trans, "va": "baseline", **LITERAL}
     top = figure.get_figheight() - 0.38
     figure.text(0.2, top, _clipped(history.name, 24), size=13, weight="bold", **place)
@@ -147,7 +148,7 @@ def _entitle(axes: Axes, title: str) -> None:
 
 
 def _clipped(text: str, length: int = _MAX_LABEL_LENGTH) -> str:
-    text = "".join(character if character.isprintable() else " " for character in text)
+    text = printable(text)
     return text if len(text) <= length else f"{text[: length - 1]}…"
 
 

@@ -8,6 +8,7 @@ import platform
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -96,6 +97,24 @@ def test_memory_and_garbage_collections():
     assert 1 <= counted[2] - counted[1] <= gc.get_stats()[2]["collections"] - full_collections + 1
     assert run.series("system/gc/2/seconds")[2] > 0
     assert run.series("system/monitor_seconds")[3] > 0
+
+
+def test_a_long_run_keeps_a_point_a_second_and_fewer_of_its_slowest_series(monkeypatch):
+    clock = [100.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    with watch(classifier()[0]) as monitor:
+        for _ in range(8 * 30):
+            clock[0] += 1 / 8
+            monitor.step(1)
+
+    def seconds_apart(name):
+        return np.diff(monitor.run.series(f"system/{name}").index[:-1]) / 8
+
+    for name in ("total_batches", "memory/process_bytes"):
+        assert set(seconds_apart(name)) <= {1, 1.25}
+    for name in ("gc/0/collections", "memory/machine_capacity_bytes"):
+        assert (seconds_apart(name)[0], seconds_apart(name)[-1]) == (1, 5)
+        assert monitor.run.series(f"system/{name}").index[-1] == 8 * 30
 
 
 def test_profiles_hold_the_models_operators_and_none_of_ours():

@@ -129,7 +129,7 @@ def test_a_run_without_steps_prints_only_its_findings(view, capsys):
 
 def test_names_cannot_steer_the_terminal(view, capsys):
     advance(view, 1, {"validation/a\x1b[2J\n{b}": float("nan")})
-    assert capsys.readouterr().err == "digits:  step 1  val a [2J {b} nan\n"
+    assert capsys.readouterr().err == "digits:  step 1  val a\\x1b[2J\\n{b} nan\n"
 
 
 @pytest.mark.parametrize("lost", ["closed", "absent"])

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.dashboard_bounds import simulate, watch
 from nbmonitor.records import KINDS, MAX_SERIES, Entry, Points, Scalars
 from nbmonitor.store.reader import RunReader
-from nbmonitor.view.follow import follow
+from nbmonitor.view.follow import Follower
 from nbmonitor.view.history import History
 from nbmonitor.view.page import fragment
 from nbmonitor.view.widget import Dashboard
@@ -151,7 +151,7 @@ def long_run():
     ]
     tensors = [{"a": np.arange(50.0) * n, "b": np.ones(3) * n} for n in range(1, 401)]
     records += [tensor_stats(n * 250, "gradients", each) for n, each in enumerate(tensors, 1)]
-    return follow(write_run("run.h5", [*records, status(100_000)]))
+    return Follower(write_run("run.h5", [*records, status(100_000)]))
 
 
 def test_queries_give_what_the_file_holds(long_run):
@@ -176,7 +176,7 @@ def test_queries_give_what_the_file_holds(long_run):
 
 
 def test_a_query_that_fails_is_answered_with_the_reason(tmp_path):
-    dashboard = follow(write_run("run.h5", [clock([1]), scalars([1], loss=[1])]))
+    dashboard = Follower(write_run("run.h5", [clock([1]), scalars([1], loss=[1])]))
     assert "Unknown series" in ask(dashboard, about="series", names=["other"])[0]["error"]
     (tmp_path / "run.h5").unlink()
     assert "run.h5" in ask(dashboard, about="news")[0]["error"]
@@ -198,7 +198,7 @@ def test_a_follower_sees_new_steps_the_end_and_a_resume(now):
 
     writer = writer_at("run.h5")
     write(writer, [1, 2], 1)
-    dashboard = follow(RunReader("run.h5"))
+    dashboard = Follower(RunReader("run.h5"))
     write(writer, [3], 2)
     assert look() == ("running", {1: 1, 2: 1, 3: 2}, [2, 3])
     writer.close()
