@@ -1,12 +1,15 @@
 """Writing and reading, beside TensorBoard and W&B."""
 
 import contextlib
+import functools
+import itertools
 import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -21,40 +24,63 @@ def _cpu_seconds() -> float:
     return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in children)
 
 
-def _block(work: models.Work, tool: tools.Calls, steps: range) -> tuple[float, float]:
-    """Wall and CPU seconds a step, up to the end of a flush."""
+class _Plan(NamedTuple):
+    """A block is some slices of watched steps, each followed by steps of an unwatched twin."""
+
+    build: Callable[[], models.Work]
+    histograms: bool
+    slices: int
+    watched: int
+    unwatched: int
+
+
+def _block(
+    plan: _Plan, work: models.Work, twin: models.Work, tool: tools.Calls, steps: Iterator[int]
+) -> tuple[float, float, float]:
+    """The seconds of a bare step, and the wall and CPU seconds that the tool adds to one.
+
+    A shared machine's speed drifts within a second, so the twin runs in between. Only its own
+    thread's time is taken off: whatever the tool does meanwhile in the background still counts.
+    """
     record, flush = tool
-    cpu, wall = _cpu_seconds(), time.perf_counter()
-    for step in steps:
-        record(step, work.update()[0])
+    cpu, wall, bare = _cpu_seconds(), time.perf_counter(), 0.0
+    for _ in range(plan.slices):
+        for step in itertools.islice(steps, plan.watched):
+            record(step, work.update()[0])
+        began = time.thread_time()
+        for _ in range(plan.unwatched):
+            twin.update()
+        bare += time.thread_time() - began
     flush()
-    return (time.perf_counter() - wall) / len(steps), (_cpu_seconds() - cpu) / len(steps)
+    wall, cpu = time.perf_counter() - wall, _cpu_seconds() - cpu
+    training, count = bare * (1 + plan.watched / plan.unwatched), plan.slices * plan.watched
+    return (
+        bare / (plan.slices * plan.unwatched),
+        (wall - training) / count,
+        (cpu - training) / count,
+    )
 
 
-def _compare(build: Callable[[], models.Work], steps: int, histograms: bool, rounds: int) -> None:
-    wall, cpu = defaultdict(list), defaultdict(list)
-    names = list(tools.TOOLS)
+def _compare(plan: _Plan, rounds: int) -> None:
+    names, found = list(tools.TOOLS), defaultdict(list)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        opened = {}
+        blocks, twin = {}, plan.build()
         for name, tool in tools.TOOLS.items():
-            work = build()
-            opened[name] = work, stack.enter_context(tool(work, folder, histograms))
-            _block(*opened[name], range(3))
+            work = plan.build()
+            calls = stack.enter_context(tool(work, folder, plan.histograms))
+            blocks[name] = functools.partial(_block, plan, work, twin, calls, itertools.count())
+            blocks[name]()
         for turn in range(rounds):
-            # Each round starts with another tool, and is compared with its own unwatched block.
-            order = names[turn % 4 :] + names[: turn % 4]
-            block = range(3 + turn * steps, 3 + (turn + 1) * steps)
-            found = {name: _block(*opened[name], block) for name in order}
-            for name, (wall_seconds, cpu_seconds) in found.items():
-                base_wall, base_cpu = (0, 0) if name == "unwatched" else found["unwatched"]
-                wall[name].append(wall_seconds - base_wall)
-                cpu[name].append(cpu_seconds - base_cpu)
-    unit, scale = ("ms", 1e3) if histograms else ("µs", 1e6)
-    line("a step", "wall time", "CPU time")
+            first = turn % len(names)
+            for name in names[first:] + names[:first]:
+                found[name].append(blocks[name]())
+    unit, scale = ("ms", 1e3) if plan.histograms else ("µs", 1e6)
+    bare, wall, cpu = ({name: [row[i] for row in found[name]] for name in names} for i in range(3))
+    line("an unwatched step", spread(bare["nothing"], unit, scale))
+    line("added to it by", "wall time", "CPU time")
     for name in names:
-        label = name if name == "unwatched" else f"{name} adds"
-        line(label, spread(wall[name], unit, scale), spread(cpu[name], unit, scale))
+        line(name, spread(wall[name], unit, scale), spread(cpu[name], unit, scale))
     ratios = [
         times_less(
             times["nbmonitor"], min(times["TensorBoard"], times["W&B"], key=statistics.median)
@@ -66,12 +92,13 @@ def _compare(build: Callable[[], models.Work], steps: int, histograms: bool, rou
 
 def scalars(rounds: int) -> None:
     """Loss and learning rate at every step of a tiny model (target: 10x less)"""
-    _compare(models.tiny, 4_000, histograms=False, rounds=rounds)
+    _compare(_Plan(models.tiny, histograms=False, slices=20, watched=200, unwatched=50), rounds)
 
 
 def histograms(rounds: int) -> None:
     """Histograms of 6.3M parameters and their gradients at every step (target: 7x less)"""
-    _compare(lambda: models.transformer(1, 4), 4, histograms=True, rounds=rounds)
+    build = functools.partial(models.transformer, 1, 4)
+    _compare(_Plan(build, histograms=True, slices=1, watched=4, unwatched=4), rounds)
 
 
 def reading(rounds: int) -> None:

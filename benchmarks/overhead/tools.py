@@ -15,7 +15,8 @@ Tool = Iterator[Calls]
 
 
 @contextlib.contextmanager
-def unwatched(work: Work, folder: Path, histograms: bool) -> Tool:
+def nothing(work: Work, folder: Path, histograms: bool) -> Tool:
+    """A control: what it seems to add is the method's error."""
     yield (lambda step, loss: None), (lambda: None)
 
 
@@ -63,7 +64,7 @@ def weights_and_biases(work: Work, folder: Path, histograms: bool) -> Tool:
 
 
 TOOLS = {
-    "unwatched": unwatched,
+    "nothing": nothing,
     "nbmonitor": ours,
     "TensorBoard": tensorboard,
     "W&B": weights_and_biases,

@@ -45,6 +45,8 @@ def read_number(argument: str, value: object, transfers: Transfers) -> Value:
 
 def read_losses(loss: object, transfers: Transfers) -> dict[str, Value]:
     """Losses by name; a lone one is "total"."""
+    if type(loss) is Tensor and not loss.ndim and loss.dtype.is_floating_point:
+        return {"total": transfers.number(loss)}
     if isinstance(loss, Tensor) or not isinstance(loss, Mapping):
         return {"total": read_number("loss", loss, transfers)}
     return {name: read_number(f"loss[{name!r}]", value, transfers) for name, value in loss.items()}

@@ -130,13 +130,12 @@ class Monitor:
         if recorder.stage is not recorder.training:
             advice = "step() was called inside validation(). Call observe() there."
             recorder.problems.misuse("a step", ValueError(advice))
-            self._observe(recorder, loss, outputs, targets, mask, batch_size, metadata)
+            recorder.observe(loss, outputs, targets, mask, batch_size, metadata)
             return
-        batch = (loss, outputs, targets, mask, batch_size)
-        if recorder.training.tally.batches and all(part is None for part in batch):
+        if recorder.training.tally.batches and _all_none(loss, outputs, targets, mask, batch_size):
             recorder.intake.add_metadata(recorder.training, metadata)
         else:
-            self._observe(recorder, loss, outputs, targets, mask, batch_size, metadata)
+            recorder.observe(loss, outputs, targets, mask, batch_size, metadata)
         recorder.end_step(began)
 
     def observe(
@@ -160,7 +159,7 @@ class Monitor:
             metadata: Anything that identifies the batch, for `run.batch_metadata(step)`.
         """
         if recorder := self._recorder():
-            self._observe(recorder, loss, outputs, targets, mask, batch_size, metadata)
+            recorder.observe(loss, outputs, targets, mask, batch_size, metadata)
             recorder.sampler.layers.seal()
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
@@ -302,30 +301,6 @@ class Monitor:
             session.loops.finish_left_epoch()
         return session.recorder
 
-    def _observe(self, recorder: Recorder, loss: Any, outputs: Any, *rest: Any) -> None:
-        stage = recorder.stage
-        if recorder.audience.hears_steps:
-            recorder.announce_step()
-        if recorder.context.profiling:
-            with recorder.context.unprofiled():
-                recorder.intake.observe(stage, loss, outputs, *rest)
-        else:
-            recorder.intake.observe(stage, loss, outputs, *rest)
-        if stage is recorder.training:
-            recorder.position.begun = True
-            if not recorder.running:
-                recorder.wake()
-            if recorder.evidence.watching:
-                with recorder.context.own_work("findings"):
-                    recorder.evidence.batch_observed(loss, outputs)
-            return
-        if len(stage.tally.batches) == 1:
-            with recorder.context.own_work("findings"):
-                recorder.evidence.pass_batch(stage.name)
-        if recorder.audience.hears_steps:
-            recorder.announce_end(stage.tally.batches[-1:], recorder.context.transfers.events)
-        recorder.tick()
-
     def _view(self) -> LiveView | None:
         self.flush()
         return self._session.recorder.view if self._session else None
@@ -344,3 +319,7 @@ class Monitor:
         if session := self._session:
             self._stopped, self._next_epoch = session.recorder.should_stop, session.loops.next_epoch
         self._session = None
+
+
+def _all_none(*values: object) -> bool:
+    return all(value is None for value in values)

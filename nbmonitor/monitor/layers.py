@@ -26,16 +26,11 @@ class Layers:
         self._context, self._announce_step = context, announce_step
         self._kinds = context.options.kinds & _KINDS
         self._hooks = ForwardHooks(context.options.network, self)
-        self._sample: ActivationSample | None = None
+        self.sample: ActivationSample | None = None
         self._sample_kinds: frozenset[Kind] = frozenset()
         self._ran_in_eval_mode = False
         self._next_look = 0
         self.observed = Observed()
-
-    @property
-    def sampling(self) -> bool:
-        """Whether a sample is open."""
-        return self._sample is not None
 
     def open(self, *, statistics: bool) -> None:
         """Sample the next batch; without `statistics`, note only shapes and order."""
@@ -50,7 +45,7 @@ class Layers:
 
     def arm(self) -> None:
         """Put the hooks in place if anything needs them."""
-        if self._sample is None and not self._context.audience.hears_modules:
+        if self.sample is None and not self._context.audience.hears_modules:
             self._hooks.disarm()
             return
         with self._context.own_work("activations"):
@@ -58,24 +53,24 @@ class Layers:
 
     def restart(self) -> None:
         """A step's first batch begins, so any forward call before it was not training."""
-        if self._sample is not None and (self._sample.seen or not self._context.position.step):
+        if self.sample is not None and (self.sample.seen or not self._context.position.step):
             self._new_sample()
             self.arm()
 
     def seal(self) -> None:
         """A batch is over."""
-        if self._sample is not None:
-            self._sample.seal()
+        if self.sample is not None:
+            self.sample.seal()
 
     def suspend(self) -> None:
         """Remove every hook until `arm`."""
         self._hooks.disarm()
-        if self._sample is not None:
+        if self.sample is not None:
             self._new_sample()
 
     def finish(self, gradient_scale: Callable[[], float], *, updated: bool) -> list[TensorStats]:
         """Close the sample, and return its records."""
-        sample, records = self._sample, []
+        sample, records = self.sample, []
         if sample is None:
             return []
         with self._context.own_work("activations"):
@@ -89,16 +84,16 @@ class Layers:
 
     def discard(self) -> None:
         """Close the sample without records."""
-        if self._sample is not None:
-            self._sample.discard()
-            self._sample = None
+        if self.sample is not None:
+            self.sample.discard()
+            self.sample = None
             self.arm()
 
     def module_started(self, name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         """From the forward hooks."""
         position, audience = self._context.position, self._context.audience
-        if self._sample is not None and position.phase == "train":
-            self._sample.module_started(name)
+        if self.sample is not None and position.phase == "train":
+            self.sample.module_started(name)
         if audience.hears_modules and not is_recomputation():
             self._announce_step()
             where = position.open_step, position.epoch, position.phase
@@ -110,10 +105,10 @@ class Layers:
     ) -> None:
         """From the forward hooks."""
         position, audience = self._context.position, self._context.audience
-        if self._sample is not None and position.phase == "train":
+        if self.sample is not None and position.phase == "train":
             if training:
                 with self._context.own_work("activations"):
-                    self._sample.module_ended(name, module, inputs, outputs)
+                    self.sample.module_ended(name, module, inputs, outputs)
             else:
                 self._ran_in_eval_mode = True
             if self._evidence.watching:
@@ -128,11 +123,11 @@ class Layers:
                 listener.on_module_end(ModuleEndEvent(*where, name, module, inputs, outputs))
 
     def _new_sample(self) -> None:
-        if self._sample is not None:
-            self._sample.discard()
+        if self.sample is not None:
+            self.sample.discard()
         options = self._context.options
         self._ran_in_eval_mode = False
-        self._sample = ActivationSample(
+        self.sample = ActivationSample(
             self._sample_kinds,
             options.bins,
             options.network.selects,

@@ -4,15 +4,15 @@ A step only appends a row. Whichever of the training and writing threads comes n
 into records, so the file keeps up even when the loop stalls.
 """
 
+import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from nbmonitor.capture.batch import Counts, Heads, Value
 from nbmonitor.capture.devices import Transfers
+from nbmonitor.monitor.sheet import Sheet
 from nbmonitor.monitor.tally import (
     Batch,
     LossMeans,
@@ -21,20 +21,13 @@ from nbmonitor.monitor.tally import (
     mean_losses,
     results_of,
 )
-from nbmonitor.records import NO_EPOCH, Clock, Points, Record, Scalars
+from nbmonitor.records import NO_EPOCH, Record
 from nbmonitor.schedule import is_due
 
-
-class StepRow(NamedTuple):
-    """A finished step. In a distributed job its batches come later, in a `BatchesRow`."""
-
-    step: int
-    time: float
-    epoch: int
-    values: Mapping[str, Value]
-    batches: list[Batch]
-    counts: Counts | None
-    timed: bool
+# A finished step: its number, time, epoch, values, batches, any counts that are due, and whether it
+# was timed. In a distributed job its batches come later, in a `BatchesRow`. A plain tuple is the
+# quickest to make.
+StepRow = tuple[int, float, int, Mapping[str, Value], list[Batch], Counts | None, bool]
 
 
 class BatchesRow(NamedTuple):
@@ -115,73 +108,80 @@ class Ledger:
     def drain(self, *, wait: bool) -> None:
         """Turn rows into records: all of them, or those that need no wait for a device."""
         with self._lock:
-            sheet, done = _Sheet(), 0
-            for row in self._rows[:]:
-                if not wait and type(row) is Fence and not all(e.query() for e in row.events):
+            sheet, done = Sheet(), 0
+            others: list[Routed] = []
+            for kind, group in itertools.groupby(self._rows[:], type):
+                rows: list[Any] = list(group)
+                if kind is Fence and not wait and not all(e.query() for e in _events_of(rows)):
                     break
+                done += len(rows)
+                if kind is Routed:
+                    others += rows
+                    continue
                 try:
-                    self._enter(row, sheet)
+                    self._enter(rows, sheet)
                 except Exception as error:
                     self.faults.append(("values", error))
-                done += 1
             # Rows go only once their records exist, so an interrupt in here loses nothing.
-            self._unsent.extend(sheet.finish())
+            self._unsent.extend([*map(Routed, sheet.records()), *others])
             del self._rows[:done]
             while self._unsent:
                 if not self._unsent[0].private:
                     self._write(self._unsent[0].record)
                 self.outbox.append(self._unsent.popleft())
 
-    def _enter(self, row: Row, sheet: "_Sheet") -> None:
-        if type(row) is StepRow:
-            step, time, epoch, values, batches, counts, timed = row
-            sheet.clock.append((step, time, epoch))
-            for name, value in values.items():
-                sheet.put(name, step, float(value))
-            if batches:
-                self._enter_batches(step, epoch, batches, counts, timed, sheet)
-        elif isinstance(row, BatchesRow):
-            tally = row.tally
-            self._enter_batches(row.step, row.epoch, tally.batches, tally.counts, row.timed, sheet)
-        elif isinstance(row, ValuesRow):
-            for name, value in row.values.items():
-                sheet.put(name, row.step, float(value))
-        elif isinstance(row, PaceRow):
-            for name, value in self._pace(row.seconds).items():
-                sheet.put(f"system/{name}", row.step, value)
-        elif isinstance(row, Fence):
-            for event in row.events:
+    def _enter(self, rows: list[Any], sheet: Sheet) -> None:
+        """Rows of one type. Steps go in column by column, as there may be thousands."""
+        first = rows[0]
+        if type(first) is tuple:
+            steps, times, epochs, values, *observed = zip(*rows, strict=True)
+            sheet.add_clock(steps, times, epochs)
+            sheet.put_all(steps, values)
+            self._enter_batches(sheet, steps, epochs, *observed)
+        elif isinstance(first, BatchesRow):
+            for step, epoch, tally, timed in rows:
+                self._enter_batches(
+                    sheet, [step], [epoch], [tally.batches], [tally.counts], [timed]
+                )
+        elif isinstance(first, ValuesRow):
+            for step, values in rows:
+                sheet.put(step, values)
+        elif isinstance(first, PaceRow):
+            for step, seconds in rows:
+                sheet.put(step, self._pace(seconds), "system/")
+        else:
+            for event in _events_of(rows):
                 event.synchronize()
-        elif isinstance(row, Routed):
-            sheet.others.append(row)
 
     def _enter_batches(
         self,
-        step: int,
-        epoch: int,
-        batches: list[Batch],
-        counts: Counts | None,
-        timed: bool,
-        sheet: "_Sheet",
+        sheet: Sheet,
+        steps: Sequence[int],
+        epochs: Sequence[int],
+        batches: Sequence[list[Batch]],
+        counts: Sequence[Counts | None],
+        timed: Sequence[bool],
     ) -> None:
-        examples = 0.0
-        for _, size in batches:
-            if size is not None:
-                examples += float(size)
-        self.total_examples += examples
-        self.total_batches += len(batches)
-        if timed:
-            self._timed_examples += examples
-            self._timed_batches += len(batches)
-        if epoch != NO_EPOCH:
-            self.epoch_losses.add(batches)
-        if is_due(self._loss_every, step):
-            for name, value in mean_losses(batches).items():
-                sheet.put("loss/" + name, step, value)
-        if counts:
-            for name, value in results_of({}, counts, self._heads).items():
-                sheet.put(f"train/{name}", step, value)
-            self.faults.extend(("metrics", e) for e in invalid_targets(counts, self._heads))
+        for was_timed in set(timed):
+            chosen = Tally(_chosen(batches, [each == was_timed for each in timed]))
+            examples = chosen.examples()
+            self.total_examples += examples
+            self.total_batches += len(chosen.batches)
+            self._timed_examples += examples * was_timed
+            self._timed_batches += len(chosen.batches) * was_timed
+        self.epoch_losses.add(_chosen(batches, [epoch != NO_EPOCH for epoch in epochs]))
+        if self._loss_every != 1:
+            pairs = zip(steps, batches, strict=True)
+            batches = [its if is_due(self._loss_every, step) else [] for step, its in pairs]
+        losses = [
+            its[0][0] if len(its) == 1 and "total" in its[0][0] else mean_losses(its)
+            for its in batches
+        ]
+        sheet.put_all(steps, losses, "loss/")
+        for step, due in zip(steps, counts, strict=True):
+            if due:
+                sheet.put(step, results_of({}, due, self._heads), "train/")
+                self.faults.extend(("metrics", e) for e in invalid_targets(due, self._heads))
 
     def _pace(self, seconds: float) -> dict[str, float]:
         values = {"total_batches": self.total_batches}
@@ -195,36 +195,9 @@ class Ledger:
         return values
 
 
-class _Sheet:
-    """The records of one drain."""
+def _events_of(fences: list[Fence]) -> list[Any]:
+    return [event for fence in fences for event in fence.events]
 
-    def __init__(self) -> None:
-        self.clock: list[tuple[int, float, int]] = []
-        self.others: list[Routed] = []
-        self._pages: list[dict[str, tuple[list[int], list[float]]]] = [{}]
 
-    def put(self, name: str, step: int, value: float) -> None:
-        column = self._pages[-1].get(name)
-        if column is not None and step > column[0][-1]:
-            column[0].append(step)
-            column[1].append(value)
-            return
-        # A second value for a step goes in a record of its own, and supersedes the first.
-        if column is not None:
-            self._pages.append({})
-        self._pages[-1][name] = ([step], [value])
-
-    def finish(self) -> list[Routed]:
-        records: list[Record] = []
-        if self.clock:
-            steps, times, epochs = zip(*self.clock, strict=True)
-            records.append(
-                Clock(np.array(steps, np.int64), np.array(times), np.array(epochs, np.int64))
-            )
-        for page in filter(None, self._pages):
-            series = {
-                name: Points(np.array(at, np.int64), np.array(values, np.float64))
-                for name, (at, values) in page.items()
-            }
-            records.append(Scalars(series))
-        return [*map(Routed, records), *self.others]
+def _chosen(batches: Sequence[list[Batch]], wanted: list[bool]) -> list[Batch]:
+    return list(itertools.chain.from_iterable(itertools.compress(batches, wanted)))

@@ -13,7 +13,7 @@ from nbmonitor.monitor.audience import Audience, LazyLosses
 from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.evidence import Evidence
 from nbmonitor.monitor.intake import Intake, Stage
-from nbmonitor.monitor.ledger import BatchesRow, Ledger, StepRow
+from nbmonitor.monitor.ledger import BatchesRow, Ledger
 from nbmonitor.monitor.opening import Start
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.position import Count, Pace, Position, progress
@@ -79,7 +79,7 @@ class Recorder:
         """Whether a listener asked to stop; in a distributed job, once all ranks know."""
         return self.team.stop_agreed if self.team else self.audience.stop_requested
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         """Training goes on in another cell."""
         self.running = True
         self.pace.resume()
@@ -106,6 +106,33 @@ class Recorder:
             "on_step_end", StepEndEvent(*where, stage.batch, stage.data_wait, losses)
         )
 
+    def observe(
+        self, loss: Any, outputs: Any, targets: Any, mask: Any, batch_size: Any, metadata: Any
+    ) -> None:
+        """Add a batch to the open step or pass."""
+        stage, context = self.stage, self.context
+        if self.audience.hears_steps:
+            self.announce_step()
+        if context.profiling:
+            with context.unprofiled():
+                self.intake.observe(stage, loss, outputs, targets, mask, batch_size, metadata)
+        else:
+            self.intake.observe(stage, loss, outputs, targets, mask, batch_size, metadata)
+        if stage is self.training:
+            self.position.begun = True
+            if not self.running:
+                self._wake()
+            if self.evidence.watching:
+                with context.own_work("findings"):
+                    self.evidence.batch_observed(loss, outputs)
+            return
+        if len(stage.tally.batches) == 1:
+            with context.own_work("findings"):
+                self.evidence.pass_batch(stage.name)
+        if self.audience.hears_steps:
+            self.announce_end(stage.tally.batches[-1:], context.transfers.events)
+        self.tick()
+
     def end_step(self, began: float) -> None:
         """Close the open step. An ordinary one only queues a row."""
         position, pace, stage, every = self.position, self.pace, self.training, self._every
@@ -118,9 +145,9 @@ class Recorder:
         counts = self._due_counts(step) if stage.pile.steps or stage.tally.counts else None
         events = self.context.transfers.events
         if self.team is None:
-            self.ledger.add(StepRow(step, time.time(), epoch, values, batches, counts, timed))
+            self.ledger.add((step, time.time(), epoch, values, batches, counts, timed))
         else:
-            self.ledger.add(StepRow(step, time.time(), epoch, values, [], None, timed))
+            self.ledger.add((step, time.time(), epoch, values, [], None, timed))
             self.team.parked.append(BatchesRow(step, epoch, Tally(batches, counts or {}), timed))
         position.step, position.begun, self.problems.strict = step, False, False
         if stage.metadata:

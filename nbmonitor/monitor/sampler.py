@@ -60,6 +60,7 @@ class Sampler:
         scaler = context.options.scaler
         self._scale = LossScale(scaler) if scaler else None
         self._wants = self._newly_due = NOTHING
+        self._next_chance = 0.0
         self._rows: list[Row] = []
         self._held: list[Row] = []
         self._norms: dict[str, float] = {}
@@ -108,10 +109,15 @@ class Sampler:
     def open_step(self) -> None:
         """Work out what the next step is due, and arm for it."""
         step = self._position.step + 1
-        if is_due(self._every.learning_rate, step):
+        if self._every.learning_rate > 1 and is_due(self._every.learning_rate, step):
             for lane in self._lanes.values():
                 lane.rates.due = True
-        self._newly_due = due = self.timetable.due(step)
+        self._newly_due = due = NOTHING
+        if step >= self._next_chance:
+            self._newly_due = due = self.timetable.due(step)
+            self._next_chance = self.timetable.next_chance(step)
+        elif self._wants is NOTHING:
+            return
         if due is not NOTHING:
             self._wants = self._wants.plus(due)
             for lane in self._lanes.values():
@@ -130,7 +136,7 @@ class Sampler:
         if self._evidence.watching:
             with self._context.own_work("findings"):
                 self._evidence.close_step(updated=self.updated)
-        if self._wants is not NOTHING or self._rows or self.layers.sampling:
+        if self._wants is not NOTHING or self._rows or self.layers.sample is not None:
             self._close_sample(step)
         if self.updated:
             self._rhythm.note_update(step)
@@ -143,18 +149,18 @@ class Sampler:
 
     def before_update(self, tap: OptimizerTap) -> bool:
         """From the optimizer's hooks."""
-        position, lane = self._position, self._lanes[tap]
+        position, lane, audience = self._position, self._lanes[tap], self._context.audience
         if position.phase != "train":
             return False
         position.begun = True
-        if self._context.audience.hears_steps:
+        if audience.hears_steps:
             self._announce_step()
         try:
             if lane.rates.due:
                 lane.rates.read_into(self.values)
-            if self._scale is None and not self._rhythm.begun:
+            if not self._rhythm.begun and self._scale is None:
                 self._find_scaler()
-            if lane.wants is not NOTHING or self._context.audience.hears_updates:
+            if lane.wants is not NOTHING or audience.hears_updates:
                 return self._begin_sample(tap, lane)
         except Exception as error:
             self._context.problems.fault("the optimizer's step", error)

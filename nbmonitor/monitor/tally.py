@@ -30,7 +30,7 @@ class Tally:
 
     def examples(self) -> float:
         """How many examples the batches of known size held."""
-        return sum(float(size) for _, size in self.batches if size is not None)
+        return sum([float(size) for _, size in self.batches if size is not None])
 
 
 def merged(tallies: Iterable[Tally], heads: Heads) -> Tally:
@@ -80,6 +80,8 @@ class LossMeans:
 
 def mean_losses(batches: list[Batch]) -> dict[str, float]:
     """Each loss's mean over the batches, and "total"."""
+    if not batches:
+        return {}
     if len(batches) == 1:
         return _with_total({name: float(value) for name, value in batches[0][0].items()})
     means = LossMeans()

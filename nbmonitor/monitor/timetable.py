@@ -27,13 +27,15 @@ class Timetable:
         """Take the listeners' `tensor_stats_every` values."""
         self._intervals, every = intervals, self._every
         tensors = AUTO_INTERVAL if every.tensors == "auto" else every.tensors
-        # After the first step, samples fall due only at its multiples.
-        self._stride = math.gcd(tensors, every.update_ratios or 0, *intervals) or 1
+        tensors *= bool(self._context.options.kinds)
+        self._stride = math.gcd(tensors, every.update_ratios or 0, *intervals)
+
+    def next_chance(self, step: int) -> float:
+        """The first step after `step` at which anything may fall due."""
+        return (step // self._stride + 1) * self._stride if self._stride else math.inf
 
     def due(self, step: int) -> Wants:
         """What falls due at `step`."""
-        if step % self._stride and step != self.first_step:
-            return NOTHING
         tensors = bool(self._context.options.kinds) and self._tensors_are_due(step)
         ratios = is_due(self._every.update_ratios or 0, step)
         if not (tensors or ratios or self._intervals):
@@ -56,17 +58,16 @@ class Rhythm:
     def __init__(self, step: int) -> None:
         self._last_update = step
         self._shortest_gap, self._longest_gap = math.inf, 0
-
-    @property
-    def begun(self) -> bool:
-        """Whether any step has ended with an update."""
-        return self._longest_gap > 0
+        # Whether any step has ended with an update.
+        self.begun = False
 
     def note_update(self, step: int) -> None:
         """`step` has ended with an update."""
         gap, self._last_update = step - self._last_update, step
-        self._longest_gap = max(gap, self._longest_gap)
-        self._shortest_gap = min(gap, self._shortest_gap)
+        if gap > self._longest_gap:
+            self._longest_gap, self.begun = gap, True
+        if gap < self._shortest_gap:
+            self._shortest_gap = gap
 
     def update_is_likely(self, step: int, *, newly_due: bool) -> bool:
         """Under steady accumulation, only the micro-batch before an update is worth sampling."""
