@@ -92,7 +92,7 @@ def _compare(plan: _Plan, rounds: int) -> None:
 
 def scalars(rounds: int) -> None:
     """Loss and learning rate at every step of a tiny model (target: 10x less)"""
-    _compare(_Plan(models.tiny, histograms=False, slices=20, watched=200, unwatched=50), rounds)
+    _compare(_Plan(models.tiny, histograms=False, slices=40, watched=200, unwatched=50), rounds)
 
 
 def histograms(rounds: int) -> None:

@@ -123,7 +123,10 @@ class Monitor:
         metadata: Any = None,
     ) -> None:
         """`observe` a batch, if one is given, and end the step. Call it last in the loop body."""
-        began = time.perf_counter()
+        began, session = time.perf_counter(), self._session
+        bare = outputs is targets is mask is batch_size is metadata is None
+        if bare and session is not None and session.express.step(loss, began):
+            return
         recorder = self._recorder()
         if recorder is None:
             return
@@ -132,7 +135,8 @@ class Monitor:
             recorder.problems.misuse("a step", ValueError(advice))
             recorder.observe(loss, outputs, targets, mask, batch_size, metadata)
             return
-        if recorder.training.tally.batches and _all_none(loss, outputs, targets, mask, batch_size):
+        no_batch = loss is outputs is targets is mask is batch_size is None
+        if no_batch and recorder.training.tally.batches:
             recorder.intake.add_metadata(recorder.training, metadata)
         else:
             recorder.observe(loss, outputs, targets, mask, batch_size, metadata)
@@ -319,7 +323,3 @@ class Monitor:
         if session := self._session:
             self._stopped, self._next_epoch = session.recorder.should_stop, session.loops.next_epoch
         self._session = None
-
-
-def _all_none(*values: object) -> bool:
-    return all(value is None for value in values)

@@ -54,7 +54,7 @@ class Recorder:
         self.epoch_count: Count | None = None
         self.batch_count: Count | None = None
         self.running, self.closed = True, False
-        self._next_tick, self._woke_at = 0.0, time.perf_counter()
+        self.next_tick, self._woke_at = 0.0, time.perf_counter()
 
     def start_stepping(self) -> None:
         """Commit what `watch` recorded, and get ready for the first step."""
@@ -83,7 +83,7 @@ class Recorder:
         """Training goes on in another cell."""
         self.running = True
         self.pace.resume()
-        self._next_tick, self._woke_at = 0.0, time.perf_counter()
+        self.next_tick, self._woke_at = 0.0, time.perf_counter()
         self.emit_status("running")
 
     def announce_step(self) -> None:
@@ -167,7 +167,7 @@ class Recorder:
         if self.audience.hears_steps:
             self.announce_end(batches, events)
         stage.batch = stage.data_wait = None
-        if now >= self._next_tick:
+        if now >= self.next_tick:
             self.tick()
 
     def abandon_step(self) -> None:
@@ -180,10 +180,10 @@ class Recorder:
     def tick(self) -> None:
         """A few times a second: hand records on, and redraw."""
         now = time.perf_counter()
-        if now < self._next_tick:
+        if now < self.next_tick:
             return
         is_short = now - self._woke_at < _SHORT_RUN_SECONDS
-        self._next_tick = now + _TICK_SECONDS * (1 if is_short else 2)
+        self.next_tick = now + _TICK_SECONDS * (1 if is_short else 2)
         with self.context.own_work("progress"):
             if self._every.system == "auto" and self.team is None:
                 self.system.take_if_due(now, short_run=is_short)

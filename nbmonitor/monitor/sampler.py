@@ -39,7 +39,8 @@ class _Lane:
 class Sampler:
     """`values` collects the open step's learning rates, gradient norms and loss scale.
 
-    `updated` says whether an optimizer has made an update in that step.
+    `updated` says whether an optimizer has made an update in that step. Steps before `calm_until`
+    have nothing to sample or arm, at their start or their end.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Sampler:
         scaler = context.options.scaler
         self._scale = LossScale(scaler) if scaler else None
         self._wants = self._newly_due = NOTHING
-        self._next_chance = 0.0
+        self._next_chance = self.calm_until = 0.0
         self._rows: list[Row] = []
         self._held: list[Row] = []
         self._norms: dict[str, float] = {}
@@ -116,7 +117,12 @@ class Sampler:
         if step >= self._next_chance:
             self._newly_due = due = self.timetable.due(step)
             self._next_chance = self.timetable.next_chance(step)
-        elif self._wants is NOTHING:
+        elif step < self.calm_until:
+            return
+        # The step before a chance has to open it.
+        calm = due is NOTHING and self._is_at_rest() and step > self.timetable.first_step
+        self.calm_until = self._next_chance - 1 if calm else 0
+        if calm:
             return
         if due is not NOTHING:
             self._wants = self._wants.plus(due)
@@ -138,13 +144,18 @@ class Sampler:
                 self._evidence.close_step(updated=self.updated)
         if self._wants is not NOTHING or self._rows or self.layers.sample is not None:
             self._close_sample(step)
+        values = self.close_calm_step(step)
+        if self._scale is not None:
+            with self._context.own_work("the loss scale"):
+                values.update(self._scale.end_step(self._context.transfers))
+        return values
+
+    def close_calm_step(self, step: int) -> dict[str, Value]:
+        """All that `close_step` does in a step before `calm_until`."""
         if self.updated:
             self._rhythm.note_update(step)
             self.updated, self._held = False, []
         values, self.values, self._holdings = self.values, {}, None
-        if self._scale is not None:
-            with self._context.own_work("the loss scale"):
-                values.update(self._scale.end_step(self._context.transfers))
         return values
 
     def before_update(self, tap: OptimizerTap) -> bool:
@@ -190,6 +201,12 @@ class Sampler:
                 event = UpdateEvent(position.open_step, position.epoch, position.phase, *change)
                 for listener in hearers:
                     listener.on_update(event)
+
+    def _is_at_rest(self) -> bool:
+        """Whether no sample waits, for the step or for one optimizer, and no scaler is followed."""
+        waiting = self._wants is not NOTHING or any(lane.wants for lane in self._lanes.values())
+        may_scale = self._scale is not None or (self.taps and not self._rhythm.begun)
+        return not (waiting or may_scale or self.layers.sample is not None)
 
     def _find_scaler(self) -> None:
         if scaler := calling_scaler():

@@ -6,6 +6,7 @@ import os
 from nbmonitor.capture.fingerprint import fingerprint
 from nbmonitor.checks.model import setup_findings
 from nbmonitor.listener import PhaseEndEvent
+from nbmonitor.monitor.express import Express
 from nbmonitor.monitor.loops import Loops
 from nbmonitor.monitor.opening import describe_session
 from nbmonitor.monitor.recorder import Recorder
@@ -21,6 +22,7 @@ class Session:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.loops = recorder, Loops(recorder)
+        self.express = Express(recorder, self.loops)
         self._context, self._problems = recorder.context, recorder.problems
         self._process_id = os.getpid()
         self._step_at_cell_start = -1
