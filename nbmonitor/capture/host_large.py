@@ -6,6 +6,7 @@ with an edge.
 """
 
 import math
+import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from nbmonitor.capture.sources import Source
 from nbmonitor.records import Floats, Ints, histogram_edges
 
 _BLOCK = 2**18
+_MAX_VIEWS = 64
 # A slot's number must fit in a byte.
 _MAX_BINS = 255
 # In bin widths. Added to every place, and over four times what rounding can move one, so no value
@@ -36,34 +38,38 @@ class _Buffers(NamedTuple):
     slots_array: NDArray[np.uint8]
 
 
-class Scratch:
-    """Memory for one block. Its views are kept, as making one costs as much as a short pass."""
+class _Scratch(threading.local):
+    """Memory for one block, 4 MB at most, and its views. New ones cost as much as a pass."""
 
     def __init__(self) -> None:
         self._memory: list[Tensor] = []
         self._views: dict[int, _Buffers] = {}
 
     def take(self, length: int) -> _Buffers:
-        """Buffers of `length` elements."""
-        if length not in self._views:
-            if not self._memory:
-                dtypes = torch.float64, torch.float64, torch.uint8
-                self._memory = [torch.empty(_BLOCK, dtype=each, device="cpu") for each in dtypes]
-            wide, places, slots = (buffer[:length] for buffer in self._memory)
-            self._views[length] = _Buffers(wide, places, slots, places.numpy(), slots.numpy())
+        if length in self._views:
+            return self._views[length]
+        if not self._memory or len(self._memory[0]) < length:
+            dtypes = torch.float64, torch.float64, torch.uint8
+            self._memory = [torch.empty(length, dtype=each, device="cpu") for each in dtypes]
+            self._views.clear()
+        elif len(self._views) >= _MAX_VIEWS:
+            self._views.clear()
+        wide, places, slots = (buffer[:length] for buffer in self._memory)
+        self._views[length] = _Buffers(wide, places, slots, places.numpy(), slots.numpy())
         return self._views[length]
 
 
-def rows(
-    sources: Mapping[int, Source], bins: int, scratch: Scratch
-) -> tuple[list[int], list[Tensor]]:
+_scratch = _Scratch()
+
+
+def rows(sources: Mapping[int, Source], bins: int) -> tuple[list[int], list[Tensor]]:
     """The keys of the sources that could be reduced this way, and their rows."""
     found = {}
     for key, source in sources.items():
         if bins <= _MAX_BINS and source.minus is None:
             low, high = map(float, source.values.aminmax())
             if low <= 0 <= high and 0 < high - low < math.inf:
-                found[key] = _row(source.values, low, high, bins, scratch)
+                found[key] = _row(source.values, low, high, bins)
     if not found:
         return [], []
     table = np.stack(list(found.values()))
@@ -71,7 +77,7 @@ def rows(
     return np.array([*found])[exact].tolist(), [torch.from_numpy(table[exact])] * bool(exact.any())
 
 
-def _row(values: Tensor, low: float, high: float, bins: int, scratch: Scratch) -> Floats:
+def _row(values: Tensor, low: float, high: float, bins: int) -> Floats:
     per_step = max(bins, 1) / (high - low)
     zero_place = torch.from_numpy(np.array(_LIFT - low * per_step))
     row = np.zeros(columns.SLOTS + (bins + 1 if bins else 0))
@@ -79,8 +85,8 @@ def _row(values: Tensor, low: float, high: float, bins: int, scratch: Scratch) -
     total = squares = total_abs = 0.0
     zeros = 0
     for block in values.split(_BLOCK) if count > _BLOCK else (values,):
-        wide, places, slots, places_array, slots_array = scratch.take(block.numel())
-        is_zero = np.equal(block.float().numpy(force=True), 0, out=slots_array.view(bool))
+        wide, places, slots, places_array, slots_array = _scratch.take(block.numel())
+        is_zero = np.equal(block.float().numpy(), 0, out=slots_array.view(bool))
         zeros += int(np.count_nonzero(is_zero))
         total += wide.copy_(block).sum().item()
         squares += wide.dot(wide).item()

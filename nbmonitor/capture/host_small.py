@@ -13,7 +13,8 @@ from nbmonitor.capture import columns
 from nbmonitor.capture.sources import Source
 from nbmonitor.records import Floats
 
-_BLOCK = 2**16
+# Small enough for the temporaries to stay in cache.
+_BLOCK = 2**15
 
 
 def rows(sources: Mapping[int, Source], bins: int) -> tuple[list[int], list[Tensor]]:
@@ -42,10 +43,10 @@ def _blocks(sources: Mapping[int, Source]) -> Iterator[list[int]]:
 
 @np.errstate(invalid="ignore")
 def _array(source: Source) -> Floats:
-    values = source.values.float().numpy(force=True)
+    values = source.values.float().numpy()
     if source.minus is None:
         return values
-    return np.asarray(values - source.minus.double().numpy(force=True))
+    return np.asarray(values - source.minus.double().numpy())
 
 
 @np.errstate(all="ignore")
@@ -61,8 +62,8 @@ def _table(parts: Sequence[Floats], bins: int) -> tuple[list[int], Floats]:
     table = np.zeros((len(parts), columns.SLOTS + (bins + 1 if bins else 0)))
     table[:, columns.LOW], table[:, columns.HIGH] = low, high
     table[:, columns.UNIT], table[:, columns.COUNT] = 1, lengths
-    summed = np.stack([place, place * place, x, np.abs(x), x != 0])
-    table[:, columns.SPREAD : columns.SLOTS] = np.add.reduceat(summed, starts, axis=1).T
+    for column, terms in enumerate((place, place * place, x, np.abs(x), x != 0), columns.SPREAD):
+        table[:, column] = np.add.reduceat(terms, starts, dtype=np.float64)
     if bins:
         # Rounding could put a value on the wrong side of its nearest edge, so compare it with
         # that edge. fmax gives a place to the values of tensors that are dropped below.

@@ -30,7 +30,6 @@ class Reducer:
 
     def __init__(self) -> None:
         self._scratch: dict[torch.device, Tensor] = {}
-        self._host_scratch = host_large.Scratch()
 
     @torch.inference_mode()
     def limits(self, sources: Sequence[Source]) -> tuple[list[int], list[Tensor]]:
@@ -48,7 +47,7 @@ class Reducer:
         """Whole rows, and which source each belongs to. Shards pass their common `limits`."""
         waiting, given = dict(enumerate(sources)), {}
         if limits is None:
-            order, rows = self._by_the_hosts_shortcuts(waiting, bins)
+            order, rows = _by_the_hosts_shortcuts(waiting, bins)
             for index in order:
                 del waiting[index]
         else:
@@ -62,18 +61,6 @@ class Reducer:
                 ends, finite = self._limits(batch)
             rows.append(self._sums(batch, ends, bins, finite))
         return order, rows
-
-    def _by_the_hosts_shortcuts(
-        self, sources: Mapping[int, Source], bins: int
-    ) -> tuple[list[int], list[Tensor]]:
-        small: dict[int, Source] = {}
-        large: dict[int, Source] = {}
-        for index, source in sources.items():
-            if _is_usual_on_host(source):
-                (small if source.values.numel() < _SMALL else large)[index] = source
-        small_order, small_rows = host_small.rows(small, bins)
-        large_order, large_rows = host_large.rows(large, bins, self._host_scratch)
-        return small_order + large_order, small_rows + large_rows
 
     def _buffers(self, like: Tensor) -> tuple[Tensor, ...]:
         """Three float64 buffers in the shape of `like`."""
@@ -153,11 +140,24 @@ class Reducer:
         return torch.cat([ends, unit, *sizes, *sums, *map(Tensor.double, counts)], dim=1)
 
 
+def _by_the_hosts_shortcuts(
+    sources: Mapping[int, Source], bins: int
+) -> tuple[list[int], list[Tensor]]:
+    small: dict[int, Source] = {}
+    large: dict[int, Source] = {}
+    for index, source in sources.items():
+        if _is_usual_on_host(source):
+            (small if source.values.numel() < _SMALL else large)[index] = source
+    small_order, small_rows = host_small.rows(small, bins)
+    large_order, large_rows = host_large.rows(large, bins)
+    return small_order + large_order, small_rows + large_rows
+
+
 def _is_usual_on_host(source: Source) -> bool:
     """Whether numpy can read the values, and their squares fit in float64."""
     values = source.values
     plain = type(values) is Tensor and values.dtype in _WITHIN_FLOAT32 and not source.zeros
-    return plain and values.numel() > 0 and devices.on_host(values)
+    return plain and values.numel() > 0 and not values.is_neg() and devices.on_host(values)
 
 
 def _widest(pairs: list[Tensor]) -> Tensor:

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +85,7 @@ def test_blocks_do_not_change_the_result(monkeypatch, tensor, block):
         lambda: torch.randint(-5, 5, (100,)),
         lambda: torch.rand(100) > 0.3,
         lambda: torch.randn(50, dtype=torch.complex64),
+        lambda: torch.randn(1, dtype=torch.complex64).conj().imag,
         lambda: torch.randn(8, 3, 5, 5).contiguous(memory_format=torch.channels_last),
         lambda: torch.randn(10, 10)[::2, 1::3],
         lambda: torch.ones(1).expand(7, 3),
@@ -112,13 +115,20 @@ def test_values_are_binned_exactly_on_both_sides_of_every_edge(below, above, sca
         check([torch.cat([edges, edges.nextafter(ends[0]), edges.nextafter(ends[1])])], bins)
 
 
+def test_threads_do_not_share_scratch_memory():
+    torch.manual_seed(0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda tensor: check([tensor] * 5), torch.randn(8, 100_000)))
+
+
 def test_the_usual_tensors_take_the_hosts_shortcuts_and_the_rest_do_not():
     torch.manual_seed(0)
     x = torch.randn(20_000)
     usual = [x, x.relu(), x.bfloat16(), -x.relu().half(), torch.randn(700_001) * 1e-30, x[:9] + 5]
     others = [x.double(), x.abs() + 1, x * 0, x.clamp(-1, 1), x / x.relu(), x[:9] / 0, x.long()]
     sources = dict(enumerate(map(source_of, others + usual)))
-    taken, _ = reduction.Reducer()._by_the_hosts_shortcuts(sources, 64)
+    with torch.inference_mode():
+        taken, _ = reduction._by_the_hosts_shortcuts(sources, 64)
     assert sorted(taken) == list(sources)[len(others) :]
     for bins in (0, 1, 64, 127, 300):
         check(others + usual, bins)

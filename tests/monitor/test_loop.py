@@ -107,6 +107,14 @@ def test_a_bad_batch_among_those_scored_together_is_the_only_one_left_out():
     assert [(gap["step"], gap["what"]) for gap in monitor.run.gaps] == [(3, "metrics")]
 
 
+def test_metrics_that_fall_due_at_a_step_without_a_batch_are_kept():
+    with watch(classifier()[0], every=Every(metrics=3)) as monitor:
+        for target in (0, 1):
+            monitor.step(outputs=torch.eye(3)[:1], targets=torch.tensor([target]))
+        monitor.step()
+    assert monitor.run.series("train/accuracy").to_dict() == {1: 1, 3: 0}
+
+
 def test_batches_are_weighted_by_size_or_else_equally():
     with watch(classifier()[0]) as monitor:
         monitor.observe({"a": 1, "b": 10}, batch_size=3, metadata=[1])
