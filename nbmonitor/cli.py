@@ -22,7 +22,7 @@ from nbmonitor.records import KINDS, NO_EPOCH, STATISTICS, Kind
 from nbmonitor.run import Run, compare
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import RunReader
-from nbmonitor.text import printable, spreadsheet_text, to_json
+from nbmonitor.text import printable, run_name, spreadsheet_text, to_json
 
 Row = Sequence[str | float | None]
 
@@ -233,6 +233,7 @@ def _html(options: argparse.Namespace) -> None:
     page = (
         Run(RunReader(first)) if is_one_file else compare(options.runs, group_by=options.group_by)
     )
-    output = options.output or (first.with_suffix(".html") if is_one_file else "comparison.html")
+    beside = first.parent / f"{run_name(first)}.html"
+    output = options.output or (beside if is_one_file else "comparison.html")
     page.to_html(output)
     print(output)

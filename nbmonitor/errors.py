@@ -44,5 +44,7 @@ def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
     if len(choices) <= 10:
         nearest = difflib.get_close_matches(str(name), choices, n=10, cutoff=0)
         return f"Unknown {what} {name!r}. Choose from: {', '.join(map(repr, nearest))}."
-    nearest = difflib.get_close_matches(str(name), choices, n=5, cutoff=0)
+    # "loss" is nearer to "validation/loss" than its letters alone would say.
+    holding = [choice for choice in choices if str(name) in choice]
+    nearest = difflib.get_close_matches(str(name), holding or choices, n=5, cutoff=0)
     return f"Unknown {what} {name!r}. The nearest are: {', '.join(map(repr, nearest))}."

@@ -16,6 +16,7 @@ from nbmonitor.records import NO_EPOCH, STATISTICS, Finding, Ints, Kind, Status,
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import Histograms, RunReader
 from nbmonitor.store.snapshot import NotARunError
+from nbmonitor.text import RUN_SUFFIXES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from nbmonitor.view.widget import Dashboard
 
 PathArgument = str | os.PathLike[str]
-
-_RUN_SUFFIXES = (".h5", ".hdf5")
 
 
 def open_run(path: PathArgument) -> Run:
@@ -164,6 +163,11 @@ class Run:
         import pandas as pd
 
         found = self._entries("confusion")
+        if not found:
+            raise KeyError(
+                "This run has no confusion matrix. One is kept, for up to 100 classes, at the end "
+                "of each of monitor.epochs() and monitor.validation() that had outputs and targets."
+            )
         found = _narrow(found, "phase", phase)
         if head is not None or len({entry.get("head") for entry in found}) > 1:
             found = _narrow(found, "head", head)
@@ -285,7 +289,8 @@ def _readers_at(path: Path) -> list[RunReader]:
     matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
     readers = []
     for match in sorted(matches):
-        inside = (file for file in match.rglob("*") if file.suffix in _RUN_SUFFIXES)
+        # Whatever its suffix, since `watch` takes any name. A dot hides files that are being made.
+        inside = (file for file in match.rglob("[!.]*") if file.is_file())
         for file in sorted(inside) if match.is_dir() else [match]:
             # Checkpoints and data sets often lie among the runs. A damaged run is worth a word.
             try:
@@ -293,7 +298,8 @@ def _readers_at(path: Path) -> list[RunReader]:
             except NotARunError:
                 pass
             except (OSError, RunFileError) as error:
-                warn(f"Left out of the comparison: {error}")
+                if file == match or file.suffix in RUN_SUFFIXES:
+                    warn(f"Left out of the comparison: {error}")
     if not readers:
         raise FileNotFoundError(errno.ENOENT, "No run files in or matching", str(path))
     return readers

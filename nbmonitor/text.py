@@ -5,7 +5,10 @@ import dataclasses
 import enum
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
+
+RUN_SUFFIXES = (".h5", ".hdf5")
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 # Deeper than any real config; it also ends a structure that contains itself.
@@ -21,6 +24,11 @@ def spreadsheet_text(text: str) -> str:
 def printable(value: object) -> str:
     """The value's text on one line, with nothing that a terminal would act on."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+
+
+def run_name(path: PurePath) -> str:
+    """The file's name without `.h5`. The end of "lr-0.01" is no suffix."""
+    return path.stem if path.suffix in RUN_SUFFIXES else path.name
 
 
 def name_list(names: Sequence[str], count: int | None = None) -> str:

@@ -65,7 +65,7 @@ def test_tensors():
         (lambda run: run.tensor_names("gradient"), "'gradients'"),
         (lambda run: run.stats("gradients", "wieght"), "'weight'"),
         (lambda run: run.histograms("updates", "weight"), "there are none"),
-        (lambda run: run.confusion_matrix(), "there are none"),
+        (lambda run: run.confusion_matrix(), "no confusion matrix"),
     ],
 )
 def test_an_unknown_name_lists_the_nearest(ask, hint):

@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from nbmonitor.errors import unknown_name
+
 ROOT = "(model)"
 
 _WRAPPERS = re.compile(r"(?:^|\.)(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b")
@@ -85,6 +87,17 @@ class Network:
         """Whether `include` and `exclude` let this tensor be recorded."""
         included = self._include is None or matches(name, self._include)
         return included and not matches(name, self._exclude)
+
+    def why_nothing_is_selected(self) -> str | None:
+        """The reason, if no pattern of `include` fits the model as it is now."""
+        if not self._include:
+            return None
+        names = [*self.parameters(), *(name for name, _, _ in self.modules())]
+        # Without the marks of a module's further calls and outputs, which have yet to be seen.
+        patterns = [*self._include, *(re.split("[#:]", each)[0] for each in self._include)]
+        if any(matches(name, patterns) for name in names):
+            return None
+        return f"include= matches nothing. {unknown_name('name', self._include[0], names)[:-1]}"
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Each parameter once, under its first name; lazy ones too."""

@@ -66,6 +66,10 @@ def read_options(model: Any, optimizer: Any, path: Any, **given: Any) -> Options
     models = _by_key("model", model, nn.Module, "a torch.nn.Module")
     if not models:
         raise ValueError("model is an empty dict. Pass a torch.nn.Module, or a dict of them.")
+    if isinstance(optimizer, str | os.PathLike):
+        raise TypeError(
+            f"optimizer must be a torch optimizer, not a path. Pass it as path={optimizer!r}."
+        )
     if isinstance(optimizer, Mapping):
         optimizer = {key: unwrap_optimizer(value) for key, value in optimizer.items()}
     optimizers = (
@@ -180,6 +184,8 @@ def _destination(path: Any, mode: Any, resume: Any) -> Destination:
         raise _wrong_type("path", path, "a str or a Path")
     if path == "":
         raise ValueError("path is empty. Name a file, or pass None for a new one under runs/.")
+    if isinstance(path, str) and path.endswith(("/", os.sep)):
+        raise ValueError(f"path is a folder. Name the run's file, such as {path + 'run.h5'!r}.")
     whole = None if path is None else Path(os.path.abspath(Path(path).expanduser()))
     return Destination(whole, mode, resume, run_id)
 

@@ -5,6 +5,7 @@ import os
 
 from nbmonitor.capture.fingerprint import fingerprint
 from nbmonitor.checks.model import setup_findings
+from nbmonitor.errors import warn
 from nbmonitor.listener import PhaseEndEvent
 from nbmonitor.monitor.express import Express
 from nbmonitor.monitor.loops import Loops
@@ -25,7 +26,7 @@ class Session:
         self.express = Express(recorder, self.loops)
         self._context, self._problems = recorder.context, recorder.problems
         self._process_id = os.getpid()
-        self._step_at_cell_start = -1
+        self._step_at_cell_start, self._reminded = -1, False
         # The weights at the end of the last cell, and the step that they belong to.
         self._resting: tuple[int, str | None] = (-1, None)
 
@@ -73,6 +74,8 @@ class Session:
         recorder.profiling.suspend()
         if error is not None:
             recorder.abandon_step()
+        else:
+            self._warn_if_never_stepped()
         if recorder.running:
             self._resting = (step, self._fingerprint())
             if step > recorder.start.step:
@@ -106,6 +109,8 @@ class Session:
         if recorder.team is not None:
             with self._problems.guard("values over all ranks"):
                 recorder.team.disband(after_error=error is not None)
+        if error is None:
+            self._warn_if_never_stepped()
         if recorder.running or error is not None:
             step, resting = self._resting
             earlier = resting if step == recorder.position.step else None
@@ -121,6 +126,13 @@ class Session:
         status = _status_after(error)
         failure = f"{type(error).__name__}: {error}"[:_ERROR_LENGTH] if status == "failed" else None
         recorder.emit_status(status, digest, failure)
+
+    def _warn_if_never_stepped(self) -> None:
+        recorder = self.recorder
+        trained = recorder.sampler.updated or len(recorder.training.tally.batches) > 1
+        if trained and recorder.position.step == recorder.start.step and not self._reminded:
+            self._reminded = True
+            warn("No step was recorded. Call monitor.step() at the end of each training step.")
 
     def _fingerprint(self) -> str | None:
         with self._problems.guard("the weights' fingerprint"):
@@ -138,6 +150,8 @@ class Session:
                     problems.label(kind, "rank 0 only")
             elif options.network.flattened:
                 problems.label(kind, "this rank's shard only; FSDP2 gives whole tensors")
+        if options.kinds and (reason := options.network.why_nothing_is_selected()):
+            problems.missing("tensors", reason, loudly=True)
         if options.every.system and start.totals_step != start.step:
             problems.missing(
                 "system/total_examples",

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nbmonitor.store.snapshot import holds_run
+from nbmonitor.text import run_name
 
 _LONGEST_STEM = 60
 
@@ -23,7 +24,8 @@ def fresh_path(folder: Path, stem: str) -> Path:
 
 def numbered_paths(path: Path) -> Iterator[Path]:
     """name.1.h5, name.2.h5 and so on."""
-    return (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
+    name = run_name(path)
+    return (path.with_name(f"{name}.{n}{path.name[len(name) :]}") for n in itertools.count(1))
 
 
 def whereabouts(path: Path, run_id: str) -> str:

@@ -31,6 +31,7 @@ from nbmonitor.store.layout import Line, Section
 from nbmonitor.store.names import whereabouts
 from nbmonitor.store.tables import File
 from nbmonitor.store.tensors import Histograms
+from nbmonitor.text import run_name
 
 __all__ = ["Histograms", "RunReader"]
 
@@ -49,6 +50,7 @@ class RunReader:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(Path(path).expanduser()))
+        self.name = run_name(self.path)
         with self._open() as handle:
             self._identity = snapshot.identify(handle)
         self.run_id = self._identity.run_id

@@ -41,7 +41,7 @@ class Follower(Dashboard):
 
     def _load(self, reader: RunReader) -> History:
         self._revision, self._resumes = reader.revision(), reader.resumes()
-        self._history, self._replay = History(reader.path.stem), Replay(reader)
+        self._history, self._replay = History(reader.name), Replay(reader)
         self._history.catch_up(reader, self._replay)
         return self._history
 

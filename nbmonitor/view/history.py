@@ -38,7 +38,7 @@ class History:
     @classmethod
     def load(cls, reader: RunReader) -> History:
         """The history of what the file holds now. More records can be added to it."""
-        history = cls(reader.path.stem)
+        history = cls(reader.name)
         history.catch_up(reader, Replay(reader))
         return history
 

@@ -34,7 +34,7 @@ class LiveView(Listener):
         if show is False:
             return
         if in_notebook():
-            self._history = History.load(reader) if continued else History(reader.path.stem)
+            self._history = History.load(reader) if continued else History(reader.name)
             self._display = CellDisplay(self._history)
         else:
             self._display = Progress(reader.path)

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nbmonitor.records import Clock, Entry, Finding, Record, Scalars
-from nbmonitor.text import printable
+from nbmonitor.text import printable, run_name
 
 # Often enough to see that a job is alive, and under 3,000 lines a day.
 LOG_INTERVAL_SECONDS = 30.0
@@ -63,7 +63,7 @@ class Progress:
                 self._next_line = now + LOG_INTERVAL_SECONDS
                 fraction = self._progress.get("fraction")
                 done = [] if fraction is None else [f"{fraction:.0%}"]
-                fields = [f"{self._path.stem}:", *done, *self._position(), *self._values()]
+                fields = [f"{run_name(self._path)}:", *done, *self._position(), *self._values()]
                 print_line(_SEPARATOR.join(fields))
 
     def settle(self) -> None:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from nbmonitor.text import run_name
+
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
 
@@ -143,7 +145,7 @@ def _names(paths: Sequence[Path]) -> list[str]:
     """File names without their suffix, with as much of the path as tells them apart."""
     whole = [Path(os.path.abspath(path)) for path in paths]
     for depth in range(1, max(len(path.parts) for path in whole) + 1):
-        names = ["/".join(path.with_suffix("").parts[-depth:]) for path in whole]
+        names = ["/".join(path.with_name(run_name(path)).parts[-depth:]) for path in whole]
         if len(set(names)) == len(names):
             return names
     return [str(path) for path in whole]

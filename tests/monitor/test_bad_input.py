@@ -9,7 +9,7 @@ import torch
 import nbmonitor
 from nbmonitor import Evaluation, Every, Listener, MonitorWarning
 from nbmonitor.capture import reduction
-from tests.monitor.helpers import assert_no_hooks, classifier, train, watch
+from tests.monitor.helpers import assert_no_hooks, batches, classifier, train, update, watch
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,8 @@ from tests.monitor.helpers import assert_no_hooks, classifier, train, watch
         (lambda: {"scaler": 1024}, "scaler"),
         (lambda: {"silence": "platau"}, "silence"),
         (lambda: {"model": torch.nn.Linear}, "model must be a torch.nn.Module"),
-        (lambda: {"optimizer": "run.h5"}, "optimizer must be a torch optimizer"),
+        (lambda: {"optimizer": "run.h5"}, "optimizer must be a torch optimizer.*path="),
+        (lambda: {"path": "logs/"}, "path is a folder.*logs/run.h5"),
         (lambda: {"path": 3}, "path"),
         (lambda: {"evry": None}, "evry"),
     ],
@@ -113,6 +114,38 @@ def test_a_fault_of_ours_never_stops_training_even_if_warnings_are_errors(monkey
     assert monitor.run.series("loss/total").tolist() == losses
     assert {gap["what"] for gap in monitor.run.gaps} >= {"parameters", "gradients", "activations"}
     assert capsys.readouterr().err.count("could not record gradients: no luck") == 1
+
+
+@pytest.mark.parametrize("call", ["log", "observe"])
+def test_training_without_step_is_warned_of(call):
+    model, optimizer = classifier()
+    monitor = watch(model, optimizer if call == "log" else None)
+    for x, y in batches(3):
+        loss, _ = update(model, optimizer, x, y)
+        monitor.log({"mine": loss}) if call == "log" else monitor.observe(loss)
+    with pytest.warns(MonitorWarning, match=r"No step was recorded. Call monitor.step\(\)"):
+        monitor.close()
+
+
+def test_an_include_that_matches_nothing_is_warned_of():
+    with pytest.warns(MonitorWarning, match="include= matches nothing.*'0.weight'"):
+        monitor = watch(*classifier(), include="0.wieght")
+    monitor.close()
+    assert [gap["what"] for gap in monitor.run.gaps] == ["tensors"]
+    for include in ("1#2", "*:1", ["encoder.*", "*.bias"], "(model)"):
+        with watch(*classifier(), "fine.h5", include=include) as monitor:
+            assert not monitor.run.gaps
+
+
+def test_a_run_may_have_any_name():
+    for seed, name in enumerate(["lr-0.01", "lr-0.1", "lr-0.1", "base.h5"]):
+        with watch(*classifier(seed), f"runs/{name}") as monitor:
+            monitor.step(seed)
+    Path("runs/notes.txt").write_text("mine")
+    names = nbmonitor.compare("runs").to_pandas().index.tolist()
+    assert names == ["lr-0.01", "lr-0.1.1", "lr-0.1", "base"]
+    with pytest.raises(KeyError, match="nearest are: 'loss/total'\\."):
+        monitor.run.series("loss")
 
 
 def test_step_inside_a_pass_and_a_pass_named_train():
