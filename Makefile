@@ -17,8 +17,10 @@ Get it from https://nodejs.org
 .PHONY: demo test lint test-python test-js bench
 .NOTPARALLEL:
 
+# The server's root is the clone, so that the notebooks' links to docs/ open.
 demo: $(VENV)/.has-demo
-	$(BIN)/python -m jupyterlab $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/quickstart.ipynb
+	$(BIN)/python -m jupyterlab $(if $(filter 0,$(shell id -u)),--allow-root) \
+		--ServerApp.root_dir=. notebooks/quickstart.ipynb
 
 test: lint test-python test-js
 
