@@ -204,3 +204,13 @@ def test_every_tab_fits_and_the_page_follows_the_systems_theme(open_page, html, 
         assert dashboard.root.evaluate(OVERFLOWING) == []
     page.emulate_media(color_scheme="light")
     dashboard.await_curve()
+
+
+def test_the_filter_has_room_for_a_word_at_every_width(open_page, html):
+    page = open_page()
+    dashboard = open_dashboard(page, html)
+    for width in range(600, 1_100, 20):
+        page.set_viewport_size({"width": width, "height": 800})
+        box = dashboard.root.locator(".nbm-toolbar .nbm-search").bounding_box()
+        assert box["width"] >= 60, width
+        assert box["x"] >= 0, width
