@@ -14,7 +14,11 @@ import nbmonitor
 from benchmarks.overhead import models
 from benchmarks.overhead.report import line, spread
 
-MODELS = {"CNN": models.cnn, "Transformer": lambda: models.transformer(4, 16)}
+MODELS = {
+    "CNN, batch 20": lambda: models.cnn(20),
+    "CNN, batch 40": lambda: models.cnn(40),
+    "Transformer": lambda: models.transformer(4, 16),
+}
 _BLOCKS, _BLOCK_SECONDS = 30, 2.0
 # On a shared machine, one minute cannot tell 2% from 4%.
 _MINUTES = 5

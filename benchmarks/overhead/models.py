@@ -48,7 +48,7 @@ def transformer(batch: int, length: int) -> Work:
     return _work(build, batch, length, 256)
 
 
-def cnn() -> Work:
+def cnn(batch: int) -> Work:
     def build() -> list[nn.Module]:
         layers: list[nn.Module] = []
         for before, after in ((3, 16), (16, 32), (32, 64)):
@@ -56,4 +56,4 @@ def cnn() -> Work:
             layers += [convolution, nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
         return [*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10)]
 
-    return _work(build, 32, 3, 32, 32)
+    return _work(build, batch, 3, 32, 32)
