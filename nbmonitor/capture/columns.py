@@ -8,3 +8,8 @@ an extra slot for HIGH itself.
 
 LOW, HIGH, UNIT, COUNT, ZEROS_LEFT_OUT = range(5)
 NON_FINITE, SPREAD, SPREAD_SQUARED, SUM, SUM_ABS, NON_ZERO, SLOTS = range(5, 12)
+
+
+def row_length(bins: int) -> int:
+    """The number of columns. Without bins there is no histogram, and no extra slot."""
+    return SLOTS + (bins + 1 if bins else 0)

@@ -80,7 +80,7 @@ def rows(sources: Mapping[int, Source], bins: int) -> tuple[list[int], list[Tens
 def _row(values: Tensor, low: float, high: float, bins: int) -> Floats:
     per_step = max(bins, 1) / (high - low)
     zero_place = torch.from_numpy(np.array(_LIFT - low * per_step))
-    row = np.zeros(columns.SLOTS + (bins + 1 if bins else 0))
+    row = np.zeros(columns.row_length(bins))
     count = values.numel()
     total = squares = total_abs = 0.0
     zeros = 0

@@ -59,7 +59,7 @@ def _table(parts: Sequence[Floats], bins: int) -> tuple[list[int], Floats]:
     lows = low.repeat(lengths)
     place = (x - lows) * np.where(step > 0, 1 / step, 0).repeat(lengths)
 
-    table = np.zeros((len(parts), columns.SLOTS + (bins + 1 if bins else 0)))
+    table = np.zeros((len(parts), columns.row_length(bins)))
     table[:, columns.LOW], table[:, columns.HIGH] = low, high
     table[:, columns.UNIT], table[:, columns.COUNT] = 1, lengths
     for column, terms in enumerate((place, place * place, x, np.abs(x), x != 0), columns.SPREAD):

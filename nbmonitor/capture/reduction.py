@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nbmonitor.capture import devices, host_large, host_small
-from nbmonitor.capture.columns import NON_FINITE, SLOTS
+from nbmonitor.capture.columns import NON_FINITE, SLOTS, row_length
 from nbmonitor.capture.sources import Source
 
 # Elements in a block: the CPU's must stay in cache, a GPU's must outweigh its kernel launches.
@@ -135,7 +135,7 @@ class Reducer:
             sums = [torch.cat(sums, dim=1).view(height, -1, columns).sum(1)]
             counts = counts and [torch.stack(counts).sum(0)]
         elif not sums:
-            sums = [zero.expand(height, columns + (bins + 1 if bins else 0))]
+            sums = [zero.expand(height, row_length(bins) - NON_FINITE)]
         sizes = [zero + length, zero + batch.zeros if batch.zeros else zero]
         return torch.cat([ends, unit, *sizes, *sums, *map(Tensor.double, counts)], dim=1)
 
