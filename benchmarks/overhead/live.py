@@ -15,8 +15,8 @@ from benchmarks.overhead import models
 from benchmarks.overhead.report import line, spread
 
 MODELS = {
+    "CNN, batch 10": lambda: models.cnn(10),
     "CNN, batch 20": lambda: models.cnn(20),
-    "CNN, batch 40": lambda: models.cnn(40),
     "Transformer": lambda: models.transformer(4, 16),
 }
 _BLOCKS, _BLOCK_SECONDS = 30, 2.0
