@@ -15,7 +15,7 @@ from nbmonitor.capture.ranks import Ranks
 from nbmonitor.errors import warn
 from nbmonitor.monitor import lifetime
 from nbmonitor.monitor.ledger import ValuesRow
-from nbmonitor.monitor.loops import Loop
+from nbmonitor.monitor.loops import Loop, Pass
 from nbmonitor.monitor.opening import open_run_for
 from nbmonitor.monitor.options import Options, read_options
 from nbmonitor.monitor.recorder import Recorder
@@ -208,14 +208,19 @@ class Monitor:
         distributed job must run it, and the results are over all of them.
         """
         recorder = self._recorder()
-        if recorder is None or self._session is None:
-            return contextlib.nullcontext()
         try:
             check_pass_name(name)
         except (TypeError, ValueError) as error:
-            recorder.problems.misuse("a pass under its own name", error)
+            if recorder is not None:
+                recorder.problems.misuse("a pass under its own name", error)
             name = f"pass {name}"
-        return self._session.loops.evaluation_pass(name, all_ranks)
+        return Pass(
+            lambda: (
+                self._session.loops.evaluation_pass(name, all_ranks)
+                if self._session
+                else contextlib.nullcontext()
+            )
+        )
 
     @property
     def should_stop(self) -> bool:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar
 
+from nbmonitor.errors import warn
 from nbmonitor.listener import EpochEndEvent, PhaseEndEvent
 from nbmonitor.monitor.intake import Stage
 from nbmonitor.monitor.ledger import ValuesRow
@@ -42,6 +43,30 @@ class Loop(Generic[T]):
 
     def __bool__(self) -> bool:
         return True
+
+
+class Pass(contextlib.ContextDecorator):
+    """Can be entered again, and warns if it never was: its batches would count as training."""
+
+    def __init__(self, begin: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._begin, self._entered = begin, False
+        self._under_way: list[contextlib.AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        self._entered = True
+        begun = self._begin()
+        begun.__enter__()
+        self._under_way.append(begun)
+
+    def __exit__(self, *error: Any) -> None:
+        self._under_way.pop().__exit__(*error)
+
+    def __del__(self) -> None:
+        if not self._entered:
+            warn(
+                "validation() was called without `with`, so batches observed after it count as "
+                "training. Write `with monitor.validation():` around the pass."
+            )
 
 
 class Loops:

@@ -159,3 +159,22 @@ def test_step_inside_a_pass_and_a_pass_named_train():
             monitor.step(5)
     assert monitor.run.series("loss/total").to_dict() == {1: 1}
     assert monitor.run.series("validation/loss").to_dict() == {1: 5}
+
+
+def test_a_pass_without_with_warns():
+    with watch(classifier()[0]) as monitor:
+        monitor.step(1)
+        with pytest.warns(MonitorWarning, match=r"Write `with monitor.validation\(\):`"):
+            monitor.validation()
+
+
+def test_a_pass_can_be_entered_again_even_after_the_run():
+    with watch(classifier()[0]) as monitor:
+        validation = monitor.validation()
+        for loss in (5, 3):
+            monitor.step(1)
+            with validation:
+                monitor.observe(loss)
+    with validation:
+        pass
+    assert monitor.run.series("validation/loss").to_dict() == {1: 5, 2: 3}
