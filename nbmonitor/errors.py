@@ -6,6 +6,8 @@ import sys
 import warnings
 from collections.abc import Iterable
 
+from nbmonitor.redaction import Redactor
+
 
 class NbmonitorError(Exception):
     """Base of nbmonitor's own errors."""
@@ -29,6 +31,8 @@ class MonitorWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `MonitorWarning` that cannot stop training, even under `-W error`."""
+    # Warnings are saved with the notebook.
+    message = Redactor().text(message)
     try:
         warnings.warn(message, MonitorWarning, stacklevel=2)
     except MonitorWarning:

@@ -211,13 +211,20 @@ class MonitorCallback(RecordingCallback, Callback):
 def _job(trainer: Any, bookmark: Bookmark | None) -> Job:
     module = trainer.lightning_module
     settings = {
-        **plain_settings(getattr(trainer.datamodule, "hparams", {})),
-        **plain_settings(module.hparams),
+        **_hyperparameters(trainer.datamodule),
+        **_hyperparameters(module),
         "trainer": plain_settings({name: getattr(trainer, name) for name in _TRAINER_SETTINGS}),
     }
     has_bar = trainer.progress_bar_callback is not None
     rank, ranks = trainer.global_rank, trainer.world_size
     return Job(module, settings, rank, ranks, has_bar, trainer.global_step, bookmark)
+
+
+def _hyperparameters(owner: Any) -> dict[str, Any]:
+    """Its `hparams`, unless it saved them with `logger=False`."""
+    # The flag is also false where `save_hyperparameters` was never called.
+    withheld = hasattr(owner, "_hparams_initial") and not owner._log_hyperparams
+    return {} if withheld else plain_settings(getattr(owner, "hparams", {}))
 
 
 def _pass_name(trainer: Any, loader: int | None) -> str:

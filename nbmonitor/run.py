@@ -13,6 +13,7 @@ import numpy as np
 
 from nbmonitor.errors import RunFileError, unknown_name, warn
 from nbmonitor.records import NO_EPOCH, STATISTICS, Finding, Ints, Kind, Status, Topic
+from nbmonitor.redaction import without_home
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import Histograms, RunReader
 from nbmonitor.store.snapshot import NotARunError
@@ -230,7 +231,7 @@ class Run:
             state = f"{self.status}, {self._reader.last_step():,} steps, {len(self.names)} series"
         except (OSError, RunFileError) as error:
             state = f"unreadable ({error})"
-        return f"<Run {str(self.path)!r}: {state}>"
+        return f"<Run {without_home(self.path)!r}: {without_home(state)}>"
 
     def _entries(self, topic: Topic) -> list[dict[str, Any]]:
         return [{**entry.data, "step": entry.step} for entry in self._reader.entries(topic)]
@@ -298,7 +299,7 @@ def _readers_at(path: Path) -> list[RunReader]:
             except NotARunError:
                 pass
             except (OSError, RunFileError) as error:
-                if file == match or file.suffix in RUN_SUFFIXES:
+                if file == match or file.suffix.lower() in RUN_SUFFIXES:
                     warn(f"Left out of the comparison: {error}")
     if not readers:
         raise FileNotFoundError(errno.ENOENT, "No run files in or matching", str(path))

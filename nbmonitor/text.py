@@ -28,7 +28,7 @@ def printable(value: object) -> str:
 
 def run_name(path: PurePath) -> str:
     """The file's name without `.h5`. The end of "lr-0.01" is no suffix."""
-    return path.stem if path.suffix in RUN_SUFFIXES else path.name
+    return path.stem if path.suffix.lower() in RUN_SUFFIXES else path.name
 
 
 def name_list(names: Sequence[str], count: int | None = None) -> str:

@@ -22,6 +22,7 @@ from nbmonitor.monitor.recorder import Recorder
 from nbmonitor.monitor.series import check_pass_name
 from nbmonitor.monitor.session import Session
 from nbmonitor.records import KINDS, Finding, Kind
+from nbmonitor.redaction import without_home
 from nbmonitor.run import Run, open_run
 
 if TYPE_CHECKING:
@@ -233,7 +234,7 @@ class Monitor:
             # So that the totals continue exactly.
             self._session.recorder.system.take()
         self.flush()
-        return {"path": str(self.path), "run_id": self._start.run_id, "step": self._position.step}
+        return {"path": without_home(self.path), "run_id": self._start.run_id, "step": self._position.step}
 
     def profile_next_step(self) -> None:
         """Record the time and calls of each operator in the next step, for `run.profiles`."""
@@ -295,7 +296,7 @@ class Monitor:
 
     def __repr__(self) -> str:
         state = "open" if self._session else "closed"
-        return f"<Monitor of {str(self.path)!r}, {state}, at step {self._position.step}>"
+        return f"<Monitor of {without_home(self.path)!r}, {state}, at step {self._position.step}>"
 
     def _recorder(self) -> Recorder | None:
         session = self._session

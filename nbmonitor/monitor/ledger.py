@@ -22,6 +22,7 @@ from nbmonitor.monitor.tally import (
     results_of,
 )
 from nbmonitor.records import NO_EPOCH, Record
+from nbmonitor.redaction import Redactor
 from nbmonitor.schedule import is_due
 
 # A finished step: its number, time, epoch, values, batches, any counts that are due, and whether it
@@ -77,10 +78,15 @@ class Ledger:
     """`outbox` and `faults` are for the training thread to take."""
 
     def __init__(
-        self, write: Callable[[Record], None], heads: Heads, transfers: Transfers, loss_every: int
+        self,
+        write: Callable[[Record], None],
+        heads: Heads,
+        transfers: Transfers,
+        loss_every: int,
+        redactor: Redactor,
     ) -> None:
         self._write, self._heads, self._transfers = write, heads, transfers
-        self._loss_every = loss_every
+        self._loss_every, self.redactor = loss_every, redactor
         self._rows: list[Row] = []
         self._lock = threading.RLock()
         self._unsent: deque[Routed] = deque()
@@ -97,8 +103,8 @@ class Ledger:
         self._rows.append(row)
 
     def emit(self, record: Record) -> None:
-        """Queue a finished record."""
-        self._rows.append(Routed(record))
+        """Queue a finished record. All collected text comes this way, and is redacted here."""
+        self._rows.append(Routed(self.redactor.record(record)))
 
     def catch_up(self) -> None:
         """Wait until every value sent so far is on the host, and turn all rows into records."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from nbmonitor.errors import warn
 from nbmonitor.records import Entry
+from nbmonitor.redaction import Redactor
 
 # After this many gaps of one kind, the rest share one entry.
 _SEPARATE_GAPS = 20
@@ -14,8 +15,10 @@ _SEPARATE_GAPS = 20
 class Problems:
     """While `strict`, which is until the first step has ended, misuse raises instead."""
 
-    def __init__(self, emit: Callable[[Entry], None], step: Callable[[], int]) -> None:
-        self._emit, self._step = emit, step
+    def __init__(
+        self, emit: Callable[[Entry], None], step: Callable[[], int], redactor: Redactor
+    ) -> None:
+        self._emit, self._step, self._redactor = emit, step, redactor
         self._counts: Counter[tuple[str, str]] = Counter()
         self._unwritten: dict[tuple[str, str], Entry] = {}
         self._said: set[tuple[str, str]] = set()
@@ -39,8 +42,9 @@ class Problems:
             data = {"what": what, "reason": f"At some or all steps: {reason}", "last_step": step}
             self._unwritten[key] = Entry(first, "gap", data)
         if self._counts[key] == 1:
+            cause = self._redactor.text(reason.rstrip("."))
             warn(
-                f"Step {step}: could not record {what}: {reason.rstrip('.')}. Training goes on; "
+                f"Step {step}: could not record {what}: {cause}. Training goes on; "
                 "run.gaps lists any repeats."
             )
 
@@ -57,7 +61,7 @@ class Problems:
         if self._is_new(what, reason):
             self._emit(Entry(self._step(), "gap", {"what": what, "reason": reason}))
             if loudly:
-                warn(f"Not recording {what}: {reason}.")
+                warn(f"Not recording {what}: {self._redactor.text(reason)}.")
 
     def label(self, about: str, text: str) -> None:
         """Qualify what is recorded. Said once."""

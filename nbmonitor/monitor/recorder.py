@@ -25,12 +25,14 @@ from nbmonitor.monitor.system import SystemSamples
 from nbmonitor.monitor.tally import Batch, Tally
 from nbmonitor.monitor.team import Team
 from nbmonitor.records import NO_EPOCH, Entry, Finding, Record, Status
+from nbmonitor.redaction import Redactor
 from nbmonitor.schedule import is_due
 from nbmonitor.store.writer import RunWriter
 from nbmonitor.view.live import LiveView
 
 # A short run is drawn smoothly. Once a cell has trained for a while, ticks come half as often.
 _TICK_SECONDS, _SHORT_RUN_SECONDS = 0.25, 10.0
+_ERROR_LENGTH = 1000
 
 
 class Recorder:
@@ -237,6 +239,8 @@ class Recorder:
         self, status: Status, digest: str | None = None, error: str | None = None
     ) -> None:
         """Record the run's status, with the weights' fingerprint once it is at an end."""
+        # Redacted before it is cut, which could leave half of a credential.
+        error = error and self.ledger.redactor.text(error)[:_ERROR_LENGTH]
         data = {"status": status, "fingerprint": digest, "error": error}
         self.ledger.emit(Entry(self.position.step, "status", data))
 
@@ -284,10 +288,11 @@ def _context(
     options: Options, ranks: Ranks, start: Start, write: Callable[[Record], None]
 ) -> Context:
     position, transfers, heads = Position(start.step), Transfers(), Heads(options.evaluation)
-    ledger = Ledger(write, heads, transfers, options.every.loss)
+    redactor = Redactor(options.config)
+    ledger = Ledger(write, heads, transfers, options.every.loss, redactor)
     ledger.total_examples = start.totals.get("total_examples", 0.0)
     ledger.total_batches = start.totals.get("total_batches", 0.0)
-    problems = Problems(ledger.emit, lambda: position.open_step)
+    problems = Problems(ledger.emit, lambda: position.open_step, redactor)
     pace, names = Pace(start.totals.get("run_seconds", 0.0)), SeriesNames(start.names)
     audience = Audience(options.listeners, problems)
     return Context(

@@ -15,8 +15,6 @@ from nbmonitor.records import Entry, Status
 from nbmonitor.store.reader import RunReader
 from nbmonitor.view.live import LiveView
 
-_ERROR_LENGTH = 1000
-
 
 class Session:
     """A notebook cell's end pauses it; `close` ends it."""
@@ -124,7 +122,7 @@ class Session:
             recorder.system.take()
         recorder.emit_progress()
         status = _status_after(error)
-        failure = f"{type(error).__name__}: {error}"[:_ERROR_LENGTH] if status == "failed" else None
+        failure = f"{type(error).__name__}: {error}" if status == "failed" else None
         recorder.emit_status(status, digest, failure)
 
     def _warn_if_never_stepped(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbmonitor.records import Entry, Finding, Points
+from nbmonitor.redaction import Redactor
 from nbmonitor.view.spikes import Spikes
 
 # How many of each are shown. The file has the rest.
@@ -22,6 +23,8 @@ class Facts:
         self.structure_revision = 0
         self.notes_revision = 0
         self.spikes = Spikes()
+        # A file that an earlier version wrote may hold credentials.
+        self._redactor = Redactor()
         self._session: Mapping[str, Any] = {}
         self._model: Mapping[str, Any] = {}
         self._status: Mapping[str, Any] = {}
@@ -37,6 +40,9 @@ class Facts:
         }
 
     def add(self, entry: Entry) -> None:
+        if entry.topic == "session":
+            self._redactor.learn(entry.data.get("config"))
+        entry = self._redactor.record(entry)
         data = entry.data
         match entry.topic:
             case "progress":
@@ -67,7 +73,7 @@ class Facts:
     def add_finding(self, finding: Finding) -> None:
         self._finding_count += 1
         self.notes_revision += 1
-        self._findings.append(dataclasses.asdict(finding))
+        self._findings.append(dataclasses.asdict(self._redactor.record(finding)))
         if len(self._findings) > _MAX_FINDINGS:
             notes = (at for at, kept in enumerate(self._findings) if kept["severity"] == "note")
             del self._findings[next(notes, -1)]

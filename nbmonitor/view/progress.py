@@ -11,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nbmonitor.records import Clock, Entry, Finding, Record, Scalars
+from nbmonitor.redaction import without_home
 from nbmonitor.text import printable, run_name
 
 # Often enough to see that a job is alive, and under 3,000 lines a day.
@@ -118,7 +119,7 @@ def print_line(line: str) -> None:
     """Print to stderr, around every bar on the screen, the user's too."""
     if sys.stderr is not None:
         with _ignoring_a_lost_stream(), tqdm.external_write_mode(sys.stderr, nolock=True):
-            print(printable(line), file=sys.stderr, flush=True)
+            print(printable(without_home(line)), file=sys.stderr, flush=True)
 
 
 def _ignoring_a_lost_stream() -> contextlib.suppress:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from nbmonitor.redaction import Redactor, without_home
 from nbmonitor.text import run_name
 
 if TYPE_CHECKING:
@@ -124,7 +125,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def _config(reader: RunReader) -> dict[str, Any]:
     """The latest config that was given: a continuation need not repeat it."""
     configs = [entry.data.get("config") for entry in reader.entries("session")]
-    return _flat(next(filter(None, reversed(configs)), {}))
+    return _flat(Redactor(configs).value(next(filter(None, reversed(configs)), {})))
 
 
 def _set_up(reader: RunReader) -> dict[str, Any]:
@@ -137,13 +138,13 @@ def _set_up(reader: RunReader) -> dict[str, Any]:
         set_up[name] = optimizer.get("type")
         for group in groups:
             prefix = f"{name}.{group.get('name')}." if len(groups) > 1 else f"{name}."
-            set_up.update(_flat(group.get("settings", {}), prefix))
+            set_up.update(_flat(Redactor().value(group.get("settings", {})), prefix))
     return set_up
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
     """File names without their suffix, with as much of the path as tells them apart."""
-    whole = [Path(os.path.abspath(path)) for path in paths]
+    whole = [Path(without_home(os.path.abspath(path))) for path in paths]
     for depth in range(1, max(len(path.parts) for path in whole) + 1):
         names = ["/".join(path.with_name(run_name(path)).parts[-depth:]) for path in whole]
         if len(set(names)) == len(names):

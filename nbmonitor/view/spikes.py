@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbmonitor.records import Entry, Floats, Ints, Points
+from nbmonitor.redaction import Redactor
 
 MAX_SPIKES = 12
 MAX_TEXT = 600
@@ -21,7 +22,7 @@ def describe_batch(entry: Entry) -> str:
     metadata = entry.data.get("metadata")
     if isinstance(metadata, list) and len(metadata) == 1:
         metadata = metadata[0]
-    text = json.dumps(metadata, ensure_ascii=False)
+    text = json.dumps(Redactor().value(metadata), ensure_ascii=False)
     return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}…"
 
 

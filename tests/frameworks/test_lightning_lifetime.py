@@ -188,6 +188,29 @@ def test_the_tuners_trial_steps_are_not_recorded():
     assert callback.run.info["last_step"] == trainer.global_step == 10
 
 
+@pytest.mark.parametrize("logged", [False, True])
+def test_hyperparameters_that_are_not_for_loggers_stay_out(logged):
+    class Data(lightning.LightningDataModule):
+        def __init__(self, source, hf_token):
+            super().__init__()
+            self.save_hyperparameters(logger=logged)
+
+        def train_dataloader(self):
+            return loader()
+
+    class Private(Classifier):
+        def __init__(self, rate=0.1, dropout=0.0):
+            super().__init__(rate, dropout)
+            self.save_hyperparameters(logger=logged)
+
+    callback = MonitorCallback()
+    trainer_with(callback, max_epochs=1, limit_val_batches=0).fit(Private(), Data("here", "FAKE-1"))
+    config = callback.run.info["config"]
+    del config["trainer"]
+    given = {"source": "here", "hf_token": "<redacted>", "rate": 0.1, "dropout": 0.0}
+    assert config == (given if logged else {})
+
+
 def test_hyperparameters_are_the_config():
     callback, model = MonitorCallback(config={"note": "mine", "dropout": "none"}), Classifier(0.2)
     model.hparams["table"] = torch.zeros(1000, 1000)

@@ -1,0 +1,276 @@
+"""Keeps credentials and the home folder out of the text that a run collects.
+
+A credential is known by its key (`hf_token`), by its place (a URL's password, a signature, a
+header), by its shape (`ghp_...`), or by having been seen in the config or the environment.
+Every pattern takes time in proportion to the text.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+from urllib.parse import unquote
+
+from nbmonitor.records import Entry, Finding
+
+R = TypeVar("R")
+
+REDACTED = "<redacted>"
+
+# What a key says of its value:
+#   secret: every text and number under it is a credential.
+#   token:  its text is one, unless that looks like a vocabulary's, such as "<pad>".
+#   maybe:  its text is one if it looks random.
+Sensitivity = Literal["secret", "token", "maybe"] | None
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+_SECRET_ENDINGS = _words(
+    "password passwords passwd passphrase secret secrets credential credentials creds apikey "
+    "apikeys accesskey secretkey privatekey authkey authorization cookie cookies webhook jwt"
+)
+_KEY_OWNERS = _words(
+    "api access secret private auth account license licence signing encryption subscription app "
+    "application client consumer master session service shared ssh deploy wandb openai anthropic "
+    "hf huggingface kaggle comet neptune aws azure"
+)
+_VOCABULARY = _words(
+    "eos bos eot eod eom sos pad padding unk unknown sep cls mask special start end stop blank oov "
+    "image img video audio vision delimiter placeholder initializer class instance trigger prefix "
+    "suffix boi eoi boa eoa per next last first"
+)
+_PASSES = _words("forward backward first second last multi single one two low high band eval")
+# With one of these at its end, a key describes a credential without holding it.
+_DESCRIPTIONS = _words(
+    "file path dir folder env var name type kind mode size length len dim bits count weight "
+    "policy format source provider header"
+)
+_SHORTEST_KNOWN, _MOST_KNOWN = 6, 200
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_VOCABULARY_TOKEN = re.compile(r"\s*(?:<.*>|\[.*\]|.{0,3})\s*", re.DOTALL)
+_RANDOM = re.compile(r"(?=[^\d]*\d)(?=.*[A-Za-z0-9]{16})[\w+/=.~-]+")
+_SHAPES = re.compile(
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
+    r"|(?<![\w-])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
+    r"|sk-(?=[\w-]{0,20}[A-Za-z0-9]{16})[\w-]{20,}|xox[abeprs]-[\w-]{10,}|wandb_v1_\w{30,}"
+    r"|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}|ya29\.[\w-]{20,}|dapi[0-9a-f]{32}"
+    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
+    r"|(?<=api\.telegram\.org/bot)[\w:-]+|(?<=\b[Bb]earer )[\w.~+/=-]{6,}",
+    re.DOTALL,
+)
+# A password may hold a slash, but "host:8080/model@main" holds no password. Azure's storage puts
+# a container's name before the @.
+_USER = re.compile(
+    r"(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)"
+    r"(?:[^\s/?#]{1,2000}|[^\s/:@]{0,200}:(?!\d+[/?#])\S{1,200}?)(?=@[^\s@/]*(?:[/\s]|\Z))"
+)
+_QUERY = re.compile(r"(?P<before>[?&](?P<key>[\w.;-]{1,80})=)(?P<value>[^\s&#'\"<>]+)")
+_QUERY_SECRETS = re.compile(r"(?i)(?:.*[-_;])?(?:sig|signature|hmac|policy)|key|code|key-pair-id")
+# key=value, "key": "value", --key value, and ("key", "value") as in headers and argument lists.
+_SETTING = re.compile(
+    r"""(?<![\w.-])(?P<key>[\w.-]{2,80})
+    (?:(?:\\?['"])?[ \t]{0,8}[=:][ \t]{0,8}|(?P<spaced>[ ]|['"],[ ]?(?=b?['"])))""",
+    re.VERBOSE,
+)
+_VALUE = re.compile(
+    r"""(?:b?(?P<quote>\\?['"]))?(?:(?:Bearer|Basic|Token)[ ])?
+    (?P<value>(?(quote)(?:(?!(?P=quote)).)*
+        |(?:\([^()]{0,2000}\)|\[[^\[\]]{0,2000}\]|\{[^{}]{0,2000}\}|[^\s,;&'")\]}]+)))""",
+    re.VERBOSE,
+)
+_NUMBER = re.compile(r"[-+]?\d{1,9}(?:\.\d*)?\.?")
+# A harmless value is searched for further settings only up to this length, which bounds the time.
+_LONGEST_NESTING = 200
+
+# The topics that hold text of our own collecting. A batch's metadata is what the user logged.
+_COLLECTED = ("session", "model", "status", "gap", "label")
+
+
+class Redactor:
+    """Also finds the credentials of `config` and the environment wherever they turn up."""
+
+    def __init__(self, config: Any = None) -> None:
+        self._credentials: set[str] = set()
+        # Without paths, as PWD is no password.
+        environment = {key: value for key, value in os.environ.items() if not os.path.isabs(value)}
+        self.learn([environment, config])
+
+    def learn(self, config: Any) -> None:
+        """Look for the credentials of this config too."""
+        found = (each for each in _credentials(config) if len(each) >= _SHORTEST_KNOWN)
+        self._credentials.update(itertools.islice(found, _MOST_KNOWN))
+        choices = "|".join(map(re.escape, sorted(self._credentials, key=len, reverse=True)))
+        self._known = re.compile(rf"(?<![^\W_])(?:{choices})(?![^\W_])") if choices else None
+
+    def record(self, record: R) -> R:
+        """The record, with its collected text redacted."""
+        if isinstance(record, Entry) and record.topic in _COLLECTED:
+            return dataclasses.replace(record, data=self.value(record.data))
+        if isinstance(record, Finding):
+            return dataclasses.replace(record, message=self.text(record.message))
+        return record
+
+    def value(self, value: Any, sensitivity: Sensitivity = None) -> Any:
+        """A JSON value, redacted at every depth."""
+        if isinstance(value, Mapping):
+            redacted: dict[str, Any] = {}
+            for key, (item, inner) in zip(value, _items(value, sensitivity), strict=True):
+                name = self.text(str(key))
+                # Signed URLs as keys may differ only in what was taken out.
+                name += f" #{len(redacted)}" if name in redacted else ""
+                redacted[name] = self.value(item, inner)
+            return redacted
+        if isinstance(value, list | tuple):
+            return [self.value(*item) for item in _items(value, sensitivity)]
+        if _is_credential(value, sensitivity):
+            return REDACTED
+        return self.text(value) if isinstance(value, str) else value
+
+    def text(self, text: str) -> str:
+        """Free text, such as an error's."""
+        if self._known:
+            text = self._known.sub(REDACTED, text)
+        text = _USER.sub(REDACTED, _SHAPES.sub(REDACTED, text))
+        return without_home(_without_settings(_QUERY.sub(self._parameter, text)))
+
+    def _parameter(self, match: re.Match[str]) -> str:
+        key, value = match["key"], match["value"]
+        secret = _QUERY_SECRETS.fullmatch(key) or _is_credential(value, _sensitivity(key))
+        # A parameter may be another URL, encoded.
+        nested = "%" in value and _hides_credential(unquote(unquote(value)))
+        return match["before"] + REDACTED if secret or nested else match[0]
+
+
+def without_home(text: str | os.PathLike[str]) -> str:
+    """The text or path, with the user's home folder written as `~`."""
+    pattern = _home_pattern(os.path.expanduser("~"))
+    return pattern.sub("~", os.fspath(text)) if pattern else os.fspath(text)
+
+
+@functools.lru_cache(maxsize=1)
+def _home_pattern(home: str) -> re.Pattern[str] | None:
+    homes = {Path(home)}
+    with contextlib.suppress(OSError):
+        homes.add(Path(os.path.realpath(home)))
+    # Either slash, and the doubled backslash of a repr.
+    forms = [
+        r"(?:/|\\{1,2})".join(map(re.escape, re.split(r"[/\\]", str(each))))
+        for each in sorted(homes, key=lambda each: -len(str(each)))
+        if each.is_absolute() and each.name
+    ]
+    return re.compile(rf"(?<![\w.~])(?:{'|'.join(forms)})(?![\w-]|\.\w)") if forms else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _sensitivity(key: str) -> Sensitivity:
+    words = [word.lower() for word in _WORD.findall(key)]
+    if not words or words[-1] in _DESCRIPTIONS:
+        return None
+    last, before = words[-1], words[-2] if len(words) > 1 else ""
+    pairs = itertools.pairwise(words)
+    owned = any(a in _KEY_OWNERS and b in ("key", "keys", "tokens") for a, b in pairs)
+    if last.endswith(_SECRET_ENDINGS) or last in ("pwd", "pw"):
+        return "secret"
+    if owned or last == "auth" or any(word.endswith(_SECRET_ENDINGS) for word in words):
+        return "token"
+    if last.endswith("token"):
+        return "maybe" if before in _VOCABULARY or last[:-5] in _VOCABULARY else "token"
+    if last in ("pass", "pat"):
+        return "token" if before and before not in _PASSES else None
+    if "token" in words and not set(words).isdisjoint(_KEY_OWNERS):
+        return "token"
+    return "maybe" if {"key", "keys", "token", "tokens", "auth"} & set(words) else None
+
+
+def _is_credential(value: Any, sensitivity: Sensitivity) -> bool:
+    if sensitivity is None or value in ("", None) or isinstance(value, bool):
+        return False
+    if sensitivity == "secret":
+        return True
+    if not isinstance(value, str):
+        return False
+    if sensitivity == "token":
+        return not _VOCABULARY_TOKEN.fullmatch(value)
+    return bool(_RANDOM.fullmatch(value))
+
+
+def _items(container: Any, outer: Sensitivity) -> Iterator[tuple[Any, Sensitivity]]:
+    """Each item of a dict or list, with what its own key or the keys above say of it."""
+    if isinstance(container, Mapping):
+        for key, item in container.items():
+            # {"name": "HF_TOKEN", "value": ...}, as job specifications list variables.
+            name = container.get("name", container.get("key", key)) if key == "value" else key
+            yield item, _stricter(outer, _sensitivity(str(name)[-200:]))
+        return
+    previous = None
+    for item in container:
+        # ["--token", ...] in an argument list, or a pair such as ["Authorization", ...].
+        named = isinstance(previous, str) and _names_next(previous, len(container) == 2, item)
+        yield item, _stricter(outer, _sensitivity(str(previous)) if named else None)
+        previous = item
+
+
+def _names_next(word: str, is_pair: bool, following: object) -> bool:
+    is_option = word.startswith("--") and not str(following).startswith("--")
+    return (is_pair or is_option) and bool(re.fullmatch(r"[\w.-]{2,80}", word))
+
+
+def _stricter(first: Sensitivity, second: Sensitivity) -> Sensitivity:
+    order: tuple[Sensitivity, ...] = (None, "maybe", "token", "secret")
+    return max(first, second, key=order.index)
+
+
+def _credentials(value: Any, sensitivity: Sensitivity = None) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in _items(value, sensitivity):
+            yield from _credentials(*item)
+    elif isinstance(value, str):
+        if _is_credential(value, sensitivity):
+            yield value
+        # A driver's error may name the password apart from its URL.
+        yield from (user.partition(":")[2] for user in _USER.findall(value))
+
+
+def _hides_credential(url: str) -> bool:
+    keys = (match["key"] for match in _QUERY.finditer(url))
+    signed = any(_QUERY_SECRETS.fullmatch(key) or _sensitivity(key) for key in keys)
+    return signed or bool(_USER.search(url))
+
+
+def _without_settings(text: str) -> str:
+    parts, copied, searched = [], 0, 0
+    for setting in _SETTING.finditer(text):
+        key = setting["key"]
+        is_prose = setting["spaced"] == " " and not key.startswith("--")
+        if setting.start() < searched or is_prose or not (sensitivity := _sensitivity(key)):
+            continue
+        if (found := _VALUE.match(text, setting.end())) is None:
+            continue
+        if _is_credential(_read_value(found), sensitivity):
+            parts += [text[copied : found.start("value")], REDACTED]
+            copied = searched = found.end()
+        elif len(found[0]) > _LONGEST_NESTING:
+            searched = found.end()
+    return "".join([*parts, text[copied:]])
+
+
+def _read_value(found: re.Match[str]) -> object:
+    value = found["value"]
+    if found["quote"]:
+        return value
+    if _NUMBER.fullmatch(value):
+        return 0
+    if value.startswith("--") or value.lower() in ("none", "null", "true", "false"):
+        return None
+    # A list of strings is not to be taken for a "[PAD]".
+    return value[1:-1] if value.startswith(("['", '["')) else value
