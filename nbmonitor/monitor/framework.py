@@ -16,7 +16,7 @@ from nbmonitor.monitor.interface import Monitor
 from nbmonitor.monitor.ledger import ValuesRow
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.position import Count
-from nbmonitor.monitor.series import TooManySeriesError, check_pass_name
+from nbmonitor.monitor.series import TooManySeriesError, check_pass_name, chosen_in
 from nbmonitor.monitor.tally import Tally
 from nbmonitor.records import Entry
 
@@ -215,7 +215,7 @@ class Bridge:
         names = self._context.names
         # A pass whose batches have no loss takes the framework's.
         if prefix and name == "loss" and not self.pass_has_loss():
-            names.claim([prefix + name])
+            names.claim([prefix + name], chosen_in(prefix.removesuffix("/")))
             return name
         try:
             names.check_logged(prefix + name)

@@ -15,7 +15,7 @@ from nbmonitor.capture.batch import (
 )
 from nbmonitor.capture.pile import Pile, Scored
 from nbmonitor.monitor.context import Context
-from nbmonitor.monitor.series import check_name
+from nbmonitor.monitor.series import TooManySeriesError, check_name, chosen_in
 from nbmonitor.monitor.tally import Tally, loss_result_name, metric_result_name
 from nbmonitor.records import MAX_METADATA_BYTES
 from nbmonitor.text import to_json
@@ -154,23 +154,38 @@ class Intake:
         return counts
 
     def _losses(self, stage: Stage, loss: Any) -> Mapping[str, Value]:
-        losses = read_losses(loss, self._context.transfers)
-        if not stage.claimed_losses.issuperset(losses):
-            names = ["total", *(check_name("loss", name) for name in losses)]
-            phase = "train_epoch" if stage.name == "train" else stage.name
-            self._context.names.claim(f"{phase}/{loss_result_name(name)}" for name in names)
-            if stage.name == "train":
-                self._context.names.claim(f"loss/{name}" for name in names)
-            stage.claimed_losses.update(names)
+        transfers = self._context.transfers
+        losses = read_losses(loss, transfers)
+        if stage.claimed_losses.issuperset(losses):
+            return losses
+        self._claim_loss(stage, "total")
+        try:
+            for name in losses:
+                self._claim_loss(stage, check_name("loss", name))
+        except TooManySeriesError as error:
+            self._problems.misuse("a named loss", error)
+            total = {} if "total" in losses else read_losses(sum(loss.values()), transfers)
+            return total | {name: losses[name] for name in losses if name in stage.claimed_losses}
         return losses
 
-    def _claim_metrics(self, stage: Stage, counts: Counts) -> None:
+    def _claim_loss(self, stage: Stage, name: str) -> None:
+        result = loss_result_name(name)
+        training = (f"train_epoch/{result}", f"loss/{name}")
         self._context.names.claim(
-            f"{phase}/{metric_result_name(head, metric)}"
-            for phase in (("train", "train_epoch") if stage.name == "train" else (stage.name,))
-            for head in counts
-            for metric in self._context.heads.scorers[head].options.metric_names
+            training if stage.name == "train" else (f"{stage.name}/{result}",),
+            chosen_in(stage.name) if name == "total" else "named losses and heads",
         )
+        stage.claimed_losses.add(name)
+
+    def _claim_metrics(self, stage: Stage, counts: Counts) -> None:
+        for head in counts:
+            names = (
+                f"{phase}/{metric_result_name(head, metric)}"
+                for phase in (("train", "train_epoch") if stage.name == "train" else (stage.name,))
+                for metric in self._context.heads.scorers[head].options.metric_names
+            )
+            chosen = "named losses and heads" if head else chosen_in(stage.name)
+            self._context.names.claim(names, chosen)
         stage.claimed_heads.update(counts)
 
     def _size(self, given: Any, *holders: Any) -> Value | None:

@@ -11,6 +11,7 @@ from nbmonitor.monitor.intake import Stage
 from nbmonitor.monitor.ledger import ValuesRow
 from nbmonitor.monitor.position import Count
 from nbmonitor.monitor.recorder import Recorder
+from nbmonitor.monitor.series import chosen_in
 from nbmonitor.monitor.tally import (
     LossMeans,
     Tally,
@@ -229,7 +230,7 @@ class Loops:
             results = self._record(stage.name, mean_losses(tally.batches), tally)
             results |= self._record_logged(stage, results)
         seconds = time.perf_counter() - began
-        self._record_seconds(f"system/pass_seconds/{stage.name}", seconds)
+        self._record_seconds(f"system/pass_seconds/{stage.name}", seconds, stage.name)
         if recorder.audience.hearers("on_phase_end", stage.name):
             self._deliver()
             event = PhaseEndEvent(position.step, position.epoch, stage.name, seconds, results)
@@ -255,10 +256,10 @@ class Loops:
         self._context.ledger.add(ValuesRow(self._position.step, values))
         return logged
 
-    def _record_seconds(self, name: str, seconds: float) -> None:
+    def _record_seconds(self, name: str, seconds: float, phase: str = "train") -> None:
         if self._context.options.every.system:
             with self._context.problems.guard(name):
-                self._context.names.claim([name])
+                self._context.names.claim([name], chosen_in(phase))
                 self._context.ledger.add(ValuesRow(self._position.step, {name: seconds}))
 
     def _deliver(self) -> None:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nbmonitor.capture import loss_scale
 from nbmonitor.capture.batch import Value
 from nbmonitor.capture.description import describe_model, outline
 from nbmonitor.capture.loss_scale import LossScale, calling_scaler
@@ -74,7 +75,7 @@ class Sampler:
         self._describe(self._position.step)
         self._holdings = None
         if self._scale:
-            self._context.names.claim_loss_scale()
+            self._context.names.claim(loss_scale.SERIES)
         for tap in self.taps:
             self._lanes[tap].rates.claim_names()
             tap.attach(self)
@@ -211,7 +212,7 @@ class Sampler:
     def _find_scaler(self) -> None:
         if scaler := calling_scaler():
             self._scale = LossScale(scaler) if scaler.is_enabled() else None
-            self._context.names.claim_loss_scale()
+            self._context.names.claim(loss_scale.SERIES)
 
     def _begin_sample(self, tap: OptimizerTap, lane: _Lane) -> bool:
         lane.sample = None

@@ -1,9 +1,12 @@
 """Who owns which series name, and how many there may be."""
 
+from collections import Counter
 from collections.abc import Iterable
+from typing import Literal
 
-from nbmonitor.capture import loss_scale
 from nbmonitor.records import MAX_NAME_LENGTH, MAX_SERIES
+
+Chosen = Literal["logged values", "named losses and heads", "passes"]
 
 _OWN_PREFIXES = ("system/memory/", "system/gc/", "system/rank/", "system/pass_seconds/")
 _OWN_SYSTEM = (
@@ -19,30 +22,30 @@ class TooManySeriesError(ValueError):
 
 
 class SeriesNames:
-    """The monitor claims a name when it first records it; until then the user may log it."""
+    """The monitor claims a name when it first records it; until then the user may log it.
+
+    Each kind of name that the user chooses has its own limit, so that none crowds out another.
+    """
 
     def __init__(self, existing: Iterable[str]) -> None:
         self._known = set(existing)
+        self._counts = Counter[Chosen]({"logged values": len(self._known)})
         self._own = {"loss/total", *(f"system/{name}" for name in _OWN_SYSTEM)}
 
-    def claim(self, names: Iterable[str]) -> None:
-        """Take names for the monitor."""
+    def claim(self, names: Iterable[str], chosen: Chosen | None = None) -> None:
+        """Take names for the monitor. `chosen` says which part of them the user made up."""
         for name in names:
             if name not in self._own:
-                self._admit(name)
+                self._admit(name, chosen)
                 self._own.add(name)
-
-    def claim_loss_scale(self) -> None:
-        """Take the names that come with a GradScaler."""
-        self._own.update(loss_scale.SERIES)
 
     def check_logged(self, name: str) -> None:
         """Raise unless the user may record this series."""
         if name in self._own or name.startswith(_OWN_PREFIXES):
             raise ValueError(f"The monitor records {name!r} itself. Log under another name.")
-        self._admit(name)
+        self._admit(name, "logged values")
 
-    def _admit(self, name: str) -> None:
+    def _admit(self, name: str, chosen: Chosen | None) -> None:
         if name in self._known:
             return
         if len(name) > MAX_NAME_LENGTH:
@@ -50,12 +53,19 @@ class SeriesNames:
                 f"The series name {name[:40]!r}... has {len(name):,} characters, and the limit is "
                 f"{MAX_NAME_LENGTH:,}. Use a shorter one."
             )
-        if len(self._known) >= MAX_SERIES:
-            raise TooManySeriesError(
-                f"{name!r} is beyond the limit of {MAX_SERIES:,} series. Keep names the same from "
-                "step to step; the step is recorded with each value."
-            )
+        if chosen is not None:
+            if self._counts[chosen] >= MAX_SERIES:
+                raise TooManySeriesError(
+                    f"{name!r} is beyond the limit of {MAX_SERIES:,} series for {chosen}. Keep "
+                    "names the same from step to step; the step is recorded with each value."
+                )
+            self._counts[chosen] += 1
         self._known.add(name)
+
+
+def chosen_in(phase: str) -> Chosen | None:
+    """The limit that the results of a pass, or of training, count against."""
+    return None if phase in ("train", "validation", "test") else "passes"
 
 
 def check_name(argument: str, name: object) -> str:

@@ -17,6 +17,8 @@ _FOLD_BATCHES = 200
 _RECENT_BATCHES = 64
 # The clock and the system's series are smooth or secondary, and get fewer points.
 _MINOR_SHARE = 0.25
+# These keep their detail however many series the user logs.
+_MAIN_SERIES, _MAIN_SHARE = ("loss/total", "validation/loss", "validation/accuracy"), 100.0
 
 # The clock travels as two series. Recorded names travel behind a slash, so none can collide.
 _SECONDS, _EPOCH_STARTS = 0, 1
@@ -93,7 +95,8 @@ class SeriesHistory:
         if name not in self.numbers:
             self.numbers[name] = len(self.wire_names)
             self.wire_names.append(f"/{name}")
-            self._shares.append(_MINOR_SHARE if name.startswith("system/") else 1.0)
+            usual = _MINOR_SHARE if name.startswith("system/") else 1.0
+            self._shares.append(_MAIN_SHARE if name in _MAIN_SERIES else usual)
         return self.numbers[name]
 
     def _append(self, batch: PointTable) -> None:

@@ -129,7 +129,7 @@ def _ends(keys: Ints) -> NDArray[np.bool_]:
 
 def _limits(lengths: Ints, budget: int, shares: Floats | float) -> Ints:
     """Each series' allowance: short series leave what they do not need to the long ones."""
-    candidates = np.maximum(_LIMITS[:, None] * shares, _MIN_POINTS).astype(np.int64)
+    candidates = np.clip(_LIMITS[:, None] * shares, _MIN_POINTS, MAX_POINTS).astype(np.int64)
     too_many = np.count_nonzero(np.minimum(candidates, lengths).sum(axis=1) > budget)
     return np.asarray(candidates[min(int(too_many), len(candidates) - 1)])
 

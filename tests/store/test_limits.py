@@ -73,6 +73,32 @@ def test_a_new_name_at_every_step_gets_one_warning_and_training_goes_on():
     assert MAX_SERIES <= len(run.names) < MAX_SERIES + 50
 
 
+@pytest.mark.filterwarnings("ignore:.*limit of 20 series")
+@pytest.mark.parametrize("flood", ["logged values", "named losses", "passes"])
+def test_the_users_series_never_crowd_out_the_monitors(flood, monkeypatch):
+    monkeypatch.setattr("nbmonitor.monitor.series.MAX_SERIES", 20)
+    training, logits, targets = Training(), torch.eye(2), torch.arange(2)
+    with training.watch(every=nbmonitor.Every(tensors=40)) as monitor:
+        for step in range(1, 40):
+            monitor.step({"a": 1, f"b{step}": step} if flood == "named losses" else step + 1)
+            if flood == "logged values":
+                monitor.log({f"value {step}": 1})
+            if flood == "passes":
+                with monitor.validation(f"pass {step}"):
+                    monitor.observe(1)
+        for _ in monitor.epochs(1):
+            training.train(monitor, 1)
+        for name in ("validation", "test" if flood == "passes" else "held out"):
+            with monitor.validation(name):
+                monitor.observe(0.25, outputs=logits, targets=targets)
+    last = monitor.run.to_pandas().loc[40]
+    assert last[["validation/loss", f"{name}/loss", f"{name}/accuracy"]].tolist() == [0.25, 0.25, 1]
+    own = ["learning_rate/0", "gradient_norm/total", "train/f1", "train_epoch/accuracy"]
+    assert last[own].notna().all()
+    assert monitor.run.series("loss/total").tolist() == [*range(2, 41), *training.losses]
+    assert any("limit of 20 series" in gap["reason"] for gap in monitor.run.gaps)
+
+
 def test_memory_is_flat_and_a_scalar_takes_at_most_20_bytes():
     """benchmarks/storage.py measures the same up to a million steps."""
 

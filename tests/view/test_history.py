@@ -202,3 +202,11 @@ def test_loading_finds_rare_tensors_and_histograms_among_frequent_ratios():
     assert history.latest_sample("updates", "w")[0] == 389
     assert history.latest_sample("updates", "rare")[0] == 2
     assert set(past_of(history, "updates")[1]["histogram_steps"]) == {1, 2, 98, 195, 292, 389}
+
+
+def test_the_loss_keeps_its_detail_beside_thousands_of_logged_series():
+    history, steps = History("run"), np.arange(1, 201)
+    values = np.random.default_rng(0).random(200)
+    for name in ["loss/total", *(f"class/{number}" for number in range(2000))]:
+        history.add(Scalars({name: Points(steps, values)}))
+    assert history.points("loss/total").values.tolist() == values.tolist()
