@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from nbmonitor import exits
 from nbmonitor._version import __version__
 from nbmonitor.errors import (
     ModelMismatchError,
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from nbmonitor.run import Run, compare, open_run
     from nbmonitor.schedule import Every
     from nbmonitor.text_log import TextLog
+
+exits.raise_whole_exits()
 
 # Loaded on first use, so that reading a run never imports torch.
 _HOMES = {

@@ -24,6 +24,7 @@ Topic = Literal[
     "batch",
     "profile",
     "evidence",
+    "weights",
 ]
 
 KINDS: tuple[Kind, ...] = get_args(Kind)

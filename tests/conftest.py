@@ -19,9 +19,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
-    """Keep default paths such as runs/ out of the checkout."""
+def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
+    """Keep default paths such as runs/ out of the checkout, and working copies out of the cache."""
     monkeypatch.chdir(tmp_path)
+    cache = tmp_path_factory.getbasetemp() / "cache"
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: cache)
 
 
 @pytest.fixture(autouse=True)

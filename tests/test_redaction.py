@@ -33,10 +33,13 @@ class Client:
         return f"Client(region='north', api_key='{SECRET}', retries=3)"
 
 
-SECRET_KEYS = """token hf_token HF_TOKEN hubToken use_auth_token api_key apiKey APIKEY wandb_key
-    x-api-key openai_api_key_2 password db.password PGPASSWORD smtp_pass pwd passphrase secret
-    client_secret SECRET_KEY_BASE aws_access_key_id aws_secret_access_key private_key auth
-    credentials Authorization cookie slack_webhook_url github_pat HF_TOKEN_WRITE authtoken""".split()
+SECRET_KEYS = (
+    *("token", "hf_token", "HF_TOKEN", "hubToken", "use_auth_token", "authtoken", "HF_TOKEN_WRITE"),
+    *("api_key", "apiKey", "APIKEY", "wandb_key", "x-api-key", "openai_api_key_2", "private_key"),
+    *("password", "db.password", "PGPASSWORD", "smtp_pass", "pwd", "passphrase", "github_pat"),
+    *("secret", "client_secret", "SECRET_KEY_BASE", "aws_access_key_id", "aws_secret_access_key"),
+    *("auth", "credentials", "Authorization", "cookie", "slack_webhook_url"),
+)
 
 REDACTED = [
     *(({key: SECRET}, {key: "<redacted>"}) for key in SECRET_KEYS),

@@ -16,7 +16,6 @@ from nbmonitor.errors import warn
 
 # Long enough for rank 0 to validate alone, and shorter than NCCL's own ten minutes.
 _TIME_OUT = datetime.timedelta(minutes=9)
-_LAST_TIME_OUT = datetime.timedelta(seconds=20)
 
 
 class Ranks:
@@ -33,23 +32,44 @@ class Ranks:
         self._store: Any = None
         if self.together:
             self._group = dist.new_group(backend="gloo", timeout=_TIME_OUT)
+
+    def open_store(self, session: str) -> None:
+        """Take a part of the job's store, which works without the other ranks' taking part."""
+        if self.size > 1:
             # Not in builds of torch without distributed support.
             from torch._C._distributed_c10d import PrefixStore
 
             job_store = dist.distributed_c10d._get_default_store()
-            self._store = PrefixStore(f"nbmonitor/{self._group.group_name}", job_store)
+            self._store = PrefixStore(f"nbmonitor/{session}", job_store)
+
+    @property
+    def has_store(self) -> bool:
+        """False once the process that serves the store has gone."""
+        return self._store is not None
+
+    def post(self, key: str, payload: Any) -> None:
+        """Leave a payload for any rank to `read`."""
+        self._with_store(lambda store: store.set(key, pickle.dumps(payload)))
+
+    def read(self, key: str) -> Any:
+        """What has been posted under `key`, or None. It does not wait for it."""
+        return self._with_store(lambda store: store.check([key]) and pickle.loads(store.get(key)))
 
     def exchange(self, occasion: str, payload: Any) -> list[Any]:
         """Every rank's payload, in rank order; only this rank's once they have parted."""
-        return self._collect(self._gather, occasion, payload)
-
-    def hand_in(self, occasion: str, payload: Any) -> list[Any]:
-        """The last exchange, which only rank 0 waits for, and briefly. The others get nothing.
-
-        Ranks may close at different times, with a barrier between, or after the process group
-        is gone. So this goes through the job's store.
-        """
-        return self._collect(self._deposit, occasion, payload)
+        if not self.together:
+            return [payload]
+        try:
+            answers = [pickle.loads(m) for m in self._gather(pickle.dumps((occasion, payload)))]
+        except (RuntimeError, ValueError) as error:
+            reason = f"a rank did not answer at {occasion} ({str(error).splitlines()[0]})"
+        else:
+            occasions = sorted({theirs for theirs, _ in answers})
+            if len(occasions) <= 1:
+                return [theirs for _, theirs in answers]
+            reason = f"the ranks are at different points ({'; '.join(occasions)})"
+        self.part(reason)
+        return [payload]
 
     def part(self, reason: str) -> None:
         """Go on alone."""
@@ -60,26 +80,16 @@ class Ranks:
 
     def leave(self) -> None:
         """Close the channel, so that a rank that still waits on it hears at once."""
-        group, self._group, self._store, self.together = self._group, None, None, False
+        group, self._group, self.together = self._group, None, False
         if group is not None and group in dist.distributed_c10d._world.pg_map:
             dist.destroy_process_group(group)
 
-    def _collect(
-        self, share: Callable[[bytes], list[bytes]], occasion: str, payload: Any
-    ) -> list[Any]:
-        if not self.together:
-            return [payload]
+    def _with_store(self, action: Callable[[Any], Any]) -> Any:
         try:
-            answers = [pickle.loads(each) for each in share(pickle.dumps((occasion, payload)))]
-        except (RuntimeError, ValueError) as error:
-            reason = f"a rank did not answer at {occasion} ({str(error).splitlines()[0]})"
-        else:
-            occasions = sorted({theirs for theirs, _ in answers})
-            if len(occasions) <= 1:
-                return [theirs for _, theirs in answers]
-            reason = f"the ranks are at different points ({'; '.join(occasions)})"
-        self.part(reason)
-        return [payload]
+            return (action(store) or None) if (store := self._store) is not None else None
+        except RuntimeError:
+            self._store = None
+            return None
 
     def _gather(self, message: bytes) -> list[bytes]:
         # Not all_gather_object, which follows the default device and the current one.
@@ -92,14 +102,3 @@ class Ranks:
         parts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(parts, own, group=self._group)
         return [part.numpy().tobytes() for part in parts]
-
-    def _deposit(self, message: bytes) -> list[bytes]:
-        if self.rank:
-            self._store.set(str(self.rank), message)
-            return []
-        keys = [str(rank) for rank in range(1, self.size)]
-        self._store.wait(keys, _LAST_TIME_OUT)
-        messages = [message, *map(self._store.get, keys)]
-        for key in keys:
-            self._store.delete_key(key)
-        return messages

@@ -6,7 +6,6 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -19,6 +18,8 @@ from nbmonitor.monitor.framework import Bridge
 from nbmonitor.monitor.options import Destination, Options, read_options
 from nbmonitor.records import Entry, Finding, Topic
 from nbmonitor.run import Run, open_run
+from nbmonitor.store.names import settled
+from nbmonitor.store.projects import resumed_path
 from nbmonitor.store.reader import RunReader
 from nbmonitor.view.cell import in_notebook
 from nbmonitor.view.progress import print_finding, print_line
@@ -139,15 +140,13 @@ class Recording:
             return
         bridge.close(error)
         if self._prints:
-            print_line(f"nbmonitor: {bridge.start.path} ends at step {bridge.step:,}")
+            print_line(f"nbmonitor: {bridge.monitor.path} ends at step {bridge.step:,}")
 
     def bookmark(self) -> Bookmark | None:
         """Plain values from which a checkpoint's run can be continued."""
         if self._bridge is None:
             return self._last
-        start, step = self._bridge.start, self._bridge.step
-        place = {"path": str(start.path), "run_id": start.run_id, "step": step}
-        return {**place, "epoch_offset": self._epoch_offset}
+        return {**self._bridge.monitor._place(), "epoch_offset": self._epoch_offset}
 
     def commit(self) -> None:
         """A checkpoint is being saved, so the file must hold its steps. Called on every rank."""
@@ -218,11 +217,13 @@ class Recording:
 
     def _resumed(self, bookmark: Bookmark) -> Destination:
         """The bookmark's run, or a new one that starts at its step if that is not at the path."""
-        path, mode = self._destination.path or Path(bookmark["path"]), self._destination.mode
+        path, mode, run_id = self._destination.path, self._destination.mode, bookmark["run_id"]
+        saved = None if path else settled(bookmark["path"])
+        path = path or resumed_path(settled(bookmark["path"]), run_id)
         with contextlib.suppress(OSError, NbmonitorError):
-            if RunReader(path).run_id == bookmark["run_id"]:
+            if RunReader(path if path.exists() else saved or path).run_id == run_id:
                 mode = "append" if mode == "auto" else mode
-                return Destination(path, mode, bookmark["step"], bookmark["run_id"])
+                return Destination(path, mode, bookmark["step"], run_id, saved_path=saved)
         return self._fresh(bookmark["step"])
 
 

@@ -51,6 +51,8 @@ class Express:
             (step, time.time(), epoch, values, [({"total": value}, None)], None, True)
         )
         position.step, position.begun = step, False
+        if recorder.witness is not None:
+            recorder.witness.note()
         pace, now = recorder.pace, time.perf_counter()
         pace.window_seconds += now - pace.mark
         pace.own_seconds += now - began

@@ -28,7 +28,8 @@ class Bridge:
     """A monitor, and the parts of `epochs`, `batches` and `validation` as separate calls."""
 
     def __init__(self, options: Options) -> None:
-        self.monitor = Monitor(options)
+        # As in a `with` block, `close` will say how the run ends.
+        self.monitor = Monitor(options).__enter__()
         session = self.monitor._session
         assert session is not None
         self._recorder, self._loops = session.recorder, session.loops

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -68,8 +69,8 @@ def watch(
         optimizer: An optimizer, or a dict of them.
         path: The run's file; by default a new one under `runs/`.
         mode: What to do if the file exists. "auto" continues it if the model has the weights that
-            it ended with, and otherwise renames it. Or "create", "append", "create_or_append" or
-            "create_append_nocheck".
+            it ended with, adds the passes of its model with other weights, and otherwise renames
+            it. Or "create", "append", "create_or_append" or "create_append_nocheck".
         resume: A `Monitor.state_dict()`, or the last step to keep.
         every: How often each thing is recorded.
         tensors: Which of "parameters", "gradients", "updates", "activations" and
@@ -97,11 +98,13 @@ class Monitor:
         lifetime.close_superseded(options.network, options.destination.path)
         ranks = Ranks(options.distributed)
         try:
-            writer, self._start = open_run_for(options, ranks)
+            writer, start = open_run_for(options, ranks)
         except BaseException:
             ranks.leave()
             raise
-        recorder = Recorder(options, ranks, writer, self._start)
+        recorder = Recorder(options, ranks, writer, start)
+        # Outlasts the session: a writer whose disk is full goes on trying after `close`.
+        self._writer, self._start = writer, start
         self._position, self._findings = recorder.position, recorder.findings
         self._stopped = self._warned_closed = False
         self._next_epoch = 0
@@ -125,6 +128,8 @@ class Monitor:
     ) -> None:
         """`observe` a batch, if one is given, and end the step. Call it last in the loop body."""
         began, session = time.perf_counter(), self._session
+        if sys.exc_info()[0] is not None and session is not None:
+            session.recorder.scope.survive()
         bare = outputs is targets is mask is batch_size is metadata is None
         if bare and session is not None and session.express.step(loss, began):
             return
@@ -230,11 +235,15 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values to save in a checkpoint and pass to `watch(resume=...)`. It flushes."""
-        if self._session and not self._session.recorder.team:
-            # So that the totals continue exactly.
-            self._session.recorder.system.take()
+        if self._session and self._session.is_ours:
+            recorder = self._session.recorder
+            recorder.begin_run()
+            recorder.note_weights()
+            if not recorder.team:
+                # So that the totals continue exactly.
+                recorder.system.take()
         self.flush()
-        return {"path": without_home(self.path), "run_id": self._start.run_id, "step": self._position.step}
+        return self._place()
 
     def profile_next_step(self) -> None:
         """Record the time and calls of each operator in the next step, for `run.profiles`."""
@@ -246,15 +255,23 @@ class Monitor:
         if self._session and self._session.is_ours:
             self._session.loops.finish_left_epoch()
             self._session.recorder.flush()
+        elif self._writer is not None:
+            self._writer.flush()
 
     def close(self) -> None:
-        """Finish the run and remove every hook. Closing again does nothing."""
-        self._close(None)
+        """End the run and remove every hook. Closing again does nothing.
+
+        After an exception, as in a `finally` block, the run has failed or been interrupted.
+        """
+        if self._session is None:
+            self.flush()
+        else:
+            self._close(lifetime.unseen_error(self._session, in_flight=True))
 
     @property
     def path(self) -> Path:
         """The run's file."""
-        return self._start.path
+        return (self._writer or self._start).path
 
     @property
     def run(self) -> Run:
@@ -284,6 +301,8 @@ class Monitor:
         return view.histogram_figure(kind, name) if view else self.run.histogram_figure(kind, name)
 
     def __enter__(self) -> Monitor:
+        if self._session:
+            self._session.recorder.in_block = True
         return self
 
     def __exit__(
@@ -311,7 +330,14 @@ class Monitor:
             session.loops.finish_left_epoch()
         return session.recorder
 
+    def _place(self) -> dict[str, Any]:
+        run_id = (self._writer or self._start).run_id
+        return {"path": without_home(self.path), "run_id": run_id, "step": self._position.step}
+
     def _view(self) -> LiveView | None:
+        if self._session:
+            # A live view shows this session's steps, so they need a run of their own.
+            self._session.recorder.begin_run()
         self.flush()
         return self._session.recorder.view if self._session else None
 

@@ -88,7 +88,7 @@ class Ledger:
         self._write, self._heads, self._transfers = write, heads, transfers
         self._loss_every, self.redactor = loss_every, redactor
         self._rows: list[Row] = []
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._unsent: deque[Routed] = deque()
         self.outbox: deque[Routed] = deque()
         self.faults: deque[tuple[str, Exception]] = deque(maxlen=100)
@@ -102,6 +102,13 @@ class Ledger:
             self._rows.append(Fence(self._transfers.take_events()))
         self._rows.append(row)
 
+    def add_ready(self, rows: Sequence[Row]) -> None:
+        """Queue rows that need no device, ahead of any that do. Any thread may call this."""
+        with self.lock:
+            fences = (index for index, row in enumerate(self._rows) if type(row) is Fence)
+            place = next(fences, len(self._rows))
+            self._rows[place:place] = rows
+
     def emit(self, record: Record) -> None:
         """Queue a finished record. All collected text comes this way, and is redacted here."""
         self._rows.append(Routed(self.redactor.record(record)))
@@ -113,7 +120,7 @@ class Ledger:
 
     def drain(self, *, wait: bool) -> None:
         """Turn rows into records: all of them, or those that need no wait for a device."""
-        with self._lock:
+        with self.lock:
             sheet, done = Sheet(), 0
             others: list[Routed] = []
             for kind, group in itertools.groupby(self._rows[:], type):

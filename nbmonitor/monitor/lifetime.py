@@ -1,6 +1,5 @@
-"""Ends monitors that nobody closes: at a cell's end, at the next `watch`, and at exit."""
+"""Ends monitors that nobody closes: after a cell or a task, at the next `watch`, and at exit."""
 
-import atexit
 import os
 import sys
 import weakref
@@ -8,9 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from nbmonitor import exits
 from nbmonitor.capture.names import Network
 from nbmonitor.errors import warn
-from nbmonitor.monitor.session import Session
+from nbmonitor.monitor.session import Session, status_after
+from nbmonitor.store.writer import save_waiting
 
 
 class Owner(Protocol):
@@ -31,12 +32,28 @@ _shells: list[Any] = []
 
 def register(session: Session, owner: Owner) -> None:
     """Keep track of a session until it closes."""
-    _open[session] = _Ties(weakref.ref(owner), _uncaught_error())
+    _open[session] = _Ties(weakref.ref(owner), exits.uncaught_error())
+    exits.follow_exit_code()
+    # After the writer's own, so that this runs first.
+    exits.at_exit(_at_exit)
+    exits.after_task(_after_task)
     ipython = sys.modules.get("IPython")
     if not _shells and ipython and (shell := ipython.get_ipython()):
         shell.events.register("pre_run_cell", _before_cell)
         shell.events.register("post_run_cell", _after_cell)
         _shells.append(shell)
+    session.in_notebook = bool(_shells)
+
+
+def unseen_error(session: Session, *, in_flight: bool) -> BaseException | None:
+    """What ended a session's training without its being told. It may still be `in_flight`."""
+    ties, scope = _open.get(session), session.recorder.scope
+    if ties is None or not session.is_ours or not session.recorder.running:
+        return None
+    at_hand = (scope.error_in_flight() if in_flight else None) or exits.fatal_error(
+        ties.earlier_error
+    )
+    return scope.error() if status_after(at_hand) == "finished" else at_hand
 
 
 def close(
@@ -57,9 +74,9 @@ def close_superseded(network: Network, path: Path | None) -> None:
     for session, ties in list(_open.items()):
         recorder = session.recorder
         same_model = roots & {id(root) for root in recorder.context.options.network.roots.values()}
-        if same_model or ties.owner() is None or _same_file(recorder.start.path, path):
+        if same_model or ties.owner() is None or _same_file(recorder.path, path):
             # The weights may have been reset in place since its last step.
-            close(session, weights_are_current=False)
+            close(session, unseen_error(session, in_flight=False), weights_are_current=False)
 
 
 def _same_file(first: Path, second: Path | None) -> bool:
@@ -69,32 +86,38 @@ def _same_file(first: Path, second: Path | None) -> bool:
         return first == second
 
 
-def _uncaught_error() -> BaseException | None:
-    return getattr(sys, "last_value", None)
-
-
 def _before_cell(_: object = None) -> None:
     for session in _open:
-        session.unpause()
+        if session.is_ours:
+            session.unpause()
 
 
 def _after_cell(result: Any = None) -> None:
+    _pause_all(getattr(result, "error_in_exec", None))
+
+
+def _pause_all(error: BaseException | None) -> None:
     for session, ties in list(_open.items()):
         try:
-            session.pause(getattr(result, "error_in_exec", None))
+            if session.is_ours:
+                session.pause(error)
             if ties.owner() is None:
                 close(session, weights_are_current=False)
         except Exception as failure:
-            warn(f"A listener failed at the end of the cell: {failure!r}.")
+            warn(f"A listener failed at the end of the cell or task: {failure!r}.")
 
 
-# The writer's own exit hook was registered before this one, so it runs after it.
-@atexit.register
+def _after_task() -> None:
+    """The pool may kill this worker as soon as it has the result, or give it another task."""
+    _pause_all(sys.exc_info()[1])
+    save_waiting()
+    _before_cell()
+
+
 def _at_exit() -> None:
-    for session, ties in list(_open.items()):
-        error = _uncaught_error()
-        crashed = session.recorder.running and error is not ties.earlier_error
+    for session in list(_open):
         try:
-            close(session, error if crashed else None)
+            # A worker's handlers run while its exception is still on its way up.
+            close(session, unseen_error(session, in_flight=True))
         except Exception as failure:
             warn(f"A listener failed at exit: {failure!r}.")

@@ -112,6 +112,7 @@ class Loops:
         if recorder.closed:
             return
         self.end_epoch()
+        recorder.note_training()
         self._position.epoch, self.next_epoch = epoch, epoch + 1
         self._epoch_start = (self._position.step, recorder.pace.elapsed())
         recorder.intake.take_counts(recorder.training)
@@ -178,6 +179,7 @@ class Loops:
         stage = recorder.stage
         stage.batch, stage.data_wait = batch, data_wait
         if stage is recorder.training:
+            recorder.note_training()
             if recorder.batch_count is not None:
                 recorder.batch_count.done += 1
             if data_wait is not None and not self._context.profiling:
@@ -229,6 +231,7 @@ class Loops:
             recorder.ledger.catch_up()
             results = self._record(stage.name, mean_losses(tally.batches), tally)
             results |= self._record_logged(stage, results)
+            recorder.note_weights()
         seconds = time.perf_counter() - began
         self._record_seconds(f"system/pass_seconds/{stage.name}", seconds, stage.name)
         if recorder.audience.hearers("on_phase_end", stage.name):

@@ -1,10 +1,13 @@
 """Opens the run's file, on the rank that writes it, and reads where the run left off."""
 
+import contextlib
 import dataclasses
+import functools
 import re
-import sys
 import time
+import uuid
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,15 +20,21 @@ from nbmonitor.capture.fingerprint import fingerprint
 from nbmonitor.capture.names import Network
 from nbmonitor.capture.ranks import Ranks
 from nbmonitor.errors import NbmonitorError
-from nbmonitor.monitor.options import Options
+from nbmonitor.monitor.options import Destination, Options
+from nbmonitor.monitor.undecided import UndecidedWriter
 from nbmonitor.records import NO_EPOCH, Finding
+from nbmonitor.store.names import settled
+from nbmonitor.store.projects import bring_run
 from nbmonitor.store.reader import RunReader
-from nbmonitor.store.writer import RunWriter, fresh_path, open_writer
+from nbmonitor.store.writer import RunWriter, fresh_path, open_writer, save_waiting
 from nbmonitor.text import to_json
 
 _TOTALS = ("total_examples", "total_batches", "run_seconds")
 
-_last_paths: "weakref.WeakKeyDictionary[nn.Module, Path]" = weakref.WeakKeyDictionary()
+Writer = RunWriter | UndecidedWriter
+
+# They know where each model's run is, also once it has moved.
+_last_writers: "weakref.WeakKeyDictionary[nn.Module, RunWriter]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -37,6 +46,10 @@ class Start:
     step: int
     last_epoch: int = NO_EPOCH
     continued: bool = False
+    # Unlike the run's id, it differs after a job has restarted.
+    session_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # The last "status" entry of a run that is continued.
+    ending: Mapping[str, Any] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)
     totals: dict[str, float] = field(default_factory=dict)
     totals_step: int = 0
@@ -46,15 +59,15 @@ class Start:
     intervals: frozenset[int] = frozenset()
 
 
-def open_run_for(options: Options, ranks: Ranks) -> tuple[RunWriter | None, Start]:
+def open_run_for(options: Options, ranks: Ranks) -> tuple[Writer | None, Start]:
     """The writer, if this rank has it, and the start. A failure is raised on every rank."""
-    writer: RunWriter | None = None
+    writer: Writer | None = None
     outcome: Start | Exception | None = None
     try:
         if ranks.writes:
             try:
                 writer = _open(options)
-                outcome = _start_of(writer)
+                outcome = _start_of(writer, options.destination)
             except Exception as error:
                 outcome = error
         intervals = {listener.tensor_stats_every for listener in options.listeners} - {0}
@@ -68,11 +81,10 @@ def open_run_for(options: Options, ranks: Ranks) -> tuple[RunWriter | None, Star
         if writer is not None:
             writer.close()
         raise
+    ranks.open_store(start.session_id)
     start.intervals = frozenset().union(*(theirs for _, _, theirs in answers))
     if len(answers) > 1:
         start.ranks = [{"rank": rank, **who} for rank, (_, who, _) in enumerate(answers)]
-    for root in options.network.roots.values():
-        _last_paths[root] = start.path
     return writer, start
 
 
@@ -81,7 +93,9 @@ def devices_of(network: Network) -> list[torch.device]:
     return sorted({value.device for value in network.readable_parameters().values()}, key=str)
 
 
-def describe_session(options: Options, ranks: Ranks, start: Start) -> dict[str, Any]:
+def describe_session(
+    options: Options, ranks: Ranks, start: Start, weights: str | None
+) -> dict[str, Any]:
     """The "session" entry's data."""
     settings = {
         "bins": options.bins,
@@ -94,53 +108,93 @@ def describe_session(options: Options, ranks: Ranks, start: Start) -> dict[str, 
         "started": time.time(),
         "worker": ranks.rank,
         **describe_environment(devices_of(options.network)),
+        "fingerprint": weights,
         "config": options.config,
         "settings": settings,
         **({"ranks": start.ranks} if start.ranks else {}),
     }
 
 
-def _open(options: Options) -> RunWriter:
-    destination = options.destination
-    writer = open_writer(
-        destination.path or _default_path(options),
-        mode=destination.mode,
-        resume=destination.resume,
-        run_id=destination.run_id,
-        shapes=options.network.shapes(),
-        fingerprint=lambda: fingerprint(options.network),
-        first_step=destination.first_step,
-    )
-    if writer.renamed_to is not None:
-        print(
-            f"nbmonitor: {writer.path.name} did not end with these weights, so it is now "
-            f"{writer.renamed_to.name} and a new run starts.",
-            file=sys.stdout,
-        )
-    return writer
-
-
-def _default_path(options: Options) -> Path:
-    """This model's last file in this process if the run can go on there, or else a new one."""
+def _open(options: Options) -> Writer:
     destination, root = options.destination, next(iter(options.network.roots.values()))
-    last = _last_paths.get(root)
-    if last is not None and last.is_file() and destination.mode != "create":
-        if destination.mode != "auto" or destination.resume is not None:
-            return last
-        try:
-            status = RunReader(last).latest("status")
-        except (OSError, NbmonitorError):
-            status = None
-        if status and status.data.get("fingerprint") == fingerprint(options.network):
-            return last
-    return fresh_path(Path("runs"), re.sub(r"\W", "", type(root).__name__).lower())
+    last, new_id = _last_writers.get(root), uuid.uuid4().hex
+    weights = functools.cache(lambda: fingerprint(options.network))
+    if destination.saved_path and destination.path and destination.run_id:
+        bring_run(destination.saved_path, destination.path, destination.run_id)
+    path = destination.path or (last.path if last else None)
+    earlier = _run_at(path) if path and destination.mode != "create" else None
+    same_model = bool(earlier and last and earlier.run_id == last.run_id)
+    by_weights = destination.mode == "auto" and destination.resume is None
+    goes_on = earlier is not None and (
+        not by_weights or _ending(earlier, "fingerprint") == weights()
+    )
+    if path is None or not (destination.path or goes_on):
+        path = fresh_path(settled("runs"), re.sub(r"\W", "", type(root).__name__).lower())
+
+    def open_at(target: Path, mode: str) -> RunWriter:
+        writer = open_writer(
+            target,
+            mode=mode,
+            resume=destination.resume,
+            run_id=destination.run_id,
+            shapes=options.network.shapes(),
+            fingerprint=weights,
+            first_step=destination.first_step,
+            new_id=new_id,
+            same_model=same_model,
+        )
+        _last_writers.update(dict.fromkeys(options.network.roots.values(), writer))
+        if writer.renamed_to is not None:
+            why = "never moved these weights" if goes_on else "did not end with these weights"
+            name, now = writer.path.name, writer.renamed_to.name
+            print(f"nbmonitor: {name} {why}, so it is now {now} and a new run starts.")
+        return writer
+
+    # Without a path, `monitor.path` has to be right from the start for a model that may train.
+    if earlier and not goes_on and (destination.path or not options.optimizers):
+        step = _step_with(earlier, weights())
+        is_known = (same_model or step is not None) and earlier.last_step()
+        if is_known and earlier.shapes_match(options.network.shapes()):
+            return UndecidedWriter(
+                open_at(earlier.path, "append"),
+                functools.partial(open_at, path, "auto"),
+                run_id=new_id,
+                first_step=destination.first_step,
+                weights_step=step,
+                guarded=set(earlier.series_names() if options.optimizers else ()),
+            )
+    return open_at(path, destination.mode)
 
 
-def _start_of(writer: RunWriter) -> Start:
+def _run_at(path: Path) -> RunReader | None:
+    """Whatever is wrong with the file, opening it for writing will say."""
+    # A closed monitor's last records may still wait for the disk.
+    save_waiting(path)
+    with contextlib.suppress(OSError, NbmonitorError):
+        return RunReader(path)
+    return None
+
+
+def _ending(reader: RunReader, key: str) -> Any:
+    status = reader.latest("status")
+    return status.data.get(key) if status else None
+
+
+def _step_with(reader: RunReader, weights: str) -> int | None:
+    """The step at which the run noted these weights, if it did."""
+    steps = [e.step for e in reader.entries("weights") if e.data.get("fingerprint") == weights]
+    return steps[-1] if steps else None
+
+
+def _start_of(writer: Writer, destination: Destination) -> Start:
     start = Start(writer.path, writer.run_id, writer.last_step, writer.last_epoch, writer.continued)
     if not writer.continued:
         return start
     reader = RunReader(writer.path)
+    if status := reader.latest("status"):
+        # After a resume, "running" is only what the run said at that step.
+        unended = {"status": "killed" if destination.resume is None else "finished"}
+        start.ending = unended if status.data.get("status") == "running" else status.data
     start.names, start.findings = reader.series_names(), reader.findings()
     for name in start.names:
         prefix, _, rest = name.partition("/")

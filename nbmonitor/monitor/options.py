@@ -19,6 +19,8 @@ from nbmonitor.errors import unknown_name
 from nbmonitor.listener import Listener
 from nbmonitor.records import KINDS, MAX_BINS, MAX_CONFIG_BYTES, Kind
 from nbmonitor.schedule import Every, check_interval
+from nbmonitor.store.names import settled
+from nbmonitor.store.projects import resumed_path
 from nbmonitor.store.writer import MODES
 from nbmonitor.text import to_json
 
@@ -38,6 +40,8 @@ class Destination:
     run_id: str | None
     # For a framework's checkpoint whose run file is gone: where a new file's count starts.
     first_step: int = 0
+    # Where the checkpoint says that the run is, which may be in another copy of the project.
+    saved_path: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -164,14 +168,16 @@ def _bins(bins: Any) -> int:
 def _destination(path: Any, mode: Any, resume: Any) -> Destination:
     if mode not in MODES:
         raise ValueError(unknown_name("mode", mode, MODES))
-    run_id = None
+    run_id = saved = None
     if isinstance(resume, Mapping):
         if not {"path", "run_id", "step"} <= resume.keys():
             raise ValueError(
                 "resume is a dict that monitor.state_dict() did not make. Pass that dict alone, "
                 "not the whole checkpoint, or the number of the last step to keep."
             )
-        path = resume["path"] if path is None else path
+        if path is None:
+            saved = settled(resume["path"])
+            path = resumed_path(saved, resume["run_id"])
         run_id, resume = resume["run_id"], resume["step"]
     if resume is not None:
         expected = "monitor.state_dict() or the number of the last step to keep"
@@ -186,8 +192,8 @@ def _destination(path: Any, mode: Any, resume: Any) -> Destination:
         raise ValueError("path is empty. Name a file, or pass None for a new one under runs/.")
     if isinstance(path, str) and path.endswith(("/", os.sep)):
         raise ValueError(f"path is a folder. Name the run's file, such as {path + 'run.h5'!r}.")
-    whole = None if path is None else Path(os.path.abspath(Path(path).expanduser()))
-    return Destination(whole, mode, resume, run_id)
+    whole = None if path is None else settled(path)
+    return Destination(whole, mode, resume, run_id, saved_path=saved)
 
 
 def _config(config: Any) -> dict[str, Any]:

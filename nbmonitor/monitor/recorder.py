@@ -1,11 +1,14 @@
 """An open monitor's engine: ends steps, and moves records to the file and the listeners."""
 
+import functools
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from nbmonitor.capture.batch import Counts, Heads
 from nbmonitor.capture.devices import Transfers
+from nbmonitor.capture.fingerprint import fingerprint
 from nbmonitor.capture.ranks import Ranks
 from nbmonitor.errors import warn
 from nbmonitor.listener import StepEndEvent, StepStartEvent
@@ -14,20 +17,22 @@ from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.evidence import Evidence
 from nbmonitor.monitor.intake import Intake, Stage
 from nbmonitor.monitor.ledger import BatchesRow, Ledger
-from nbmonitor.monitor.opening import Start
+from nbmonitor.monitor.opening import Start, Writer
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.position import Count, Pace, Position, progress
 from nbmonitor.monitor.problems import Problems
 from nbmonitor.monitor.profiling import Profiling
 from nbmonitor.monitor.sampler import Sampler
+from nbmonitor.monitor.scope import Scope
 from nbmonitor.monitor.series import SeriesNames
 from nbmonitor.monitor.system import SystemSamples
 from nbmonitor.monitor.tally import Batch, Tally
 from nbmonitor.monitor.team import Team
+from nbmonitor.monitor.undecided import UndecidedWriter
+from nbmonitor.monitor.weights import WeightsWitness
 from nbmonitor.records import NO_EPOCH, Entry, Finding, Record, Status
 from nbmonitor.redaction import Redactor
 from nbmonitor.schedule import is_due
-from nbmonitor.store.writer import RunWriter
 from nbmonitor.view.live import LiveView
 
 # A short run is drawn smoothly. Once a cell has trained for a while, ticks come half as often.
@@ -38,9 +43,7 @@ _ERROR_LENGTH = 1000
 class Recorder:
     """`running` is false between notebook cells, when the run counts as finished."""
 
-    def __init__(
-        self, options: Options, ranks: Ranks, writer: RunWriter | None, start: Start
-    ) -> None:
+    def __init__(self, options: Options, ranks: Ranks, writer: Writer | None, start: Start) -> None:
         self.start, self.writer, self._every = start, writer, options.every
         self.context = context = _context(options, ranks, start, self._write)
         self.position, self.pace, self.ledger = context.position, context.pace, context.ledger
@@ -50,20 +53,29 @@ class Recorder:
         self.evidence = Evidence(context)
         self.sampler = Sampler(context, self.evidence, self.announce_step)
         self.profiling, self.system = Profiling(context), SystemSamples(context)
-        self.team = Team(context, self.sampler.timetable) if ranks.size > 1 else None
+        self.team = Team(context, self.sampler.timetable, self._commit) if ranks.size > 1 else None
         self.view: LiveView | None = None
         self.findings = list(start.findings)
         self.epoch_count: Count | None = None
         self.batch_count: Count | None = None
         self.running, self.closed = True, False
         self.next_tick, self._woke_at = 0.0, time.perf_counter()
+        self.scope = Scope(lambda: self.position.step, self._tick_soon)
+        # A `with` block will say how the run ends, and with which weights.
+        self.in_block = False
+        self.witness: WeightsWitness | None = None
+        self._has_trained, self._weights_step = False, 0
 
-    def start_stepping(self) -> None:
-        """Commit what `watch` recorded, and get ready for the first step."""
+    def start_stepping(self, on_poll: Callable[[], None]) -> None:
+        """Commit what `watch` recorded, and get ready for the first step.
+
+        The writer's thread calls `on_poll` before each of its own flushes.
+        """
         self.system.garbage.start()
         self.flush()
         if self.writer is not None:
-            self.writer.start(self._collect)
+            self.writer.start(functools.partial(self._collect, on_poll))
+        self.scope.follow()
         self._open_step()
         self.pace.mark = time.perf_counter()
 
@@ -77,16 +89,47 @@ class Recorder:
             self.ledger.emit(finding)
 
     @property
+    def path(self) -> Path:
+        """Where the run is now."""
+        return (self.writer or self.start).path
+
+    @property
     def should_stop(self) -> bool:
         """Whether a listener asked to stop; in a distributed job, once all ranks know."""
         return self.team.stop_agreed if self.team else self.audience.stop_requested
 
-    def _wake(self) -> None:
-        """Training goes on in another cell."""
-        self.running = True
-        self.pace.resume()
-        self.next_tick, self._woke_at = 0.0, time.perf_counter()
-        self.emit_status("running")
+    def note_training(self) -> None:
+        """An epoch or a training batch has begun, perhaps the first, or the first of a cell."""
+        if self.running and self._has_trained:
+            return
+        self._has_trained = True
+        self.begin_run()
+        self.scope.follow(anew=True)
+        if not self.running:
+            self.running = True
+            self.pace.resume()
+            self.next_tick, self._woke_at = 0.0, time.perf_counter()
+            self.emit_status("running")
+
+    def begin_run(self) -> None:
+        """If the records have been waiting to see, they are a new run's."""
+        if isinstance(self.writer, UndecidedWriter) and self.writer.leave_earlier():
+            with self.ledger.lock:
+                self.writer.begin_run()
+
+    def fingerprint(self) -> str | None:
+        """Of the weights as they are now. Only the rank that writes has a use for it."""
+        if self.writer is not None:
+            with self.problems.guard("the weights' fingerprint"):
+                return fingerprint(self.context.options.network)
+        return None
+
+    def note_weights(self) -> None:
+        """Record which weights this step has, to know them again if they come back as the best."""
+        step = self.position.step
+        if step > max(self._weights_step, self.start.step) and not self.position.begun:
+            self._weights_step = step
+            self.ledger.emit(Entry(step, "weights", {"fingerprint": self.fingerprint()}))
 
     def announce_step(self) -> None:
         """Tell listeners that a step, or a pass's batch, has begun, unless they know."""
@@ -113,6 +156,8 @@ class Recorder:
     ) -> None:
         """Add a batch to the open step or pass."""
         stage, context = self.stage, self.context
+        if stage is self.training:
+            self.note_training()
         if self.audience.hears_steps:
             self.announce_step()
         if context.profiling:
@@ -122,8 +167,6 @@ class Recorder:
             self.intake.observe(stage, loss, outputs, targets, mask, batch_size, metadata)
         if stage is self.training:
             self.position.begun = True
-            if not self.running:
-                self._wake()
             if self.evidence.watching:
                 with context.own_work("findings"):
                     self.evidence.batch_observed(loss, outputs)
@@ -150,8 +193,11 @@ class Recorder:
             self.ledger.add((step, time.time(), epoch, values, batches, counts, timed))
         else:
             self.ledger.add((step, time.time(), epoch, values, [], None, timed))
-            self.team.parked.append(BatchesRow(step, epoch, Tally(batches, counts or {}), timed))
+            row = BatchesRow(step, epoch, Tally(batches, counts or {}), timed)
+            self.team.parked.add(row, events)
         position.step, position.begun, self.problems.strict = step, False, False
+        if self.witness is not None:
+            self.witness.note()
         if stage.metadata:
             self.ledger.emit(Entry(step, "batch", {"metadata": stage.metadata}))
             stage.metadata = []
@@ -187,6 +233,8 @@ class Recorder:
         is_short = now - self._woke_at < _SHORT_RUN_SECONDS
         self.next_tick = now + _TICK_SECONDS * (1 if is_short else 2)
         with self.context.own_work("progress"):
+            if self.stage is self.training and not self.in_block:
+                self._follow_loop()
             if self._every.system == "auto" and self.team is None:
                 self.system.take_if_due(now, short_run=is_short)
             self.emit_progress()
@@ -216,6 +264,9 @@ class Recorder:
         finally:
             # Listeners may have recorded more.
             self.ledger.catch_up()
+            undecided = self.writer if isinstance(self.writer, UndecidedWriter) else None
+            if undecided and undecided.is_in_doubt and not self.closed:
+                self.begin_run()
             if self.writer is not None:
                 self.writer.flush()
         self.deliver()
@@ -243,6 +294,16 @@ class Recorder:
         error = error and self.ledger.redactor.text(error)[:_ERROR_LENGTH]
         data = {"status": status, "fingerprint": digest, "error": error}
         self.ledger.emit(Entry(self.position.step, "status", data))
+
+    def _tick_soon(self) -> None:
+        self.next_tick = 0.0
+
+    def _follow_loop(self) -> None:
+        """Prepare for an end that nobody announces."""
+        self.scope.follow()
+        if self.writer is not None:
+            # Anew each time, as parameters come and go.
+            self.witness = WeightsWitness(self.context.options.network)
 
     def _open_step(self) -> None:
         try:
@@ -278,8 +339,14 @@ class Recorder:
         if self.writer is not None:
             self.writer.write(record)
 
-    def _collect(self) -> None:
-        """On the writer's thread, before each flush."""
+    def _commit(self) -> None:
+        """From any thread, without waiting for a device."""
+        self.ledger.drain(wait=False)
+        if self.writer is not None:
+            self.writer.flush()
+
+    def _collect(self, on_poll: Callable[[], None]) -> None:
+        on_poll()
         self.ledger.drain(wait=False)
         self.pace.writer_seconds = time.thread_time()
 

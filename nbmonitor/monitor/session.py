@@ -1,9 +1,10 @@
 """The beginning, the pauses and the end of one `watch`."""
 
 import dataclasses
+import functools
 import os
 
-from nbmonitor.capture.fingerprint import fingerprint
+from nbmonitor import exits
 from nbmonitor.checks.model import setup_findings
 from nbmonitor.errors import warn
 from nbmonitor.listener import PhaseEndEvent
@@ -12,8 +13,11 @@ from nbmonitor.monitor.loops import Loops
 from nbmonitor.monitor.opening import describe_session
 from nbmonitor.monitor.recorder import Recorder
 from nbmonitor.records import Entry, Status
-from nbmonitor.store.reader import RunReader
 from nbmonitor.view.live import LiveView
+
+
+class RankError(Exception):
+    """Another rank of the job has failed."""
 
 
 class Session:
@@ -25,8 +29,10 @@ class Session:
         self._context, self._problems = recorder.context, recorder.problems
         self._process_id = os.getpid()
         self._step_at_cell_start, self._reminded = -1, False
-        # The weights at the end of the last cell, and the step that they belong to.
+        # The weights at `watch` or at the end of the last cell, and the step that they belong to.
         self._resting: tuple[int, str | None] = (-1, None)
+        self._step_at_poll = -1
+        self.in_notebook = False
 
     @property
     def is_ours(self) -> bool:
@@ -38,14 +44,15 @@ class Session:
         recorder, options, start = self.recorder, self._context.options, self.recorder.start
         if recorder.writer is not None:
             with self._problems.guard("the display"):
-                reader = RunReader(start.path)
-                recorder.view = LiveView(reader, show=options.show, continued=start.continued)
+                locate = functools.partial(getattr, recorder.writer, "path")
+                recorder.view = LiveView(locate, show=options.show, continued=start.continued)
                 recorder.audience.own["the display"] = recorder.view
             with self._problems.guard("findings"):
                 recorder.evidence.start(recorder.add_finding, start.findings)
         recorder.emit_status("running")
+        self._resting = (start.step, recorder.fingerprint())
         with self._problems.guard("the machine's description"):
-            described = describe_session(options, self._context.ranks, start)
+            described = describe_session(options, self._context.ranks, start, self._resting[1])
             recorder.ledger.emit(Entry(start.step, "session", described))
         recorder.audience.tell("on_phase_start", recorder.position.event())
         if options.network.sharded:
@@ -56,7 +63,7 @@ class Session:
         with self._problems.guard("the model check"):
             for finding in setup_findings(options.network.wrapped, options.optimizers):
                 recorder.add_finding(dataclasses.replace(finding, step=start.step))
-        recorder.start_stepping()
+        recorder.start_stepping(self._rest_if_left)
 
     def unpause(self) -> None:
         """A notebook cell begins, which may train."""
@@ -65,24 +72,28 @@ class Session:
         self.recorder.sampler.layers.arm()
 
     def pause(self, error: BaseException | None) -> None:
-        """A notebook cell has ended. If it trained, the run is at an end for now."""
+        """A notebook cell, or a worker's task, has ended. The run is at an end for now."""
         recorder, step = self.recorder, self.recorder.position.step
-        self.loops.finish_left_epoch(error)
-        recorder.sampler.suspend()
-        recorder.profiling.suspend()
-        if error is not None:
-            recorder.abandon_step()
-        else:
-            self._warn_if_never_stepped()
-        if recorder.running:
-            self._resting = (step, self._fingerprint())
-            if step > recorder.start.step:
-                self._conclude(error, self._resting[1])
-        recorder.pace.pause(counted=step != self._step_at_cell_start)
+        error = error or recorder.scope.error()
+        recorder.scope.clear()
         try:
-            recorder.flush()
+            self.loops.finish_left_epoch(error)
         finally:
-            self._settle_view()
+            recorder.sampler.suspend()
+            recorder.profiling.suspend()
+            if error is not None:
+                recorder.abandon_step()
+            else:
+                self._warn_if_never_stepped()
+            # A new run's first step may fail before the monitor hears of it.
+            is_blank = not step and not recorder.start.continued
+            if recorder.running or (is_blank and error is not None):
+                self._rest(error)
+            recorder.pace.pause(counted=step != self._step_at_cell_start)
+            try:
+                recorder.flush()
+            finally:
+                self._settle_view()
 
     def close(self, error: BaseException | None, *, weights_are_current: bool) -> None:
         """Finish the file and remove every hook, whatever a listener raises."""
@@ -96,6 +107,7 @@ class Session:
             end = PhaseEndEvent(recorder.position.step, None, "train", recorder.pace.elapsed(), {})
             recorder.audience.tell("on_phase_end", end)
         finally:
+            recorder.scope.clear()
             recorder.close_file()
             self._settle_view()
 
@@ -106,13 +118,39 @@ class Session:
         recorder.profiling.suspend()
         if recorder.team is not None:
             with self._problems.guard("values over all ranks"):
-                recorder.team.disband(after_error=error is not None)
+                ours = (
+                    exits.describe(error) if error and status_after(error) != "finished" else None
+                )
+                if (theirs := recorder.team.disband(ours)) and not ours:
+                    error = RankError(theirs)
         if error is None:
             self._warn_if_never_stepped()
         if recorder.running or error is not None:
-            step, resting = self._resting
-            earlier = resting if step == recorder.position.step else None
-            self._conclude(error, self._fingerprint() if weights_are_current else earlier)
+            self._conclude(error, recorder.fingerprint() if weights_are_current else self._last())
+
+    def _last(self) -> str | None:
+        """The fingerprint of the weights that the last step left, if they can still be had."""
+        recorder, (step, resting) = self.recorder, self._resting
+        if step == recorder.position.step:
+            return resting
+        with self._problems.guard("the weights' fingerprint"):
+            # The loop may call `step` before the optimizer's.
+            if recorder.sampler.updated or (recorder.witness and recorder.witness.are_unchanged()):
+                return recorder.fingerprint()
+        return None
+
+    def _rest(self, error: BaseException | None) -> None:
+        self._resting = (self.recorder.position.step, self.recorder.fingerprint())
+        self._conclude(error, self._resting[1])
+
+    def _rest_if_left(self) -> None:
+        """On the writer's thread. No cell ends after training in a thread or a callback."""
+        recorder, step = self.recorder, self.recorder.position.step
+        before, self._step_at_poll = self._step_at_poll, step
+        if self.in_notebook and recorder.running and recorder.scope.has_left and step == before:
+            self._resting = (step, recorder.fingerprint())
+            self._emit_ending(recorder.scope.error(), self._resting[1])
+            recorder.running = False
 
     def _conclude(self, error: BaseException | None, digest: str | None) -> None:
         recorder = self.recorder
@@ -121,8 +159,15 @@ class Session:
         if recorder.team is None or not recorder.team.parked:
             recorder.system.take()
         recorder.emit_progress()
-        status = _status_after(error)
-        failure = f"{type(error).__name__}: {error}" if status == "failed" else None
+        self._emit_ending(error, digest)
+
+    def _emit_ending(self, error: BaseException | None, digest: str | None) -> None:
+        recorder, status = self.recorder, status_after(error)
+        failure = exits.describe(error) if error and status == "failed" else None
+        if status == "finished" and recorder.position.step == recorder.start.step:
+            # Evaluating a run that failed does not finish it.
+            earlier = recorder.start.ending
+            status, failure = earlier.get("status", status), earlier.get("error")
         recorder.emit_status(status, digest, failure)
 
     def _warn_if_never_stepped(self) -> None:
@@ -131,11 +176,6 @@ class Session:
         if trained and recorder.position.step == recorder.start.step and not self._reminded:
             self._reminded = True
             warn("No step was recorded. Call monitor.step() at the end of each training step.")
-
-    def _fingerprint(self) -> str | None:
-        with self._problems.guard("the weights' fingerprint"):
-            return fingerprint(self._context.options.network)
-        return None
 
     def _qualify(self) -> None:
         """Say what the numbers are not."""
@@ -163,7 +203,8 @@ class Session:
                 self.recorder.view.settle()
 
 
-def _status_after(error: BaseException | None) -> Status:
+def status_after(error: BaseException | None) -> Status:
+    """The status of a run that `error` has ended."""
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "finished"
     return "failed" if isinstance(error, Exception | SystemExit) else "interrupted"

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import psutil
@@ -10,6 +11,7 @@ from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.ledger import BatchesRow, ValuesRow
 from nbmonitor.monitor.tally import Tally, merged
 from nbmonitor.monitor.timetable import Timetable
+from nbmonitor.monitor.unsummed import Unsummed
 from nbmonitor.schedule import AUTO_INTERVAL, is_due
 
 # The ranks meet about this often; a kill loses the losses and metrics since then.
@@ -35,9 +37,10 @@ class _Report(NamedTuple):
 class Team:
     """`parked` holds this rank's steps until the next meeting. Rank 0 plans the meetings."""
 
-    def __init__(self, context: Context, timetable: Timetable) -> None:
+    def __init__(self, context: Context, timetable: Timetable, commit: Callable[[], None]) -> None:
         self._context, self._timetable = context, timetable
-        self.parked: list[BatchesRow] = []
+        self.parked = Unsummed(context, commit)
+        self._has_parted = False
         self.next_meeting = context.position.step + 1
         self.stop_agreed = False
         self._last_step, self._last_time = context.position.step, time.perf_counter()
@@ -64,40 +67,28 @@ class Team:
         reports = self._meet(f"{occasion} at step {self._context.position.step}", tally, None)
         return merged((report.tally for report in reports), self._context.heads)
 
-    def disband(self, *, after_error: bool) -> None:
-        """Hand in the last steps. After an error, the other ranks may never get that far."""
-        if not after_error:
-            self._meet(f"the end at step {self._context.position.step}", Tally(), None, last=True)
-        if self.parked:
-            steps = f"steps {self.parked[0].step} to {self.parked[-1].step}"
-            self._context.problems.missing(
-                "losses and metrics", f"{steps} were not added up over the ranks before the error"
-            )
-        self.parked = []
-        self._context.ranks.leave()
+    def disband(self, failure: str | None) -> str | None:
+        """Hand in the last steps. On rank 0, returns how another rank failed, if any did."""
+        self._context.ledger.catch_up()
+        return self.parked.hand_in(failure)
 
-    def _meet(
-        self, occasion: str, tally: Tally, plan: _Plan | None, *, last: bool = False
-    ) -> list[_Report]:
+    def _meet(self, occasion: str, tally: Tally, plan: _Plan | None) -> list[_Report]:
         context = self._context
         if context.ranks.together and self._has_uneven_inputs():
             context.ranks.part("under DDP's join(), the ranks take different numbers of steps")
         context.ledger.catch_up()
-        rows = [row._replace(tally=row.tally.on_host()) for row in self.parked]
-        self.parked = []
+        rows = self.parked.ready()
         self._examples += sum(row.tally.examples() for row in rows if row.timed)
         own = _Report(rows, tally.on_host(), self._pace(), context.audience.stop_requested, plan)
-        share = context.ranks.hand_in if last else context.ranks.exchange
-        reports: list[_Report] = share(occasion, own)
-        if reason := context.ranks.parted:
+        reports: list[_Report] = context.ranks.exchange(occasion, own)
+        if (reason := context.ranks.parted) and not self._has_parted:
+            self._has_parted = True
+            self.parked.hand_in()
             context.problems.missing("the other ranks' values", reason)
             for about in ("loss", "train", "train_epoch", "system"):
                 context.problems.label(about, "rank 0 only, since the ranks parted")
         self.stop_agreed |= any(report.stop for report in reports)
-        # Every rank has ended the same steps, or the exchange would have parted them.
-        for same_step in zip(*(report.rows for report in reports), strict=False):
-            total = merged((row.tally for row in same_step), context.heads)
-            context.ledger.add(same_step[0]._replace(tally=total))
+        self.parked.record(reports[0].rows, [report.rows for report in reports[1:]])
         return reports
 
     def _has_uneven_inputs(self) -> bool:

@@ -19,6 +19,7 @@ from nbmonitor.records import (
     Scalars,
     TensorStats,
 )
+from nbmonitor.redaction import without_home
 from nbmonitor.store import layout
 from nbmonitor.store.layout import Line, Section
 from nbmonitor.store.tables import File, Rows, TableType
@@ -92,13 +93,18 @@ class Backlog:
             lost, self._lost = self._lost, {}
             for what, (first, last) in lost.items():
                 reason = "The disk took no data for so long that the buffer overflowed."
-                item = _entry(first, "gap", {"what": what, "reason": reason, "last_step": last})
+                item = gap(what, first, last, reason)
                 self._items.appendleft(item)
                 self._size += item.size
         return len(lost)
 
     def clear(self) -> None:
         self.remove(len(self))
+
+
+def gap(what: str, first: int, last: int, reason: str) -> Item:
+    """The record of something that the file lacks from step `first` to step `last`."""
+    return _entry(first, "gap", {"what": what, "reason": without_home(reason), "last_step": last})
 
 
 def store(items: Sequence[Item], file: File) -> None:

@@ -1,11 +1,16 @@
 """An open file on any platform, which a forked child does not keep."""
 
+import contextlib
 import errno
 import os
+import re
 import stat
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 from nbmonitor.errors import RunFileError
 
@@ -15,6 +20,9 @@ CAN_MOVE_OPEN_FILES = sys.platform != "win32"
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 _ALWAYS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _LARGEST_TRANSFER = 1 << 30
+PART_BYTES = 1 << 22
+# JupyterLab deletes by moving to the trash. NFS and FUSE rename a deleted file that is open.
+_TRASH = re.compile(r"\.?Trash(es|-\d+)?|\.nfs[0-9a-f.]+|\.fuse_hidden[0-9a-f]+")
 
 _open_handles: set["Handle"] = set()
 _opening = threading.RLock()
@@ -52,8 +60,16 @@ class Handle:
         """Whether `path` still leads to this file."""
         try:
             return os.path.samestat(self.stat(), path.stat())
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
+
+    def whereabouts(self) -> Path | None:
+        """Where the file has been moved to. None if it was deleted, or put in a trash folder."""
+        for file in psutil.Process().open_files():
+            path = Path(file.path)
+            if file.fd == self.descriptor and self.is_at(path):
+                return None if any(map(_TRASH.fullmatch, path.parts)) else path
+        return None
 
     def read(self, offset: int, length: int) -> bytes:
         """`length` bytes, or fewer at the end of the file."""
@@ -74,10 +90,29 @@ class Handle:
             offset += written
             view = view[written:]
 
+    def append(self, data: bytes) -> None:
+        """Write at the current position, without the seek that some mounts refuse."""
+        view = memoryview(data)
+        while view:
+            view = view[os.write(self.descriptor, view) :]
+
+    def parts(self) -> Iterator[bytes]:
+        """The whole file, a few megabytes at a time."""
+        for offset in range(0, self.size(), PART_BYTES):
+            yield self.read(offset, PART_BYTES)
+
     def truncate(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)
 
     def sync(self) -> None:
+        if sys.platform != "win32":
+            import fcntl
+
+            # On macOS, fsync leaves the data in the drive's cache. Not all its volumes can do more.
+            if (command := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(self.descriptor, command)
+                    return
         try:
             getattr(os, "fdatasync", os.fsync)(self.descriptor)
         except OSError as error:

@@ -4,12 +4,12 @@ import contextlib
 import errno
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, TextIO
 
 from nbmonitor.store.disk import Handle
+from nbmonitor.store.names import temporary_beside
 from nbmonitor.store.snapshot import SIGNATURE
 
 
@@ -25,7 +25,7 @@ def exporting(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     target = Path(os.path.realpath(target))
     _refuse_hdf5(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".nbmonitor-{uuid.uuid4().hex}.tmp")
+    temporary = temporary_beside(target)
     try:
         with _open_text(temporary, "x") as stream:
             if target.exists():

@@ -16,12 +16,13 @@ from nbmonitor.store.disk import Handle
 
 Patch = tuple[int, bytes]
 
+BLOCK = 4096
+
 _MAGIC = b"NBMJRNL1"
 _PATCH_HEADER = struct.Struct("<QQ")  # Offset, length.
 _EXTENT = struct.Struct("<QQQ")  # Start of the new bytes, start of the patches, final file size.
 _SEAL = struct.Struct("<I8s")  # CRC-32 from the start of the new bytes up to here, magic.
 _TRAILER_SIZE = _EXTENT.size + _SEAL.size
-_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def find(handle: Handle) -> Change | None:
 class Overlay:
     """A file object that reads through to `read(offset, length)`, and keeps writes in memory."""
 
-    def __init__(self, read: Callable[[int, int], bytes], change: Change) -> None:
+    def __init__(self, read: Callable[[int, int], bytes | bytearray], change: Change) -> None:
         self.size = change.size
         # Kept because h5py may wrap or swallow what a file object raises. Later reads raise it.
         self.failure: BaseException | None = None
@@ -90,7 +91,7 @@ class Overlay:
         self._tail = bytearray(change.tail)
         self._position = 0
         self._patches: dict[tuple[int, int], tuple[int, bytes]] = {}
-        self._patches_by_page: defaultdict[int, list[Patch]] = defaultdict(list)
+        self._patches_by_block: defaultdict[int, list[Patch]] = defaultdict(list)
         self._writing_metadata = False
         for offset, patch in change.patches:
             self._overwrite(offset, patch)
@@ -104,13 +105,30 @@ class Overlay:
         if not self._patches:
             return self._read_below(offset, length)
         data = bytearray(self._read_below(offset, length))
-        for page in _pages(offset, end):
-            for start, patch in self._patches_by_page.get(page, ()):
-                low = max(start, offset, page * _PAGE)
-                high = min(start + len(patch), end, (page + 1) * _PAGE)
+        for block in blocks_of(offset, end):
+            for start, patch in self._patches_by_block.get(block, ()):
+                low = max(start, offset, block * BLOCK)
+                high = min(start + len(patch), end, (block + 1) * BLOCK)
                 if low < high:
                     data[low - offset : high - offset] = patch[low - start : high - start]
         return data
+
+    def write_at(self, offset: int, data: bytes | bytearray) -> None:
+        below = min(max(self._start - offset, 0), len(data))
+        if below:
+            self._overwrite(offset, bytes(data[:below]))
+        if below < len(data):
+            start = offset + below - self._start
+            self._tail += bytes(max(start - len(self._tail), 0))
+            self._tail[start : start + len(data) - below] = data[below:]
+        self.size = max(self.size, offset + len(data))
+
+    def written_blocks(self) -> list[int]:
+        """The blocks that differ from those below, in their bytes or in where they end."""
+        moved = (
+            blocks_of(min(self._start, self.size), self.size) if self.size != self._start else ()
+        )
+        return sorted({*self._patches_by_block, *moved})
 
     def expect_metadata(self) -> None:
         """Note that the raw data is all written, and that HDF5 is about to close the file."""
@@ -131,8 +149,8 @@ class Overlay:
         place = (offset, len(data))
         self._patches.pop(place, None)
         self._patches[place] = (_rank(offset, data) if self._writing_metadata else _RAW, data)
-        for page in _pages(offset, offset + len(data)):
-            self._patches_by_page[page].append((offset, data))
+        for block in blocks_of(offset, offset + len(data)):
+            self._patches_by_block[block].append((offset, data))
 
     # What h5py calls.
 
@@ -158,15 +176,8 @@ class Overlay:
         return len(data)
 
     def write(self, buffer: memoryview) -> int:
-        data, offset = bytes(buffer), self._position
-        below = min(max(self._start - offset, 0), len(data))
-        if below:
-            self._overwrite(offset, data[:below])
-        if below < len(data):
-            start = offset + below - self._start
-            self._tail += bytes(max(start - len(self._tail), 0))
-            self._tail[start : start + len(data) - below] = data[below:]
-        self.size = max(self.size, offset + len(data))
+        data = bytes(buffer)
+        self.write_at(self._position, data)
         return len(data)
 
     def truncate(self, size: int) -> int:
@@ -177,8 +188,9 @@ class Overlay:
         pass
 
 
-def _pages(start: int, end: int) -> range:
-    return range(start // _PAGE, (end - 1) // _PAGE + 1)
+def blocks_of(start: int, end: int) -> range:
+    """The numbers of the blocks that the bytes from `start` up to `end` lie in."""
+    return range(start // BLOCK, (end - 1) // BLOCK + 1)
 
 
 # Plain h5py knows nothing of the journal. It meets the fewest bad moments if each thing is in place

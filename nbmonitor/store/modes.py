@@ -10,9 +10,9 @@ from pathlib import Path
 from nbmonitor.errors import ModelMismatchError, RunFileError, unknown_name
 from nbmonitor.records import NO_EPOCH
 from nbmonitor.store import disk, layout
-from nbmonitor.store.layout import Section
-from nbmonitor.store.names import numbered_paths, whereabouts
-from nbmonitor.store.run_file import Claim, RunFile, new_run_beside
+from nbmonitor.store.layout import Line, Section
+from nbmonitor.store.names import free_path, whereabouts
+from nbmonitor.store.run_file import Claim, RunFile, empty_run, new_file_beside
 from nbmonitor.store.tables import File
 
 MODES = ("auto", "create", "append", "create_or_append", "create_append_nocheck")
@@ -24,14 +24,19 @@ _DIFFERENCES_SHOWN = 10
 
 @dataclass(frozen=True)
 class Request:
-    """What `open_writer` was asked for."""
+    """What `open_writer` was asked for. Errors name `path`, even where a copy of it is opened."""
 
+    path: Path
     mode: str
     resume: int | None
     run_id: str | None
     shapes: Shapes
     fingerprint: Callable[[], str]
     first_step: int
+    # The id that a new run gets.
+    new_id: str
+    # Whether this process has already watched these very modules at this path.
+    same_model: bool
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -53,8 +58,6 @@ class Opening:
 
 
 def open_run_file(path: Path, request: Request) -> Opening:
-    # Through a symbolic link, it is the file that gets made or renamed, and the link stays.
-    path = Path(os.path.realpath(path))
     try:
         return _open(path, request)
     except FileExistsError:
@@ -66,21 +69,24 @@ def open_run_file(path: Path, request: Request) -> Opening:
 
 def _open(path: Path, request: Request) -> Opening:
     if request.mode == "create" and path.is_file() and path.stat().st_size:
-        raise _already_exists(path)
+        raise _already_exists(request.path)
     try:
         claim = Claim(path)
     except FileNotFoundError:
-        _require_nothing_to_continue(path, request)
+        _require_nothing_to_continue(request)
         path.parent.mkdir(parents=True, exist_ok=True)
         return _create(path, request, None)
     try:
         if not claim.handle.size():
-            _require_nothing_to_continue(path, request)
+            _require_nothing_to_continue(request)
             return _create(path, request, claim)
         if request.mode == "create":
-            raise _already_exists(path)
+            raise _already_exists(request.path)
         file = RunFile(claim)
-        if _continues(file, path, request):
+        if _continues(file, request):
+            if claim.handle.stat().st_nlink > 1 and disk.CAN_MOVE_OPEN_FILES:
+                file = _unshared(file)
+                claim = file.claim
             return _continue(file, request.resume)
         file.tidy()
         return _create(path, request, claim)
@@ -94,21 +100,21 @@ def _already_exists(path: Path) -> FileExistsError:
     return FileExistsError(errno.EEXIST, advice, str(path))
 
 
-def _require_nothing_to_continue(path: Path, request: Request) -> None:
+def _require_nothing_to_continue(request: Request) -> None:
     if request.mode == "append":
         advice = 'mode="append" needs a run to continue; "create_or_append" would start one'
     elif (request.resume or request.run_id) and not request.first_step:
         advice = "resume= needs the run's file. Give its path, or leave out resume= to start afresh"
     else:
         return
-    raise FileNotFoundError(errno.ENOENT, f"{advice}. There is no run at", str(path))
+    raise FileNotFoundError(errno.ENOENT, f"{advice}. There is no run at", str(request.path))
 
 
 def _create(path: Path, request: Request, old: Claim | None) -> Opening:
     """Start a run at `path`, in place of the empty file or earlier run that `old` holds."""
     renamed_to = None
     # The new file comes first, so that a full disk leaves the old one where it is.
-    with new_run_beside(path) as new:
+    with new_file_beside(path, empty_run(request.new_id)) as new:
         if old is not None and not old.handle.size():
             if not disk.CAN_MOVE_OPEN_FILES:
                 old.release()
@@ -124,13 +130,23 @@ def _create(path: Path, request: Request, old: Claim | None) -> Opening:
 
 
 def _set_aside(claim: Claim, path: Path) -> Path:
-    target = next(other for other in numbered_paths(path) if not os.path.lexists(other))
+    target = free_path(path)
     claim.move(target, disk.move_without_replacing)
     return target
 
 
-def _continues(file: RunFile, path: Path, request: Request) -> bool:
+def _unshared(file: RunFile) -> RunFile:
+    """A copy in the file's place, so that a backup made of hard links stays as it is."""
+    with new_file_beside(file.path, file.contents()) as new:
+        new.move(file.path, os.replace)
+        copy = RunFile(new)
+    file.claim.release()
+    return copy
+
+
+def _continues(file: RunFile, request: Request) -> bool:
     """Whether to continue the run rather than set it aside. Raises if neither is right."""
+    path = request.path
     if request.run_id not in (None, file.identity.run_id):
         raise RunFileError(
             f"{path} holds another run than the one that resume= was saved from."
@@ -138,11 +154,12 @@ def _continues(file: RunFile, path: Path, request: Request) -> bool:
         )
     if request.mode == "create_append_nocheck":
         return True
-    recorded = file.read(lambda tables: _recorded_shapes(tables, request.resume))
-    differences = [] if recorded is None else _differences(recorded, request.shapes)
+    differences = file.read(lambda tables: differences_from(tables, request.shapes, request.resume))
     if request.mode == "auto" and request.resume is None:
-        ended_with = file.read(_last_fingerprint)
-        return not differences and ended_with is not None and ended_with == request.fingerprint()
+        began_with, ended_with = file.read(_first_fingerprint), file.read(_last_fingerprint)
+        # New modules with the weights that the run began with: a seeded script runs from the top.
+        is_repeat = began_with == ended_with and not request.same_model
+        return not (differences or is_repeat) and ended_with == request.fingerprint()
     if differences:
         count = len(differences)
         shown = "".join(f"\n  {difference}" for difference in differences[:_DIFFERENCES_SHOWN])
@@ -155,8 +172,15 @@ def _continues(file: RunFile, path: Path, request: Request) -> bool:
     return True
 
 
+def _first_fingerprint(file: File) -> str | None:
+    return _fingerprint_in(next(iter(Section(file).entries("session").between()), None))
+
+
 def _last_fingerprint(file: File) -> str | None:
-    line = Section(file).entries("status").latest()
+    return _fingerprint_in(Section(file).entries("status").latest())
+
+
+def _fingerprint_in(line: Line | None) -> str | None:
     fingerprint: str | None = None if line is None else json.loads(line.text).get("fingerprint")
     return fingerprint
 
@@ -173,7 +197,10 @@ def _recorded_shapes(file: File, resume: int | None) -> Shapes | None:
     }
 
 
-def _differences(recorded: Shapes, current: Shapes) -> list[str]:
+def differences_from(file: File, current: Shapes, resume: int | None) -> list[str]:
+    """How these parameters differ from those of the run, as it was at step `resume` or is now."""
+    if (recorded := _recorded_shapes(file, resume)) is None:
+        return []
     found = []
     for name in {**recorded, **current}:
         if name not in current:

@@ -1,9 +1,11 @@
-"""Names for new run files, and for the earlier runs that `mode="auto"` sets aside."""
+"""Names for new run files, and for those that have to make way for another."""
 
 import itertools
+import os
 import re
 import secrets
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +13,11 @@ from nbmonitor.store.snapshot import holds_run
 from nbmonitor.text import run_name
 
 _LONGEST_STEM = 60
+
+
+def settled(path: str | os.PathLike[str]) -> Path:
+    """The file that `path` leads to now, whatever later happens to links or the working folder."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def fresh_path(folder: Path, stem: str) -> Path:
@@ -26,6 +33,16 @@ def numbered_paths(path: Path) -> Iterator[Path]:
     """name.1.h5, name.2.h5 and so on."""
     name = run_name(path)
     return (path.with_name(f"{name}.{n}{path.name[len(name) :]}") for n in itertools.count(1))
+
+
+def free_path(path: Path) -> Path:
+    """The first of `numbered_paths` that nothing has."""
+    return next(other for other in numbered_paths(path) if not os.path.lexists(other))
+
+
+def temporary_beside(path: Path) -> Path:
+    """A new name, hidden from comparisons."""
+    return path.with_name(f".nbmonitor-{uuid.uuid4().hex}.tmp")
 
 
 def whereabouts(path: Path, run_id: str) -> str:

@@ -1,15 +1,18 @@
 """Reads a run file lazily, whether or not it is still being written."""
 
+import contextlib
 import errno
 import json
 import math
 import os
 import socket
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import numpy as np
+import psutil
 
 from nbmonitor.errors import RunFileError, unknown_name
 from nbmonitor.records import (
@@ -25,10 +28,11 @@ from nbmonitor.records import (
     TensorStats,
     Topic,
 )
-from nbmonitor.store import layout, locks, snapshot
-from nbmonitor.store.disk import Handle, open_file
+from nbmonitor.store import layout, locks, mirror, snapshot
+from nbmonitor.store.disk import open_file
 from nbmonitor.store.layout import Line, Section
-from nbmonitor.store.names import whereabouts
+from nbmonitor.store.modes import Shapes, differences_from
+from nbmonitor.store.names import settled, whereabouts
 from nbmonitor.store.tables import File
 from nbmonitor.store.tensors import Histograms
 from nbmonitor.text import run_name
@@ -51,14 +55,19 @@ class RunReader:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(Path(path).expanduser()))
         self.name = run_name(self.path)
-        with self._open() as handle:
-            self._identity = snapshot.identify(handle)
+        self._file = settled(path)
+        self._source = mirror.newest_copy(self._file)
+        self._identity = self._with_source(snapshot.identify_file)
         self.run_id = self._identity.run_id
+
+    def shapes_match(self, shapes: Shapes) -> bool:
+        """Whether the run was recorded from a model with these parameters."""
+        return not self._read(lambda file: differences_from(file, shapes, None))
 
     def revision(self) -> object:
         """A value that changes with each commit, and when the writer or the file goes away."""
         try:
-            with open_file(self.path) as handle:
+            with self._with_source(open_file) as handle:
                 stat = handle.stat()
                 number = handle.read(self._identity.revision_offset, snapshot.REVISION_SIZE)
                 return stat.st_ino, stat.st_size, number, locks.is_held(handle, locks.WRITER)
@@ -224,21 +233,25 @@ class RunReader:
             raise KeyError(unknown_name(f"name among the {kind}", name, names))
 
     def _has_writer(self) -> bool:
-        with self._open() as handle:
-            held = locks.is_held(handle, locks.WRITER)
-        if held is not None:
+        with self._with_source(open_file) as handle:
+            held, changed = locks.is_held(handle, locks.WRITER), handle.stat().st_mtime
+        is_copy = not held and mirror.is_object_store(self._source)
+        if held is not None and not is_copy:
             return held
         # Without locks, only a process on this host can be known to have died.
-        import psutil
-
         session = self.latest("session")
         if session is None or session.data.get("host") != socket.gethostname():
-            return True
+            return not is_copy or time.time() - changed < 1.5 * mirror.LONGEST_SECONDS
         return psutil.pid_exists(session.data.get("process_id", os.getpid()))
 
-    def _open(self) -> Handle:
+    def _with_source(self, action: Callable[[Path], T]) -> T:
+        """`action` on the file that has the latest commit. A working copy goes at the end."""
+        if self._source != self._file:
+            with contextlib.suppress(FileNotFoundError):
+                return action(self._source)
+            self._source = self._file
         try:
-            return open_file(self.path)
+            return action(self._file)
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "No such run file", str(self.path)) from None
 
@@ -247,12 +260,11 @@ class RunReader:
             if snapshot.identity_of(file, self.path) != self._identity:
                 raise RunFileError(
                     f"{self.path} was replaced after this run was opened."
-                    f"{whereabouts(self.path, self.run_id)} Use open_run again."
+                    f"{whereabouts(self._file, self.run_id)} Use open_run again."
                 )
             return action(file)
 
-        with self._open() as handle:
-            return snapshot.read(handle, self._identity, checked)
+        return self._with_source(lambda path: snapshot.read_file(path, self._identity, checked))
 
     def _read_sections(self, superseded: bool, action: Callable[[Section], T]) -> list[T]:
         def read(file: File) -> list[T]:

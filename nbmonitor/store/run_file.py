@@ -2,17 +2,19 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
 import time
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from nbmonitor.errors import RunLockedError
-from nbmonitor.store import disk, journal, layout, locks, snapshot
+from nbmonitor.store import checksums, disk, journal, layout, locks, snapshot
+from nbmonitor.store.checksums import Seal
 from nbmonitor.store.disk import Handle
-from nbmonitor.store.journal import Change, Overlay
+from nbmonitor.store.journal import Change, Overlay, Patch
+from nbmonitor.store.names import free_path, temporary_beside
 from nbmonitor.store.tables import File, use
 
 T = TypeVar("T")
@@ -41,10 +43,7 @@ class Claim:
                 return
             self.handle.close()
             if time.monotonic() > deadline:
-                raise RunLockedError(
-                    f"Another process is writing {path}. Close its monitor or shut down its "
-                    "kernel, or record to another path. open_run can read the file meanwhile."
-                )
+                raise locked_error(path)
             time.sleep(_POLL_SECONDS)
 
     def move(self, target: Path, how: Callable[[Path, Path], None]) -> None:
@@ -65,6 +64,13 @@ class Claim:
         locks.release(self.handle)
 
 
+def locked_error(path: Path) -> RunLockedError:
+    return RunLockedError(
+        f"Another process is writing {path}. Close its monitor or shut down its kernel, or record "
+        "to another path. open_run can read the file meanwhile."
+    )
+
+
 def _despite_readers(move: Callable[[], None]) -> None:
     """On Windows, a move fails during the instant that a reader has the file open."""
     deadline = time.monotonic() + _READER_PATIENCE_SECONDS
@@ -75,16 +81,22 @@ def _despite_readers(move: Callable[[], None]) -> None:
     return move()
 
 
-@contextlib.contextmanager
-def new_run_beside(path: Path) -> Iterator[Claim]:
-    """A whole, empty run under a temporary name, for the block to move into place."""
-    run_id = uuid.uuid4().hex
+def empty_run(run_id: str) -> list[bytes]:
+    """The contents of a whole run file without records."""
     overlay = Overlay(lambda offset, length: bytes(length), Change(0, 0))
     use(overlay, "w", lambda file: layout.create(file, run_id))
-    temporary = path.with_name(f".nbmonitor-{run_id}.tmp")
+    seal = checksums.reseal(overlay, None)
+    return [bytes(overlay.change().tail), seal.packed]
+
+
+@contextlib.contextmanager
+def new_file_beside(path: Path, contents: Iterable[bytes]) -> Iterator[Claim]:
+    """A whole file under a temporary name, for the block to move into place."""
+    temporary = temporary_beside(path)
     claim = Claim(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL)
     try:
-        claim.handle.write(0, overlay.change().tail)
+        for part in contents:
+            claim.handle.write(claim.handle.size(), part)
         claim.handle.sync()
         yield claim
         # Makes the name survive a power cut. Windows cannot open a folder, and need not.
@@ -92,8 +104,20 @@ def new_run_beside(path: Path) -> Iterator[Claim]:
             folder.sync()
     except BaseException:
         claim.release()
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
         raise
+
+
+def place(contents: Iterable[bytes], path: Path) -> "RunFile":
+    """Put a whole run at `path`, or under the next free name if a file has that one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with new_file_beside(path, contents) as new:
+        if path.is_file() and not path.stat().st_size:
+            path.unlink()
+        target = free_path(path) if os.path.lexists(path) else path
+        new.reopen_at(target, disk.move_without_replacing)
+        return RunFile(new)
 
 
 class RunFile:
@@ -109,26 +133,44 @@ class RunFile:
         if self._unapplied.patches:
             # Its writer may have died before it synced the journal.
             self._handle.sync()
-        overlay = Overlay(self._read, self._unapplied)
-        number = overlay.read_at(self.identity.revision_offset, snapshot.REVISION_SIZE)
+        whole = Overlay(self._read, self._unapplied)
+        self._seal = checksums.last_seal(whole.read_at, self._size)
+        hdf5 = checksums.checked(whole.read_at, self._seal, self._size)
+        number = hdf5.read_at(self.identity.revision_offset, snapshot.REVISION_SIZE)
         self._revision = int.from_bytes(number, "little")
         self._last_steps: dict[str, int] = {}
+
+    @property
+    def path(self) -> Path:
+        return self._handle.path
 
     def read(self, action: Callable[[File], T]) -> T:
         return snapshot.read(self._handle, self.identity, action)
 
+    def contents(self) -> Iterator[bytes]:
+        """The file as of its last commit, in parts."""
+        whole = Overlay(self._read, self._unapplied or Change(self._size, self._size))
+        for offset in range(0, self._size, disk.PART_BYTES):
+            yield bytes(whole.read_at(offset, min(disk.PART_BYTES, self._size - offset)))
+
     def edit(self, action: Callable[[File], None]) -> None:
         """Commit all that `action` writes, or raise and commit none of it."""
         self.tidy()
-        overlay = Overlay(self._read, Change(self._size, self._size))
+        overlay = checksums.checked(self._read, self._seal, self._size)
         last_steps = dict(self._last_steps)
         use(overlay, "r+", action, last_steps)
-        change = self._with_new_revision(overlay.change())
+        # A failed commit uses up its number too, since a reader may have seen its journal.
+        self._revision += 1
+        number = self._revision.to_bytes(snapshot.REVISION_SIZE, "little")
+        overlay.write_at(self.identity.revision_offset, number)
+        seal = checksums.reseal(overlay, self._seal)
+        change = self._on_disk(overlay.change(), seal, (self.identity.revision_offset, number))
         self._wait_for_readers()
         try:
             self._unapplied = Change(self._size, self._size)
             journal.commit(self._handle, change)
-            self._unapplied, self._size, self._last_steps = change, change.size, last_steps
+            self._unapplied, self._size, self._seal = change, change.size, seal
+            self._last_steps = last_steps
         finally:
             # If this fails, readers use the journal, and the next edit tries again.
             with contextlib.suppress(OSError):
@@ -141,12 +183,24 @@ class RunFile:
                 journal.apply(self._handle, self._unapplied)
             self._unapplied = None
 
-    def is_deleted(self) -> bool:
-        return self._handle.stat().st_nlink == 0 and not self._handle.is_at(self._handle.path)
+    def is_as_left(self) -> bool:
+        """Whether nobody else has written to the file, by its seal or its journal."""
+        if self._seal is None:
+            return True
+        try:
+            if self._handle.read(self._seal.size, len(self._seal.packed)) == self._seal.packed:
+                return True
+        except OSError as error:
+            # The handle is closed, or another NFS client has deleted the file.
+            if error.errno in (errno.EBADF, errno.ESTALE):
+                return False
+            raise
+        return self._unapplied is not None and journal.find(self._handle) is not None
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self.tidy()
+            if self.is_as_left():
+                self.tidy()
         self.claim.release()
 
     def _read(self, offset: int, length: int) -> bytes:
@@ -155,12 +209,17 @@ class RunFile:
             raise OSError("another program has cut the file short")
         return data
 
-    def _with_new_revision(self, change: Change) -> Change:
-        # A failed commit uses up its number too, since a reader may have seen its journal.
-        self._revision += 1
-        number = self._revision.to_bytes(snapshot.REVISION_SIZE, "little")
-        patches = ((self.identity.revision_offset, number), *change.patches)
-        return dataclasses.replace(change, patches=patches)
+    def _on_disk(self, hdf5: Change, seal: Seal, revision: Patch) -> Change:
+        """The change to the whole file. New bytes begin where the old seal is, and overwrite it."""
+        whole = Overlay(self._read, Change(self._size, self._size))
+        whole.write_at(hdf5.start, hdf5.tail)
+        for patch in hdf5.patches:
+            if patch != revision:
+                whole.write_at(*patch)
+        whole.write_at(seal.size, seal.packed)
+        whole.truncate(seal.end)
+        change = whole.change()
+        return dataclasses.replace(change, patches=(revision, *change.patches))
 
     def _wait_for_readers(self) -> None:
         deadline = time.monotonic() + _READER_PATIENCE_SECONDS

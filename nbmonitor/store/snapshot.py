@@ -2,7 +2,8 @@
 
 A commit overwrites the file's revision number before anything else. A reader looks at that number
 after each read from the disk, so HDF5 never sees bytes of two commits, and starts again if it has
-changed. This needs no lock and no write permission.
+changed. This needs no lock and no write permission. NFS may hide the new number behind its cache:
+there the checksums show the mix, and opening the file again renews the cache.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from nbmonitor.errors import NbmonitorError, RunFileError
-from nbmonitor.store import journal, layout, locks
+from nbmonitor.store import checksums, journal, layout, locks
 from nbmonitor.store.disk import Handle, open_file
 from nbmonitor.store.journal import Change, Overlay
 from nbmonitor.store.tables import DamageError, File, use
@@ -29,6 +30,8 @@ _SUPERBLOCK_SIZE = 56
 # rewrite a run with a later version than the 0 that we write.
 _END_ADDRESS = {0: 40, 1: 44, 2: 28, 3: 28}
 _GIVE_UP_SECONDS = 120.0
+# Before each further look at a live file that seems damaged.
+_PAUSES = (0.05, 0.2, 0.5, 1.0)
 
 
 class Identity(NamedTuple):
@@ -42,6 +45,14 @@ class NotARunError(RunFileError):
     """The file is something else altogether, rather than a run that cannot be read."""
 
 
+class DamagedRunError(RunFileError):
+    """The file is truncated, or its bytes are not those that were written."""
+
+
+class _UnsealedError(RunFileError):
+    """The file has no checksums, or was seen at the instant that its seal moved."""
+
+
 class _OvertakenError(Exception):
     """A commit changed the file during the read."""
 
@@ -51,23 +62,49 @@ def identify(handle: Handle) -> Identity:
     return read(handle, None, lambda file: identity_of(file, handle.path))
 
 
+def identify_file(path: Path) -> Identity:
+    """`identify`, of a file that any process may be writing."""
+    return read_file(path, None, lambda file: identity_of(file, path))
+
+
 def holds_run(path: Path, run_id: str) -> bool:
     try:
-        with open_file(path) as handle:
-            return identify(handle).run_id == run_id
+        return identify_file(path).run_id == run_id
     except (OSError, RunFileError):
         return False
 
 
-def read(handle: Handle, identity: Identity | None, action: Callable[[File], T]) -> T:
+def read_file(path: Path, identity: Identity | None, action: Callable[[File], T]) -> T:
+    """`read`, which calls the file damaged only once it has looked again."""
+    pauses, seen = list(_PAUSES), None
+    while True:
+        with open_file(path) as handle:
+            try:
+                return read(handle, identity, action, sealed_only=seen is None)
+            except (DamagedRunError, _UnsealedError):
+                before, seen = seen, _outline(handle)
+                if before is None:
+                    continue
+                if not pauses or (seen == before and not locks.is_held(handle, locks.WRITER)):
+                    raise
+        time.sleep(pauses.pop(0))
+
+
+def read(
+    handle: Handle,
+    identity: Identity | None,
+    action: Callable[[File], T],
+    *,
+    sealed_only: bool = False,
+) -> T:
     """The result of `action` on the latest commit. It may be started more than once."""
     with contextlib.suppress(_OvertakenError):
-        return _attempt(handle, identity, action)
+        return _attempt(handle, identity, action, sealed_only)
     deadline = time.monotonic() + _GIVE_UP_SECONDS
     with locks.asking_for_peace(handle):
         while time.monotonic() < deadline:
             with contextlib.suppress(_OvertakenError):
-                return _attempt(handle, identity, action)
+                return _attempt(handle, identity, action, sealed_only)
     raise RunFileError(f"{handle.path} changes faster than it can be read. Read a smaller part.")
 
 
@@ -75,34 +112,48 @@ def pending_change(handle: Handle) -> Change:
     """The journal, or else the change that drops whatever an unfinished commit left behind."""
     if change := journal.find(handle):
         return change
+    size = handle.size()
+    if checksums.last_seal(handle.read, size):
+        return Change(size, size)
+    end = _end_of_hdf5(handle)
+    if seal := checksums.seal_at(handle.read, end, size):
+        return Change(seal.end, seal.end)
+    if size < (expected := checksums.whole_size(handle.read, end, size)):
+        raise DamagedRunError(
+            f"{handle.path} is truncated: it has {size:,} bytes and should have at least "
+            f"{expected:,}. If it is a copy, copy it again."
+        )
+    return Change(end, end)
+
+
+def _end_of_hdf5(handle: Handle) -> int:
     path, superblock = handle.path, handle.read(0, _SUPERBLOCK_SIZE)
     if not superblock:
         raise NotARunError(f"{path} is empty: no run has been recorded in it.")
     if not SIGNATURE.startswith(superblock[: len(SIGNATURE)]):
         raise NotARunError(f"{path} is not an nbmonitor run: it is not an HDF5 file.")
-    end = _SUPERBLOCK_SIZE
-    if len(superblock) == _SUPERBLOCK_SIZE:
-        field = _END_ADDRESS.get(superblock[len(SIGNATURE)])
-        if field is None:
-            raise RunFileError(f"{path} is damaged: its HDF5 superblock has an unknown version.")
-        end = int.from_bytes(superblock[field : field + 8], "little")
-    if (size := handle.size()) < end:
-        raise RunFileError(
-            f"{path} is truncated: it has {size:,} bytes and should have at least {end:,}. "
-            "If it is a copy, copy it again."
-        )
-    return Change(end, end)
+    if len(superblock) < _SUPERBLOCK_SIZE:
+        return _SUPERBLOCK_SIZE
+    field = _END_ADDRESS.get(superblock[len(SIGNATURE)])
+    if field is None:
+        raise DamagedRunError(f"{path} is damaged: its HDF5 superblock has an unknown version.")
+    return int.from_bytes(superblock[field : field + 8], "little")
 
 
-def _attempt(handle: Handle, identity: Identity | None, action: Callable[[File], T]) -> T:
+def _outline(handle: Handle) -> tuple[int, bytes, bytes]:
+    """Changes with each commit, since the file ends in the checksum of a seal or a journal."""
+    size = handle.size()
+    return size, handle.read(0, _SUPERBLOCK_SIZE), handle.read(max(size - 16, 0), 16)
+
+
+def _attempt(
+    handle: Handle, identity: Identity | None, action: Callable[[File], T], sealed_only: bool
+) -> T:
     def revision() -> bytes:
-        # Until the identity is known, only parts that never change are read.
+        # Until the identity is known, only the checksums tell of a commit.
         return handle.read(identity.revision_offset, REVISION_SIZE) if identity else b""
 
-    def outline() -> object:
-        return handle.size(), handle.read(0, _SUPERBLOCK_SIZE), revision()
-
-    def checked_read(offset: int, length: int) -> bytes:
+    def read_this_revision(offset: int, length: int) -> bytes:
         data = handle.read(offset, length)
         if revision() not in revisions:
             raise _OvertakenError
@@ -110,22 +161,26 @@ def _attempt(handle: Handle, identity: Identity | None, action: Callable[[File],
             raise DamageError("it ends too soon")
         return data
 
-    before = outline()
-    revisions = [revision()]
+    before = _outline(handle), revision()
+    revisions = [before[1]]
     try:
         change = pending_change(handle)
         if identity:
             revisions += [data for at, data in change.patches if at == identity.revision_offset]
-        return use(Overlay(checked_read, change), "r", action)
+        whole = Overlay(read_this_revision, change)
+        seal = checksums.last_seal(whole.read_at, whole.size)
+        if seal is None and sealed_only:
+            raise _UnsealedError
+        return use(checksums.checked(whole.read_at, seal, whole.size), "r", action)
     except _OvertakenError:
         raise
     except Exception as error:
-        if outline() != before:
+        if (_outline(handle), revision()) != before:
             raise _OvertakenError from None
         from_the_disk = isinstance(error, OSError) and error.errno in errno.errorcode
         if from_the_disk or isinstance(error, NbmonitorError | MemoryError):
             raise
-        raise RunFileError(f"{handle.path} is damaged: {error}.") from error
+        raise DamagedRunError(f"{handle.path} is damaged: {error}.") from error
 
 
 def identity_of(file: File, path: Path) -> Identity:

@@ -3,21 +3,20 @@
 This uses h5py's low-level interface, which costs a flush a fraction of the usual one's time.
 """
 
-import _thread
 import bisect
-import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import h5py
 import numpy as np
 from h5py import h5d, h5g, h5l, h5s, h5t, h5z
 from numpy.typing import DTypeLike, NDArray
 
-from nbmonitor.store.journal import Overlay
+from nbmonitor.store import hdf5_access
+from nbmonitor.store.journal import BLOCK, Overlay
 
 Rows = NDArray[Any]
 T = TypeVar("T")
@@ -25,13 +24,14 @@ T = TypeVar("T")
 # Any other filter would make HDF5 search for a plug-in and load it.
 _BUILT_IN_FILTERS = (h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32)
 _BEST_COMPRESSION = 1_100  # Deflate cannot do better than 1,032 to 1.
-
-# A child forked in the middle of an HDF5 call would inherit the library half way through it.
-_in_use = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release
-    )
+# Without a chunk cache, an append writes the new rows rather than their whole chunk. Aligned, a
+# chunk shares no block, so damage to one series' data fails the checksums of no other.
+_WRITING = {
+    "libver": "earliest",
+    "rdcc_nbytes": 0,
+    "alignment_threshold": BLOCK,
+    "alignment_interval": BLOCK,
+}
 
 
 class DamageError(Exception):
@@ -57,17 +57,21 @@ class File:
         # By path, the last step of each table that this file's writer has itself appended to.
         # Those need no checking or searching, which saves a quarter of a flush.
         self.last_steps = last_steps
+        # The path of what is being read, for an error to name.
+        self.part = ""
         self._groups = {"": h5g.open(root.id, b"/")}
 
     def names(self, path: str) -> list[str]:
         """The members of a group, or none if it is missing."""
         found: list[bytes] = []
+        self.part = path
         if (group := self._group(path)) is not None:
             group.links.iterate(found.append)
         return [name.decode() for name in found]
 
     def dataset(self, path: str) -> h5d.DatasetID | None:
         parent, _, name = path.rpartition("/")
+        self.part = path
         group = self._group(parent)
         if group is None or not (path in self.last_steps or _has(group, name)):
             return None
@@ -98,30 +102,28 @@ def use(
     last_steps: dict[str, int] | None = None,
 ) -> T:
     """Run `action` on the HDF5 file in `overlay`. If reading the disk fails, that is the error."""
-    # Without a chunk cache, an append writes the new rows rather than their whole chunk.
-    options = {} if mode == "r" else {"libver": "earliest", "rdcc_nbytes": 0}
     results: list[T] = []
 
     def work() -> None:
-        callers_error = sys.exc_info()[1]
+        callers_error, file = sys.exc_info()[1], None
         try:
-            with _in_use:
-                if overlay.failure is None:
-                    with h5py.File(overlay, mode, **options) as root:
-                        known = {} if last_steps is None else last_steps
-                        results.append(action(File(root, overlay.size, known)))
-                        overlay.expect_metadata()
+            if overlay.failure is None:
+                with h5py.File(overlay, mode, **({} if mode == "r" else _WRITING)) as root:
+                    file = File(root, overlay.size, {} if last_steps is None else last_steps)
+                    results.append(action(file))
+                    overlay.expect_metadata()
         except BaseException as error:
+            if isinstance(overlay.failure, DamageError):
+                part = unquote(file.part) if file and file.part else "its header"
+                overlay.failure.args = (f"{overlay.failure}, in {part}",)
             overlay.failure = overlay.failure or error
             _drop_locals(error, up_to=callers_error)
+        del file
 
-    try:
-        _away_from_signals(work)
-    except BaseException:
-        # Make the work's next read fail, and wait until it has left HDF5.
+    def cancel() -> None:
         overlay.failure = InterruptedError()
-        with _in_use:
-            raise
+
+    hdf5_access.run(work, cancel)
     if overlay.failure is not None:
         raise overlay.failure
     return results[0]
@@ -135,29 +137,6 @@ def _drop_locals(error: BaseException | None, up_to: BaseException | None) -> No
     while error is not None and error is not up_to:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
-
-
-def _away_from_signals(work: Callable[[], None]) -> None:
-    """Signal handlers run on the main thread, also in the midst of HDF5's calls to the overlay.
-
-    A `KeyboardInterrupt` there leaves HDF5 with a file half open, and it crashes at exit. The bare
-    thread and lock are because an interrupt can also leave a `Thread` or an `Event` stuck.
-    """
-    if threading.get_ident() != threading.main_thread().ident:
-        work()
-        return
-    busy = threading.Lock()
-    busy.acquire()
-
-    def run() -> None:
-        work()
-        busy.release()
-
-    try:
-        _thread.start_new_thread(run, ())
-    except RuntimeError:  # Python is shutting down.
-        run()
-    busy.acquire()
 
 
 class Table:
@@ -198,6 +177,7 @@ class Table:
         if rows.size:
             if self._id is None or any(a.stop > n for a, n in zip(ranges, self.shape, strict=True)):
                 raise DamageError(f"{self._path} is too short")
+            self._file.part = self._path
             spaces = _select(self._id, [axis.start for axis in ranges], rows.shape)
             self._id.read(*spaces, rows, self._type.hdf5_type)
         return rows

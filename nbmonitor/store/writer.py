@@ -1,22 +1,30 @@
 """Writes records to a run file from a background thread."""
 
-import atexit
 import contextlib
-import functools
+import errno
 import os
 import queue
+import sys
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
+from nbmonitor import exits
 from nbmonitor.records import Entry, Record
-from nbmonitor.store.backlog import Backlog, store
-from nbmonitor.store.modes import MODES, Opening, Request, Shapes, open_run_file
-from nbmonitor.store.names import fresh_path
+from nbmonitor.redaction import without_home
+from nbmonitor.store import hdf5_access
+from nbmonitor.store.backlog import Backlog
+from nbmonitor.store.keeper import Keeper
+from nbmonitor.store.mirror import Mirror
+from nbmonitor.store.modes import MODES, Opening, Request, Shapes
+from nbmonitor.store.names import fresh_path, settled
+from nbmonitor.store.opening import open_for_recording
 
-__all__ = ["MODES", "RunWriter", "fresh_path", "open_writer"]
+__all__ = ["MODES", "RunWriter", "fresh_path", "open_writer", "save_waiting"]
 
 FLUSH_SECONDS = 1.0
 _COMMIT_BYTES = 16_000_000
@@ -37,6 +45,8 @@ def open_writer(
     shapes: Shapes,
     fingerprint: Callable[[], str],
     first_step: int = 0,
+    new_id: str | None = None,
+    same_model: bool = False,
 ) -> "RunWriter":
     """Create or continue the run at `path`, as docs/run-files.md describes.
 
@@ -44,20 +54,38 @@ def open_writer(
     the model's parameters, with None for a lazy one. `first_step` is where a new file's count
     starts; if it is set, `resume` does not insist on a file.
     """
-    path = Path(os.path.abspath(path.expanduser()))
-    request = Request(mode, resume, run_id, shapes, fingerprint, first_step)
+    # Through a symbolic link, it is the file that gets made or renamed, and the link stays.
+    path, new_id = settled(path), new_id or uuid.uuid4().hex
+    request = Request(
+        path, mode, resume, run_id, shapes, fingerprint, first_step, new_id, same_model
+    )
     try:
-        opening = open_run_file(path, request)
+        if not save_waiting(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        opening, mirror = open_for_recording(request)
     except OSError as error:
         if error.errno is None or error.strerror != os.strerror(error.errno):
             raise
         advice = f"{error.strerror}. Give a path that can be written, in place of"
         raise OSError(error.errno, advice, str(path)) from None
     try:
-        return RunWriter(path, opening)
+        return RunWriter(opening, mirror)
     except BaseException:
         opening.file.close()
         raise
+
+
+def save_waiting(path: Path | None = None) -> bool:
+    """End the closed writers that still wait for their disk. Returns whether all could be."""
+    chosen = [each for each in list(_open_writers) if each.lingers and path in (None, each.path)]
+    for writer in chosen:
+        writer.close(elsewhere=True)
+    return not any(writer.lingers for writer in chosen)
+
+
+class _Request(NamedTuple):
+    done: threading.Lock
+    elsewhere: bool
 
 
 class RunWriter:
@@ -67,27 +95,40 @@ class RunWriter:
     So `flush` and `close` must not be called while holding a lock that `collect` needs.
     """
 
-    def __init__(self, path: Path, opening: Opening) -> None:
-        self.path = path
-        self.run_id = opening.file.identity.run_id
+    def __init__(self, opening: Opening, mirror: Mirror | None) -> None:
         self.continued = opening.continued
         self.last_step = opening.last_step
         self.last_epoch = opening.last_epoch
         self.renamed_to = opening.renamed_to
-        self._file = opening.file
+        self._keeper = Keeper(opening.file, mirror, opening.last_step, self._report)
         self._backlog = Backlog()
         self._problems: deque[str] = deque()
         self._reported: set[str] = set()
         self._refusal: str | None = None
         self._collect: Callable[[], None] | None = None
-        self._requests: queue.SimpleQueue[threading.Lock] = queue.SimpleQueue()
-        self._closing = False
-        self._finished = False
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._closing = self._abandoned = self._finished = False
         self._process_id = os.getpid()
         self._report_opening(opening)
         self._thread = threading.Thread(target=self._work, name="nbmonitor-writer", daemon=True)
         self._thread.start()
         _open_writers.add(self)
+        exits.at_exit(_close_all)
+
+    @property
+    def path(self) -> Path:
+        """Where the run is now."""
+        return self._keeper.path
+
+    @property
+    def run_id(self) -> str:
+        """It changes only if the run has to go on in a new file."""
+        return self._keeper.run_id
+
+    @property
+    def lingers(self) -> bool:
+        """Whether it has been closed, and still has records that the disk has not taken."""
+        return self._closing and not self._finished and os.getpid() == self._process_id
 
     def start(self, collect: Callable[[], None]) -> None:
         """Have the thread call `collect` before each of its own flushes."""
@@ -104,14 +145,7 @@ class RunWriter:
 
     def flush(self) -> None:
         """Return once all that was written is committed, or the disk has refused it."""
-        if os.getpid() != self._process_id or threading.get_ident() == self._thread.ident:
-            return
-        # An interrupt can leave an `Event` stuck, or `Thread.is_alive` wrong, but not a bare lock.
-        waiting = threading.Lock()
-        waiting.acquire()
-        self._requests.put(waiting)
-        while not self._finished and not waiting.acquire(timeout=_WAKE_SECONDS):
-            pass
+        self._ask(elsewhere=False)
 
     def take_problems(self) -> list[str]:
         """What the user should be warned of, each returned once."""
@@ -123,15 +157,34 @@ class RunWriter:
             )
         return [self._problems.popleft() for _ in range(len(self._problems))]
 
-    def close(self) -> None:
-        """Flush, end the thread and unlock. If this is interrupted, the thread still does so."""
+    def close(self, *, elsewhere: bool = False) -> None:
+        """Flush, end the thread and unlock. If this is interrupted, the thread still does so.
+
+        If the disk refuses, the thread goes on trying, or saves the records `elsewhere`.
+        """
+        if os.getpid() == self._process_id:
+            self._closing = True
+            if self._ask(elsewhere=elsewhere) and self._finished:
+                self._thread.join()
+
+    def abandon(self) -> None:
+        """The process ends: stop trying, whatever still waits."""
+        self._abandoned = True
+        self.close()
+
+    def _ask(self, *, elsewhere: bool) -> bool:
+        """Have the thread commit now. Returns whether this thread could wait for that."""
         if os.getpid() != self._process_id:
-            return
-        self._closing = True
-        if threading.get_ident() != self._thread.ident:
-            while not self._finished:
-                self.flush()
-            self._thread.join()
+            return False
+        # An interrupt can leave an `Event` stuck, or `Thread.is_alive` wrong, but not a bare lock.
+        waiting = threading.Lock()
+        waiting.acquire()
+        self._requests.put(_Request(waiting, elsewhere))
+        if threading.get_ident() == self._thread.ident or hdf5_access.in_callback():
+            return False
+        while not self._finished and not waiting.acquire(timeout=_WAKE_SECONDS):
+            pass
+        return True
 
     def _report_opening(self, opening: Opening) -> None:
         if not opening.file.claim.is_locked:
@@ -163,11 +216,16 @@ class RunWriter:
             if request is None:
                 due = time.monotonic() + FLUSH_SECONDS
                 self._run_collect()
-            self._commit_backlog()
-            if closing:
+            asked = request is not None
+            if self._commit_backlog(asked=asked, closing=closing):
+                if closing:
+                    self._finish()
+            elif request is not None and request.elsewhere:
+                self._save_elsewhere()
+            elif self._abandoned:
                 self._finish()
             if request is not None:
-                request.release()
+                request.done.release()
 
     def _run_collect(self) -> None:
         try:
@@ -176,52 +234,68 @@ class RunWriter:
         except BaseException as error:  # Even SystemExit must not end the thread.
             self._report("collect", f"The latest steps could not be collected: {error!r}.")
 
-    def _commit_backlog(self) -> None:
+    def _commit_backlog(self, *, asked: bool, closing: bool) -> bool:
+        """Returns whether the disk took all that was asked of it."""
         try:
             self._commit_waiting()
+            self._keeper.copy_across(now=asked or closing, last=closing)
         except Exception as error:
             self._refusal = getattr(error, "strerror", None) or str(error)
-            if self._closing:
-                return
-            self._report(
-                "outage",
-                f"Cannot write to {self.path}: {self._refusal}. Training goes on, and the file is "
-                "whole. New records wait in memory, and are written once the disk takes them.",
-            )
-            return
-        if self._refusal is not None:
+            self._report_refusal(closing=closing)
+            return False
+        if self._refusal is not None and (asked or self._keeper.is_up_to_date):
             self._backlog.has_overflowed = False
             self._refusal = None
             self._reported.discard("outage")
+        return True
 
     def _commit_waiting(self) -> None:
         size = _COMMIT_BYTES if self._refusal is None else _TRIAL_COMMIT_BYTES
         waiting = len(self._backlog)
         while waiting > 0:
             items = self._backlog.oldest(size)
-            self._file.edit(functools.partial(store, items))
+            self._keeper.commit(items)
             self._backlog.remove(len(items))
             waiting += self._backlog.queue_gaps() - len(items)
             size = min(2 * size, _COMMIT_BYTES)
-            if self._file.is_deleted():
-                self._report("deleted", f"{self.path} was deleted, so this run is not being kept.")
+
+    def _report_refusal(self, *, closing: bool) -> None:
+        cause = f"Cannot write to {self.path}: {self._refusal}."
+        place = "memory" if len(self._backlog) else self._keeper.working_path
+        if closing:
+            self._report(
+                "closed in outage",
+                f"{cause} The run's last records wait in {place}, and are written once the disk "
+                "takes them. If it has not by the end of this process, they are saved elsewhere.",
+            )
+        else:
+            self._report(
+                "outage",
+                f"{cause} Training goes on, and the file is whole. New records wait in {place}, "
+                "and are written once the disk takes them.",
+            )
+
+    def _save_elsewhere(self) -> None:
+        path = self.path
+        self._backlog.queue_gaps()
+        if saved := self._keeper.save_elsewhere(self._backlog.oldest(sys.maxsize)):
+            self._finish()
+        outcome = f"are saved in {saved}" if saved else "fit on no other disk either"
+        message = f"nbmonitor: cannot write to {path}: {self._refusal}. Its last records {outcome}."
+        # Not a warning: nobody is left to take it, and a filter must not hide where the run is.
+        with contextlib.suppress(OSError, ValueError):
+            print(without_home(message), file=sys.stderr, flush=True)
 
     def _finish(self) -> None:
-        if self._refusal is not None:
-            self._report(
-                "lost",
-                f"The last records of the run are not in {self.path}, which could not be written "
-                f"before it closed: {self._refusal}.",
-            )
         self._backlog.clear()
         self._collect = None
-        self._file.close()
+        self._keeper.close()
         self._finished = True
         _open_writers.discard(self)
 
 
-@atexit.register
 def _close_all() -> None:
     # A daemon thread that is inside HDF5 when Python shuts down can hang or crash it.
     for writer in list(_open_writers):
-        writer.close()
+        writer.close(elsewhere=True)
+        writer.abandon()

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbmonitor.listener import Listener, RecordEvent
+from nbmonitor.store.reader import RunReader
+from nbmonitor.text import run_name
 from nbmonitor.view.cell import CellDisplay, in_notebook
 from nbmonitor.view.history import History
 from nbmonitor.view.progress import Progress
@@ -13,7 +17,6 @@ if TYPE_CHECKING:
     import bqplot
 
     from nbmonitor.records import Kind
-    from nbmonitor.store.reader import RunReader
     from nbmonitor.view.figures import LiveFigure
     from nbmonitor.view.widget import Dashboard
 
@@ -25,8 +28,9 @@ class LiveView(Listener):
     so the monitor flushes before `show` and the figure calls.
     """
 
-    def __init__(self, reader: RunReader, *, show: bool | None, continued: bool) -> None:
-        self._reader = reader
+    def __init__(self, locate: Callable[[], Path], *, show: bool | None, continued: bool) -> None:
+        # The run's file may move.
+        self._locate = locate
         self._history: History | None = None
         self._display: CellDisplay | Progress | None = None
         self._dashboard: Dashboard | None = None
@@ -34,10 +38,10 @@ class LiveView(Listener):
         if show is False:
             return
         if in_notebook():
-            self._history = History.load(reader) if continued else History(reader.name)
+            self._history = self._kept_history() if continued else History(run_name(locate()))
             self._display = CellDisplay(self._history)
         else:
-            self._display = Progress(reader.path)
+            self._display = Progress(locate)
 
     def on_record(self, event: RecordEvent) -> None:
         if self._history is not None:
@@ -63,7 +67,7 @@ class LiveView(Listener):
 
         # One widget serves any number of views, so asking again adds no cost to a step.
         if self._dashboard is None or self._dashboard.comm is None:
-            self._dashboard = Dashboard(self._kept_history(), reader=self._reader)
+            self._dashboard = Dashboard(self._kept_history(), reader=RunReader(self._locate()))
         self._dashboard.publish(force=True)
         return self._dashboard
 
@@ -81,7 +85,7 @@ class LiveView(Listener):
 
     def _kept_history(self) -> History:
         if self._history is None:
-            self._history = History.load(self._reader)
+            self._history = History.load(RunReader(self._locate()))
         return self._history
 
     def _keep_live(self, live: LiveFigure) -> bqplot.Figure:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ _PREFIXES = {"loss/total": "loss", "train/": "", "validation/": "val ", "test/":
 class Progress:
     """Writes nothing but findings until the first `refresh`."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, locate: Callable[[], Path]) -> None:
+        self._locate = locate
         self._bar: tqdm[Any] | None = None
         self._started: float | None = None
         self._next_line = 0.0
@@ -64,7 +64,7 @@ class Progress:
                 self._next_line = now + LOG_INTERVAL_SECONDS
                 fraction = self._progress.get("fraction")
                 done = [] if fraction is None else [f"{fraction:.0%}"]
-                fields = [f"{run_name(self._path)}:", *done, *self._position(), *self._values()]
+                fields = [f"{run_name(self._locate())}:", *done, *self._position(), *self._values()]
                 print_line(_SEPARATOR.join(fields))
 
     def settle(self) -> None:
@@ -76,7 +76,9 @@ class Progress:
         if bar is not None:
             with _ignoring_a_lost_stream():
                 bar.close()
-        ending = f"{_short_path(self._path)}: {self._status} at step {self._step:,} after {elapsed}"
+        ending = (
+            f"{_short_path(self._locate())}: {self._status} at step {self._step:,} after {elapsed}"
+        )
         print_line(_SEPARATOR.join([ending, *self._values()]))
 
     def _draw_bar(self) -> None:

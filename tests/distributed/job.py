@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import os
+import shutil
 import time
 import warnings
 from pathlib import Path
@@ -19,6 +21,7 @@ from nbmonitor import Every
 from nbmonitor.capture import ranks, reduction
 from nbmonitor.monitor import team
 from tests.monitor.helpers import update
+from tests.store.helpers import wait_until
 
 
 def build(how):
@@ -90,8 +93,10 @@ def replaced(owner, name, value, on_rank=None):
     original = getattr(owner, name)
     if on_rank in (None, dist.get_rank()):
         setattr(owner, name, value)
-    yield
-    setattr(owner, name, original)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def broken(*_):
@@ -130,6 +135,29 @@ def uneven():
             monitor.step(update(model, optimizer, x, y)[0])
 
 
+def fails(name, ranks_that_fail, meanwhile=None):
+    """The ranks meet only at step 1. Rank 1's loss is NaN at step 7, where it raises."""
+    rank, model = dist.get_rank(), nn.Linear(1, 1)
+    with (
+        contextlib.suppress(FloatingPointError),
+        replaced(team, "_MEETING_SECONDS", 1e6),
+        nbmonitor.watch(model, path=name, every=Every(tensors=0), show=False) as monitor,
+    ):
+        for step in range(1, 8):
+            monitor.step(math.nan if (rank, step) == (1, 7) else step + rank)
+        if rank in ranks_that_fail:
+            raise FloatingPointError("the loss is NaN")
+        meanwhile(monitor)
+    dist.barrier()
+
+
+def hangs(monitor):
+    """As in a collective, until the launcher kills it. The copy is what that would leave."""
+    monitor.flush()
+    wait_until(lambda: len(nbmonitor.open_run(monitor.path).series("loss/total")) == 7)
+    shutil.copy(monitor.path, "killed.h5")
+
+
 def unclosed():
     every = Every(tensors=0)
     main.monitor = nbmonitor.watch(*build("ddp"), "unclosed.h5", every=every, show=False)
@@ -160,6 +188,10 @@ def main():
         "early": leaves_early,
         "uneven": uneven,
         "refused": refused,
+        "all fail": lambda: fails("all fail.h5", (0, 1)),
+        "rank 1 fails": lambda: fails("rank 1 fails.h5", (1,), hangs),
+        "rank 0 fails": lambda: fails("rank 0 fails.h5", (0,), lambda _: time.sleep(4)),
+        "rank 0 goes on": lambda: fails("goes on.h5", (1,), lambda monitor: monitor.step(8)),
         "unclosed": unclosed,
     }
     results = {"process_id": os.getpid()}

@@ -126,6 +126,30 @@ def test_a_monitor_that_is_never_closed_gets_every_ranks_last_steps(folder):
     assert (run.status, run.series("loss/total").tolist()) == ("finished", [0.5] * 3)
 
 
+@pytest.mark.parametrize(
+    ("name", "status", "error"),
+    [
+        ("all fail", "failed", "FloatingPointError: the loss is NaN"),
+        ("rank 0 fails", "failed", "FloatingPointError: the loss is NaN"),
+        ("rank 1 fails", "failed", "RankError: rank 1: FloatingPointError: the loss is NaN"),
+        ("killed", "killed", None),
+    ],
+)
+def test_after_an_exception_every_step_has_the_loss_of_all_ranks(folder, name, status, error):
+    run = open_run(folder / f"{name}.h5")
+    np.testing.assert_equal(run.series("loss/total").tolist(), [*np.arange(1.5, 7), np.nan])
+    assert (run.status, run.info["error"]) == (status, error)
+    assert not [label for label in run.labels if label["about"] == "loss"]
+
+
+def test_a_step_that_a_failed_rank_never_made_keeps_the_others_loss(folder):
+    run = open_run(folder / "goes on.h5")
+    assert run.series("loss/total")[[6, 8]].tolist() == [6.5, 8]
+    assert [label["text"] for label in run.labels if label["about"] == "loss"] == [
+        "steps 8 to 8: only the ranks that got so far"
+    ]
+
+
 def test_a_refused_file_raises_on_every_rank(results):
     assert all("needs a new path" in rank["refused"]["value"] for rank in results)
 

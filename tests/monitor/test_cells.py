@@ -20,6 +20,17 @@ for cell in json.loads(sys.argv[1]):
     if "raise" not in cell:
         result.raise_error()
 """
+IN_A_THREAD = """
+from tests.store.helpers import wait_until
+def in_a_thread(name, ending):
+    thread = threading.Thread(target=lambda: (train(idle, model, optimizer, 3), ending()))
+    steps = idle.run.info["last_step"] + 3
+    thread.start()
+    thread.join()
+    run = nbmonitor.open_run(idle.path)
+    wait_until(lambda: run.info["last_step"] == steps and run.status != "running")
+    seen[name] = run.status
+"""
 CELLS = [
     "import threading, nbmonitor\nfrom tests.monitor.helpers import *\nseen = {}",
     # watch in one cell, run twice, and training in others
@@ -36,6 +47,15 @@ CELLS = [
     "seen['continued'] = monitor.run.info['last_step']",
     *["pair = classifier(2)\nmonitor = watch(*pair, None)\ntrain(monitor, *pair, 2)"] * 3,
     "seen['threads'] = sum('nbmonitor' in thread.name for thread in threading.enumerate())",
+    # no run is left running
+    "model, optimizer = classifier(3)\nidle = watch(model, optimizer, 'idle.h5')",
+    "seen['only watched'] = idle.run.status",
+    "raise RuntimeError('in the first batch')",
+    "seen['first batch'] = idle.run.status",
+    IN_A_THREAD,
+    "in_a_thread('thread', lambda: None)",
+    "in_a_thread('failed thread', lambda: 1 / 0)",
+    "for _ in idle.batches([1]):\n    seen['next cell'] = idle.run.status",
     "import json\njson.dump(seen, open('seen.json', 'w'))",
 ]
 
@@ -57,6 +77,12 @@ def seen(folder):
 
 def test_a_cells_end_gives_the_status(seen):
     assert (seen["between cells"], seen["after the interrupt"]) == ("finished", "interrupted")
+
+
+def test_no_run_is_left_running_under_an_idle_kernel(seen):
+    assert (seen["only watched"], seen["first batch"]) == ("finished", "failed")
+    assert (seen["thread"], seen["failed thread"]) == ("finished", "failed")
+    assert seen["next cell"] == "running"
 
 
 def test_other_cells_and_an_unfinished_step_leave_no_trace(folder):

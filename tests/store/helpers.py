@@ -106,6 +106,8 @@ def full_disk(path, room=0):
     limit, write = path.stat().st_size + room, Handle._write_once
 
     def limited(handle, offset, data):
+        if handle.path != path:
+            return write(handle, offset, data)
         if offset >= limit:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return write(handle, offset, data[: limit - offset])

@@ -1,7 +1,10 @@
 """Modes, resumes and re-run cells, through `watch`."""
 
+import contextlib
+import copy
 import gc
 import os
+import shutil
 import threading
 
 import psutil
@@ -48,6 +51,183 @@ def test_running_from_the_models_definition_starts_afresh(capsys, closed, reset_
     assert (losses("run.1.h5"), losses()) == (earlier, second.losses[-2:])
     (line,) = capsys.readouterr().out.splitlines()
     assert "run.1.h5" in line
+
+
+@pytest.mark.parametrize("width", [4, 100], ids=["read", "copied"])
+@pytest.mark.parametrize("path", ["run.h5", None])
+@pytest.mark.parametrize("change", [None, "through .data", "a new layer"])
+def test_a_script_that_never_closes_continues_unless_the_weights_were_changed(width, path, change):
+    training = Training(width=width)
+    training.model[2].bias.requires_grad_(width == 4)
+    first = training.watch(path)
+    training.train(first, 3)
+    if change == "through .data":
+        for parameter in training.model.parameters():
+            parameter.data.normal_()
+    elif change:
+        training.model[2] = torch.nn.Linear(width, 2)
+        training.optimizer = torch.optim.SGD(training.model.parameters(), lr=0.01)
+    second = training.session(2, path)
+    assert losses(second.path) == training.losses[3 if change else 0 :]
+
+
+@pytest.mark.parametrize("fault", ["no update", "an error before the first step"])
+def test_a_seeded_script_that_is_fixed_starts_afresh(fault, capsys):
+    broken = Training()
+    with contextlib.suppress(ZeroDivisionError), broken.watch() as monitor:
+        monitor.step(1.0 if fault == "no update" else 1 / 0)
+    fixed = Training()
+    fixed.session(2)
+    assert (losses(), len(open_run("run.h5").info["sessions"])) == (fixed.losses, 1)
+    assert "never moved these weights, so it is now run.1.h5" in capsys.readouterr().out
+
+
+def trained_past_its_best(*, validates, closed=True, path="run.h5"):
+    training = Training()
+    monitor = training.watch(path, config={"lr": 0.05})
+    for epoch in range(3):
+        training.train(monitor, 2)
+        if validates:
+            run_pass(training, monitor, "validation")
+        if epoch == 1:
+            best = copy.deepcopy(training.model.state_dict())
+    if closed:
+        monitor.close()
+    return training, best, monitor.path
+
+
+def run_pass(training, monitor, name):
+    with monitor.validation(name), torch.no_grad():
+        outputs = training.model(training.x)
+        loss = torch.nn.functional.cross_entropy(outputs, training.y)
+        monitor.observe(loss, outputs=outputs, targets=training.y)
+    return loss.item()
+
+
+@pytest.mark.parametrize(
+    ("validates", "closed", "rebuilt", "path", "with_optimizer"),
+    [
+        (False, True, False, "run.h5", True),
+        (False, False, False, "run.h5", False),
+        (True, False, False, "run.h5", True),
+        (True, True, True, "run.h5", True),
+        (False, True, False, None, False),
+    ],
+)
+def test_a_test_pass_with_the_best_weights_joins_its_run(
+    validates, closed, rebuilt, path, with_optimizer, capsys
+):
+    training, best, file = trained_past_its_best(validates=validates, closed=closed, path=path)
+    tester = Training() if rebuilt else training
+    tester.model.load_state_dict(best)
+    optimizer = tester.optimizer if with_optimizer else None
+    with nbmonitor.watch(tester.model, optimizer, path, show=False) as monitor:
+        loss = run_pass(tester, monitor, "test")
+        monitor.log({"bleu": 0.5})
+        assert monitor.run.series("test/loss").to_dict() == {6: loss}
+    run = open_run(file)
+    assert (losses(file), run.series("bleu").to_dict()) == (training.losses, {6: 0.5})
+    assert (run.status, run.info["config"]) == ("finished", {"lr": 0.05})
+    assert run.confusion_matrix("test").attrs["step"] == 6
+    whose = "the weights of step 4" if validates else "weights loaded after training"
+    assert {"about": "test", "text": f"at step 6: {whose}", "step": 6} in run.labels
+    assert (os.listdir(file.parent), capsys.readouterr().out) == ([file.name], "")
+
+
+@pytest.mark.parametrize("looks_first", [False, True])
+def test_a_baseline_pass_before_new_training_leaves_the_earlier_run_alone(looks_first):
+    training, _, _ = trained_past_its_best(validates=True)
+    earlier = open_run("run.h5").to_pandas()
+    training.model[0].reset_parameters()
+    with training.watch(every=Every(tensors=1)) as monitor:
+        baseline = run_pass(training, monitor, "validation")
+        if looks_first:
+            assert monitor.run.series("validation/loss").to_dict() == {0: baseline}
+        training.train(monitor, 2)
+    run = open_run("run.h5")
+    assert run.series("validation/loss").to_dict() == {0: baseline}
+    assert losses() == training.losses[6:]
+    assert list(run.stats("activations", "0").index) == [1, 2]
+    assert open_run("run.1.h5").to_pandas().equals(earlier)
+
+
+def test_a_stranger_that_only_runs_a_pass_gets_a_run_of_its_own():
+    trained_past_its_best(validates=True)
+    stranger = Training(seed=1)
+    with stranger.watch() as monitor:
+        run_pass(stranger, monitor, "test")
+    assert "test/loss" in set(monitor.run.names) - set(open_run("run.1.h5").names)
+
+
+def test_evaluating_a_run_that_failed_does_not_finish_it():
+    training = Training()
+    with contextlib.suppress(KeyError), training.watch() as monitor:
+        training.train(monitor, 2)
+        raise KeyError("mine")
+    with training.watch() as monitor:
+        run_pass(training, monitor, "test")
+    assert (monitor.run.status, monitor.run.info["error"]) == ("failed", "KeyError: 'mine'")
+    assert training.session(1).run.status == "finished"
+
+
+@pytest.mark.parametrize(
+    "how", ["copied", "copied without runs", "hard links", "moved", "from a folder in the copy"]
+)
+def test_resuming_in_a_copy_of_a_project_leaves_the_original_alone(how, tmp_path):
+    original, project, first = tmp_path / "original", tmp_path / "deep" / "copy", Training()
+    (original / "notebooks").mkdir(parents=True)
+    os.chdir(original)
+    with first.watch("runs/a.h5") as monitor:
+        first.train(monitor, 2)
+        torch.save(monitor.state_dict(), "checkpoint.pt")
+        first.train(monitor, 3)
+    before = monitor.path.read_bytes()
+    left_out = shutil.ignore_patterns("runs" if "without" in how else "nothing")
+    copier = os.link if how == "hard links" else shutil.copy
+    shutil.copytree(original, project, ignore=left_out, copy_function=copier)
+    os.chdir(project / ("notebooks" if "folder" in how else ""))
+    if how == "moved":
+        shutil.rmtree(original)
+    second = Training()
+    resumed = second.session(1, None, resume=torch.load(project / "checkpoint.pt"))
+    assert resumed.path == project / "runs" / "a.h5"
+    assert losses(resumed.path) == first.losses[:2] + second.losses
+    assert how == "moved" or monitor.path.read_bytes() == before
+
+
+@pytest.mark.parametrize("folder", ["project/notebooks", "unrelated", "."])
+def test_resuming_from_another_folder_continues_the_same_file(folder, tmp_path):
+    for name in ("project/notebooks", "project/data", "unrelated"):
+        (tmp_path / name).mkdir(parents=True)
+    monitor = Training().session(2, "project/runs/a.h5")
+    os.chdir(folder)
+    assert Training().session(1, None, resume=monitor.state_dict()).path == monitor.path
+
+
+@pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege")
+def test_a_path_is_settled_once(tmp_path):
+    for name in ("disk/first", "disk/second"):
+        (tmp_path / name).mkdir(parents=True)
+    os.symlink(tmp_path / "disk" / "first", "latest")
+    training = Training()
+    with training.watch("latest/run.h5") as monitor:
+        training.train(monitor, 2)
+        run = open_run("latest/run.h5")
+        os.unlink("latest")
+        os.symlink(tmp_path / "disk" / "second", "latest")
+        training.train(monitor, 2)
+    assert monitor.path == tmp_path / "disk" / "first" / "run.h5"
+    assert [each.series("loss/total").tolist() for each in (run, monitor.run)] == [
+        training.losses
+    ] * 2
+    assert Training().session(1, "latest/../up.h5").path == tmp_path / "disk" / "up.h5"
+
+
+def test_a_suffix_may_have_any_letter_case():
+    for seed in range(2):
+        Training(seed).session(1, "RUN.H5")
+    assert sorted(os.listdir()) == ["RUN.1.H5", "RUN.H5"]
+    assert sorted(nbmonitor.compare(".").to_pandas().index) == ["RUN", "RUN.1"]
 
 
 def test_the_modes_that_refuse():

@@ -5,7 +5,6 @@ import pytest
 from nbmonitor import open_run
 from nbmonitor.listener import RecordEvent
 from nbmonitor.records import Scalars
-from nbmonitor.store.reader import RunReader
 from nbmonitor.view.live import LiveView
 from tests.view.run_files import clock, points, sample, start_run, write_run
 
@@ -29,7 +28,7 @@ class Recording:
 
     def __init__(self, writer):
         self.writer = writer
-        self.view = LiveView(RunReader(writer.path), show=False, continued=False)
+        self.view = LiveView(lambda: writer.path, show=False, continued=False)
 
     def add(self, *records):
         for record in records:

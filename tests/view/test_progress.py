@@ -28,7 +28,7 @@ def report(view, **known):
 
 @pytest.fixture
 def view():
-    return Progress(Path.cwd() / "runs" / "digits.h5")
+    return Progress(lambda: Path.cwd() / "runs" / "digits.h5")
 
 
 @pytest.fixture

@@ -1,0 +1,152 @@
+"""Learns how the functions that ran a loop ended, where no `with` block says so.
+
+Holding their frames would keep the user's variables alive. So each frame holds a marker instead,
+in its `f_trace`, which Python calls only while a debugger runs. The marker dies with the frame: at
+once if the function returns, and only with the traceback if an exception ends it.
+"""
+
+import gc
+import inspect
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from nbmonitor import exits
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# These run the user's code outside any cell: in a thread, a task or a widget's callback.
+_DISPATCHERS = ("threading", "concurrent", "asyncio", "ipywidgets", "traitlets", "tornado")
+# What these catch, the program has not handled.
+_LAST_RESORTS = ("threading", "multiprocessing")
+
+
+class _Handled(BaseException):
+    """Stands for an exception that the program caught, and that is gone."""
+
+
+class Scope:
+    """`step` gives the last finished step. `on_return` hears that `follow` is needed again."""
+
+    def __init__(self, step: Callable[[], int], on_return: Callable[[], None]) -> None:
+        self._step, self._on_return = step, on_return
+        self._markers: weakref.WeakKeyDictionary[_Marker, int] = weakref.WeakKeyDictionary()
+        self._error: tuple[int, BaseException] | None = None
+        # The exception that was being handled during a step, and that step. Not the object itself,
+        # which holds its frames.
+        self._survived = id(sys.exc_info()[1]), step() + 1
+        self._wants_marker = True
+        # Whether the loop's thread, task or callback is over.
+        self.has_left = False
+
+    def follow(self, *, anew: bool = False) -> None:
+        """The caller is training. It gets a marker, unless it is called for every step."""
+        self._forget_ended()
+        if self._wants_marker or anew:
+            self._wants_marker = self.has_left = False
+            self._mark(sys._getframe(1))
+
+    def survive(self) -> None:
+        """A step is being made inside an `except` block, so that exception ended nothing."""
+        self._survived = id(sys.exc_info()[1]), self._step() + 1
+        self._forget_ended()
+
+    def clear(self) -> None:
+        """Forget all that has happened."""
+        self._markers.clear()
+        self._error, self._wants_marker, self.has_left = None, True, False
+
+    def error_in_flight(self) -> BaseException | None:
+        """The exception that the caller's `finally` or `except` block is about."""
+        error, (survived, step) = sys.exc_info()[1], self._survived
+        is_stale = id(error) == survived and self._step() <= step
+        return None if is_stale or isinstance(error, StopIteration) else error
+
+    def error(self) -> BaseException | None:
+        """The exception that ended a marked function, if no step has been made since."""
+        if ended := self._ended():
+            errors = (each for each in gc.get_objects() if issubclass(type(each), BaseException))
+            if found := next((error for error in errors if _passed_through(error, ended)), None):
+                return None if isinstance(found, StopIteration) else found
+        return self._error[1] if self._error and self._error[0] == self._step() else None
+
+    def frame_died(self, marker: "_Marker", now: FrameType | None) -> None:
+        """From a marker. `now` is the frame that is running."""
+        since = self._markers.get(marker)
+        if since is None or exits.is_exiting() or marker.thread != threading.get_ident():
+            return
+        if marker.frame_id in map(id, _stack(now)):
+            # The frame lives, and a debugger has taken the marker's place.
+            return
+        if self._step() > since + 1:
+            self._wants_marker = True
+            self._on_return()
+        self.has_left |= _package(now) in _DISPATCHERS
+        if _place(now) == marker.called_from:
+            if not self.has_left:
+                self._mark(now)
+        elif _package(now) in _LAST_RESORTS:
+            self._error = self._step(), RuntimeError("an exception ended the thread or worker")
+        else:
+            self._error = self._step(), _Handled()
+
+    def _mark(self, frame: FrameType | None) -> None:
+        # A generator's frame dies whenever it is let go of, which tells nothing.
+        plain = (each for each in _stack(frame) if not each.f_code.co_flags & _RESUMABLE)
+        frame = next((each for each in plain if _package(each) != "nbmonitor"), None)
+        if frame is None or sys.gettrace() is not None or _package(frame) == "IPython":
+            return
+        if frame.f_trace is None:
+            frame.f_trace = _Marker(frame)
+        if isinstance(marker := frame.f_trace, _Marker):
+            marker.scopes.add(self)
+            self._markers.setdefault(marker, self._step())
+
+    def _ended(self) -> set["_Marker"]:
+        """The markers that have outlived their function. Other threads' frames are not touched."""
+        if not self._markers:
+            return set()
+        others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        running = [frame.f_trace for frame in _stack(sys._getframe(1))]
+        return {each for each in self._markers if each.thread not in others and each not in running}
+
+    def _forget_ended(self) -> None:
+        for marker in self._ended():
+            del self._markers[marker]
+            self._wants_marker = True
+
+
+class _Marker:
+    def __init__(self, frame: FrameType) -> None:
+        self.scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
+        self.called_from, self.frame_id = _place(frame.f_back), id(frame)
+        self.thread = threading.get_ident()
+
+    def __call__(self, *_: object) -> None:
+        """Trace nothing, should a debugger start."""
+
+    def __del__(self) -> None:
+        for scope in list(self.scopes):
+            scope.frame_died(self, sys._getframe().f_back)
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _place(frame: FrameType | None) -> object:
+    return frame and (id(frame), frame.f_code, frame.f_lineno)
+
+
+def _package(frame: FrameType | None) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
+
+
+def _passed_through(error: BaseException, markers: set[_Marker]) -> bool:
+    """The first frame of a traceback is the one that caught the exception."""
+    traces = [frame.f_trace for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(marker in traces and marker is not traces[0] for marker in markers)

@@ -1,0 +1,67 @@
+"""Whether a model still has the weights that its last step left, if nobody closed its monitor."""
+
+import contextlib
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nbmonitor.capture import devices
+from nbmonitor.capture.names import Network
+
+_MOST_READ, _MOST_COPIED = 64, 2**16
+_version = operator.attrgetter("_version")
+
+
+class WeightsWitness:
+    """Tells whether the weights have changed since `note`, which is cheap enough for every step.
+
+    A change in place raises a tensor's version, unless it goes through `.data`, as many functions
+    that initialise a model do. So one small parameter's values are kept as well.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._parameters = self._current()
+        plain = [each for each in self._parameters if _is_plain(each) and not network.flattened]
+        self._smallest = min(plain, key=Tensor.numel, default=None)
+        # More values than a few, or those of a device, are copied where they are.
+        self._source: Tensor | None = None
+        self._values: Any = None
+        if (one := self._smallest) is not None and not _is_few(one):
+            with torch.inference_mode(False):
+                self._source, self._values = one.detach(), torch.empty_like(one)
+        self.note()
+
+    def note(self) -> None:
+        """A step has ended."""
+        self._versions = list(map(_version, self._parameters))
+        if self._source is not None:
+            # A device that has failed must not raise here. The comparison will.
+            with contextlib.suppress(RuntimeError):
+                self._values.copy_(self._source)
+        elif self._smallest is not None:
+            self._values = self._smallest.tolist()
+
+    def are_unchanged(self) -> bool:
+        """Whether the model is still as the last step left it."""
+        if list(map(id, self._current())) != list(map(id, self._parameters)):
+            return False
+        values = self._values if self._source is None else self._values.tolist()
+        # As text, in which a NaN equals itself.
+        is_same = self._smallest is None or repr(values) == repr(self._smallest.tolist())
+        return is_same and self._versions == list(map(_version, self._parameters))
+
+    def _current(self) -> list[nn.Parameter]:
+        parameters = self._network.readable_parameters().values()
+        return [parameter for parameter in parameters if not parameter.is_inference()]
+
+
+def _is_few(parameter: nn.Parameter) -> bool:
+    return devices.on_host(parameter) and parameter.numel() <= _MOST_READ
+
+
+def _is_plain(parameter: nn.Parameter) -> bool:
+    dense = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    return dense and parameter.requires_grad and 0 < parameter.numel() <= _MOST_COPIED
