@@ -16,6 +16,16 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def is_capturing() -> bool:
+    """Whether operators are being recorded into a CUDA graph, where ours have no place."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def stream_of(tensor: Tensor) -> object:
+    """Work under different results may run at the same time, and so can share no memory."""
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else tensor.device
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """This process's shard of a distributed tensor, or else the tensor, detached."""
     detached = tensor.detach() if tensor.requires_grad else tensor
@@ -70,6 +80,7 @@ class Transfers:
 
     def __init__(self) -> None:
         self.events: list[Any] = []
+        self._latest: dict[object, Any] = {}
         self._unfenced_since: float | None = None
 
     def number(self, tensor: Tensor) -> float | Tensor:
@@ -86,8 +97,14 @@ class Transfers:
             return tensor.clone()
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         pinned.copy_(tensor, non_blocking=True)
-        self.events.append(torch.cuda.current_stream(tensor.device).record_event())
+        stream = torch.cuda.current_stream(tensor.device)
+        self._latest[stream] = stream.record_event()
+        self.events.append(self._latest[stream])
         return pinned
+
+    def latest_events(self) -> list[Any]:
+        """Once these have completed, all that was sent has arrived, whoever took its events."""
+        return list(self._latest.values())
 
     def take_events(self) -> list[Any]:
         """The events of everything sent since the last call."""

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nbmonitor.capture import devices
+
 _PROBES = 4
 # Updates in a row that must have applied old gradients.
 _CONFIRMATIONS = 2
@@ -140,6 +142,10 @@ def _with_gradients(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return sorted(candidates, key=Tensor.numel)[:_PROBES]
 
 
+def _is_being_recorded() -> bool:
+    return torch.compiler.is_compiling() or devices.is_capturing()
+
+
 class _Probe:
     def __init__(self, parameter: Tensor) -> None:
         self._parameter, self._gradient = parameter, parameter.grad
@@ -175,11 +181,11 @@ class _Probe:
         return filled is not None and bool(filled)
 
     def _look(self, _: Tensor) -> None:
-        if self._gradient is not None and not torch.compiler.is_compiling():
+        if self._gradient is not None and not _is_being_recorded():
             self._filled = self._gradient.detach().any()
 
     def _count(self, _: Tensor) -> None:
         """`autograd.grad` fires the first hook too, but adds nothing to `.grad`."""
-        if self._filled is not None and not torch.compiler.is_compiling():
+        if self._filled is not None and not _is_being_recorded():
             so_far = self._always_filled
             self._always_filled = self._filled if so_far is None else so_far & self._filled

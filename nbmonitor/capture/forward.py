@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.utils.rnn import PackedSequence
 
+from nbmonitor.capture import devices
 from nbmonitor.capture.names import Network, is_compile_wrapper
 
 _COMPILED = "torch.compile is in use, and hooks would change the compiled graph"
@@ -144,7 +145,7 @@ def _may_observe() -> bool:
         _unobserved
         or torch._C._get_tracing_state()
         or torch._C._functorch.peek_interpreter_stack() is not None
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or devices.is_capturing()
     )
 
 

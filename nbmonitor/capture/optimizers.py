@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from nbmonitor.capture import devices
 from nbmonitor.capture.names import Network
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -18,6 +19,9 @@ class UpdateObserver(Protocol):
 
     def before_update(self, tap: "OptimizerTap") -> bool:
         """Parameters still have their old values. Return whether the other two calls matter."""
+
+    def update_captured(self) -> None:
+        """In place of the other three: the step goes into a CUDA graph, which runs no hooks."""
 
     def gradients_ready(self, tap: "OptimizerTap") -> None:
         """The gradients are those that the update applies."""
@@ -75,6 +79,10 @@ class OptimizerTap:
         if torch.compiler.is_compiling():
             return _uncompiled(self._before)(optimizer, args, kwargs)
         if self._observer is None or (self._may_nest and self._is_nested()):
+            return None
+        if devices.is_capturing():
+            self._followed = False
+            self._observer.update_captured()
             return None
         self._followed = self._observer.before_update(self)
         if not self._followed:

@@ -29,7 +29,7 @@ class Reducer:
     """Holds the scratch memory of one sample."""
 
     def __init__(self) -> None:
-        self._scratch: dict[torch.device, Tensor] = {}
+        self._scratch: dict[object, Tensor] = {}
 
     @torch.inference_mode()
     def limits(self, sources: Sequence[Source]) -> tuple[list[int], list[Tensor]]:
@@ -64,10 +64,10 @@ class Reducer:
 
     def _buffers(self, like: Tensor) -> tuple[Tensor, ...]:
         """Three float64 buffers in the shape of `like`."""
-        scratch = self._scratch.get(like.device)
+        scratch = self._scratch.get(stream := devices.stream_of(like))
         if scratch is None or len(scratch) < 3 * like.numel():
             scratch = like.new_empty(3 * like.numel(), dtype=torch.float64)
-            self._scratch[like.device] = scratch
+            self._scratch[stream] = scratch
         return scratch[: 3 * like.numel()].view(3, *like.shape).unbind()
 
     def _blocks(self, batch: Source) -> Iterator[tuple[Tensor, ...]]:

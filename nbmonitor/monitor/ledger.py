@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from nbmonitor.capture.batch import Counts, Heads, Value
 from nbmonitor.capture.devices import Transfers
 from nbmonitor.monitor.sheet import Sheet
@@ -92,6 +94,7 @@ class Ledger:
         self._unsent: deque[Routed] = deque()
         self.outbox: deque[Routed] = deque()
         self.faults: deque[tuple[str, Exception]] = deque(maxlen=100)
+        self._device_failed = False
         self.epoch_losses = LossMeans()
         self.total_examples = self.total_batches = 0.0
         self._timed_examples = self._timed_batches = 0.0
@@ -125,14 +128,15 @@ class Ledger:
             others: list[Routed] = []
             for kind, group in itertools.groupby(self._rows[:], type):
                 rows: list[Any] = list(group)
-                if kind is Fence and not wait and not all(e.query() for e in _events_of(rows)):
+                if kind is Fence and not self._is_past(rows, wait=wait):
                     break
                 done += len(rows)
                 if kind is Routed:
                     others += rows
+                if kind in (Fence, Routed):
                     continue
                 try:
-                    self._enter(rows, sheet)
+                    self._enter([*map(_on_host, rows)] if self._device_failed else rows, sheet)
                 except Exception as error:
                     self.faults.append(("values", error))
             # Rows go only once their records exist, so an interrupt in here loses nothing.
@@ -142,6 +146,21 @@ class Ledger:
                 if not self._unsent[0].private:
                     self._write(self._unsent[0].record)
                 self.outbox.append(self._unsent.popleft())
+
+    def _is_past(self, fences: list[Fence], *, wait: bool) -> bool:
+        """Whether the values before these fences have arrived, or never will."""
+        try:
+            for event in (event for fence in fences for event in fence.events):
+                if wait:
+                    event.synchronize()
+                elif not event.query():
+                    return False
+        except RuntimeError as error:
+            # A CUDA error lasts, and the memory that waits for the values holds anything.
+            if not self._device_failed:
+                self.faults.append(("the values of a device", error))
+            self._device_failed = True
+        return True
 
     def _enter(self, rows: list[Any], sheet: Sheet) -> None:
         """Rows of one type. Steps go in column by column, as there may be thousands."""
@@ -159,12 +178,9 @@ class Ledger:
         elif isinstance(first, ValuesRow):
             for step, values in rows:
                 sheet.put(step, values)
-        elif isinstance(first, PaceRow):
+        else:
             for step, seconds in rows:
                 sheet.put(step, self._pace(seconds), "system/")
-        else:
-            for event in _events_of(rows):
-                event.synchronize()
 
     def _enter_batches(
         self,
@@ -208,8 +224,17 @@ class Ledger:
         return values
 
 
-def _events_of(fences: list[Fence]) -> list[Any]:
-    return [event for fence in fences for event in fence.events]
+def _on_host(row: Any) -> Any:
+    """The row without the values that were to come from a device."""
+
+    def plain(values: Mapping[str, Value]) -> dict[str, Value]:
+        return {name: value for name, value in values.items() if not isinstance(value, Tensor)}
+
+    if type(row) is tuple:
+        step, time, epoch, values, batches, _, timed = row
+        sent = any(isinstance(each, Tensor) for b in batches for each in (*b[0].values(), b[1]))
+        return step, time, epoch, plain(values), [] if sent else batches, None, timed
+    return row._replace(values=plain(row.values)) if isinstance(row, ValuesRow) else row
 
 
 def _chosen(batches: Sequence[list[Batch]], wanted: list[bool]) -> list[Batch]:

@@ -141,12 +141,12 @@ class Recorder:
                 "on_step_start", StepStartEvent(*where, stage.batch, stage.data_wait)
             )
 
-    def announce_end(self, batches: list[Batch], events: list[Any]) -> None:
+    def announce_end(self, batches: list[Batch]) -> None:
         """Tell listeners that it has ended."""
         stage, position = self.stage, self.position
         stage.announced = False
         where = position.step, position.epoch, position.phase
-        losses = LazyLosses(batches, events)
+        losses = LazyLosses(batches, self.context.transfers.latest_events())
         self.audience.tell(
             "on_step_end", StepEndEvent(*where, stage.batch, stage.data_wait, losses)
         )
@@ -175,7 +175,7 @@ class Recorder:
             with context.own_work("findings"):
                 self.evidence.pass_batch(stage.name)
         if self.audience.hears_steps:
-            self.announce_end(stage.tally.batches[-1:], context.transfers.events)
+            self.announce_end(stage.tally.batches[-1:])
         self.tick()
 
     def end_step(self, began: float) -> None:
@@ -188,13 +188,12 @@ class Recorder:
         step, epoch = position.step + 1, NO_EPOCH if position.epoch is None else position.epoch
         batches, stage.tally.batches = stage.tally.batches, []
         counts = self._due_counts(step) if stage.pile.steps or stage.tally.counts else None
-        events = self.context.transfers.events
         if self.team is None:
             self.ledger.add((step, time.time(), epoch, values, batches, counts, timed))
         else:
             self.ledger.add((step, time.time(), epoch, values, [], None, timed))
             row = BatchesRow(step, epoch, Tally(batches, counts or {}), timed)
-            self.team.parked.add(row, events)
+            self.team.parked.add(row, self.context.transfers.latest_events())
         position.step, position.begun, self.problems.strict = step, False, False
         if self.witness is not None:
             self.witness.note()
@@ -213,7 +212,7 @@ class Recorder:
         pace.own_seconds = own_before + time.perf_counter() - began
         self._open_step()
         if self.audience.hears_steps:
-            self.announce_end(batches, events)
+            self.announce_end(batches)
         stage.batch = stage.data_wait = None
         if now >= self.next_tick:
             self.tick()

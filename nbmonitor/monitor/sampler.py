@@ -179,6 +179,11 @@ class Sampler:
         self.updated, lane.last_update = True, position.step + 1
         return False
 
+    def update_captured(self) -> None:
+        """From the optimizer's hooks."""
+        reason = "the optimizer's step is replayed from a CUDA graph, which runs no hooks"
+        self._context.problems.missing("learning rates, updates and activations", reason)
+
     def gradients_ready(self, tap: OptimizerTap) -> None:
         """From the optimizer's hooks."""
         self.layers.seal()

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nbmonitor import Every
+from nbmonitor import Every, MonitorWarning
 from nbmonitor.capture import devices
 from nbmonitor.monitor import recorder
 from tests.monitor.helpers import batches, update, watch
@@ -56,6 +56,30 @@ def host_reads(monkeypatch):
     for name in ("item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__index__"):
         monkeypatch.setattr(torch.Tensor, name, counting(name, getattr(torch.Tensor, name)))
     return reads
+
+
+def test_values_that_a_failed_device_never_sent_are_not_made_up(monkeypatch):
+    class Failed:
+        def query(self):
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+        synchronize = query
+
+    def send(self, tensor):
+        self.events.append(Ready() if tensor < 3 else Failed())
+        return tensor.clone() if tensor < 3 else torch.tensor(12345.0)
+
+    monkeypatch.setattr(devices, "on_host", lambda _: False)
+    monkeypatch.setattr(devices.Transfers, "send", send)
+    monitor = watch(nn.Linear(1, 1), tensors=())
+    for step in range(1, 5):
+        monitor.step(torch.tensor(float(step)))
+        monitor.log({"sent": torch.tensor(float(step)), "plain": step})
+    with pytest.warns(MonitorWarning, match="device-side assert"):
+        monitor.close()
+    run = monitor.run
+    assert run.series("loss/total").tolist() == run.series("sent").tolist() == [1, 2]
+    assert (run.series("plain").tolist(), run.info["last_step"]) == ([1, 2, 3, 4], 4)
 
 
 def cost_of_steps(layers, every, reads):
