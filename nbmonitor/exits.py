@@ -105,13 +105,16 @@ def raise_whole_exits() -> None:
 
     This has to come before `sys.exit(main())` looks the function up, so on import.
     """
-
-    @functools.wraps(_builtin_exit)
-    def exit(status: object = None, /) -> NoReturn:
-        raise SystemExit() if status is None else SystemExit(status)
-
     if sys.version_info < (3, 12) and sys.exit is _builtin_exit:
-        sys.exit = exit
+        # Like the builtin, a partial does not become a method in a class.
+        sys.exit = functools.update_wrapper(functools.partial(_exit), _builtin_exit)
+
+
+def _exit(status: Any = None, /) -> NoReturn:
+    try:
+        _builtin_exit(status)
+    except SystemExit:
+        raise
 
 
 def _is_new(action: Callable[[], None]) -> bool:

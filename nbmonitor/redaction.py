@@ -92,8 +92,8 @@ _NUMBER = re.compile(r"[-+]?\d{1,9}(?:\.\d*)?\.?")
 # A harmless value is searched for further settings only up to this length, which bounds the time.
 _LONGEST_NESTING = 200
 
-# The topics that hold text of our own collecting. A batch's metadata is what the user logged.
-_COLLECTED = ("session", "model", "status", "gap", "label")
+# By topic, the field with text of our own collecting. A batch's metadata is what the user logged.
+_COLLECTED = {"session": "config", "model": "optimizers", "status": "error", "gap": "reason"}
 
 
 class Redactor:
@@ -114,8 +114,9 @@ class Redactor:
 
     def record(self, record: R) -> R:
         """The record, with its collected text redacted."""
-        if isinstance(record, Entry) and record.topic in _COLLECTED:
-            return dataclasses.replace(record, data=self.value(record.data))
+        if isinstance(record, Entry) and (key := _COLLECTED.get(record.topic, "")) in record.data:
+            data = {**record.data, key: self.value(record.data[key])}
+            return dataclasses.replace(record, data=data)
         if isinstance(record, Finding):
             return dataclasses.replace(record, message=self.text(record.message))
         return record

@@ -158,6 +158,14 @@ def test_settings_that_only_sound_like_credentials_stay():
     assert recorded(KEPT) == KEPT
 
 
+def test_a_password_that_is_a_common_word_leaves_the_runs_own_facts_alone():
+    training = Training()
+    for password in ("weight", "finished"):
+        run = training.session(1, config={"password": password}).run
+    assert (run.status, run.info["last_step"]) == ("finished", 2)
+    assert run.info["model"]["parameters"][0]["name"] == "0.weight"
+
+
 def test_an_error_keeps_no_credential_of_the_config_or_the_environment(monkeypatch):
     monkeypatch.setenv("SOME_SERVICE_TOKEN", "FAKE-environment")
     training, config = Training(), {"token": SECRET, "db": "pg://ann:FAKE-url@db.invalid"}

@@ -34,7 +34,8 @@ class UndecidedWriter:
         guarded: Collection[str],
     ) -> None:
         self.continued, self.last_step, self.last_epoch = False, first_step, NO_EPOCH
-        self._writer, self._open_new, self._new_id = earlier, open_new, run_id
+        self._writer, self._new_id = earlier, run_id
+        self._open_new: Callable[[], RunWriter] | None = open_new
         self._weights_step, self._guarded = weights_step, guarded
         # All that a new run would hold. None once it does.
         self._records: list[Record] | None = []
@@ -78,6 +79,7 @@ class UndecidedWriter:
     def begin_run(self) -> None:
         """Set the earlier run aside, and record a new one."""
         records, self._records, self._held = self._records or [], None, []
+        assert self._open_new is not None
         self._writer = self._open_new()
         for record in records:
             self._writer.write(record)
@@ -101,6 +103,8 @@ class UndecidedWriter:
     def close(self) -> None:
         """Flush, end the thread and unlock."""
         self._add_passes()
+        # A closed monitor keeps its writer, and these two would keep the model.
+        self._open_new = self._collect = None
         self._writer.close()
 
     def _is_guarded(self, name: str) -> bool:

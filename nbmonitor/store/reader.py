@@ -77,7 +77,8 @@ class RunReader:
     def status(self) -> Status:
         # The writer commits its last status before it unlocks, and locks before it commits its
         # first. So the run was killed only if it says "running" between two looks at a free lock.
-        was_live = self._has_writer()
+        with self._with_source(open_file) as handle:
+            was_live = locks.is_held(handle, locks.WRITER)
         entry = self.latest("status")
         status: Status = entry.data.get("status", "running") if entry else "running"
         if status not in get_args(Status):

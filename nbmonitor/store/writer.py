@@ -163,7 +163,7 @@ class RunWriter:
         If the disk refuses, the thread goes on trying, or saves the records `elsewhere`.
         """
         if os.getpid() == self._process_id:
-            self._closing = True
+            self._closing, self._collect = True, None
             if self._ask(elsewhere=elsewhere) and self._finished:
                 self._thread.join()
 
@@ -229,8 +229,8 @@ class RunWriter:
 
     def _run_collect(self) -> None:
         try:
-            if self._collect is not None and not self._closing:
-                self._collect()
+            if (collect := self._collect) is not None:
+                collect()
         except BaseException as error:  # Even SystemExit must not end the thread.
             self._report("collect", f"The latest steps could not be collected: {error!r}.")
 
@@ -288,7 +288,6 @@ class RunWriter:
 
     def _finish(self) -> None:
         self._backlog.clear()
-        self._collect = None
         self._keeper.close()
         self._finished = True
         _open_writers.discard(self)

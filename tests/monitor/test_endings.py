@@ -39,6 +39,7 @@ PROGRAMS = {
     "exit of main": ("sys.exit(trial(NAME) or 2)", 2, "failed", "SystemExit: 2"),
     "raised exit": ("raise SystemExit(trial(NAME) or 3)", 3, "failed", "SystemExit: 3"),
     "builtin exit": ("trial(NAME); exit(4)", 4, "failed", "SystemExit: 4"),
+    "exit passed on": ("trial(NAME); sys.exit(SystemExit(0))", 0, "finished", None),
     "caught exit": (
         "trial(NAME)\ntry: sys.exit(1)\nexcept SystemExit as e: assert e.code == 1",
         *(0, "finished", None),

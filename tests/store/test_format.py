@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import struct
 from collections import defaultdict
 from pathlib import Path
 
@@ -117,6 +118,16 @@ def test_a_format_1_journal_is_read_and_replayed(path):
     writer.close()
     assert RunReader(path).series("loss").steps.tolist() == list(range(1, 9))
     assert RunReader(path).tensor_steps("gradients").tolist() == [5]
+
+
+def test_the_checksums_of_the_sealed_fixture_are_used(path):
+    data = bytearray((FIXTURES / "format-1-sealed.h5").read_bytes())
+    data[data.index(struct.pack("<qd", 4, 2.0)) + 15] ^= 1
+    path.write_bytes(data)
+    writer = writer_at(path)
+    write_steps(writer, 21, 22)
+    writer.close()
+    assert RunReader(path).series("loss").values.tolist() == [step / 2 for step in range(1, 23)]
 
 
 def test_the_documented_example_reads_a_run_with_plain_h5py():
