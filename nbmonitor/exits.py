@@ -13,13 +13,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process", "loky.process_executor")
 
 _builtin_exit = sys.exit
 _registered: set[tuple[int, Callable[[], None]]] = set()
-_exit_request: SystemExit | None = None
+_exit_request: BaseException | None = None
 
 
 def at_exit(action: Callable[[], None]) -> None:
@@ -42,8 +43,10 @@ def after_task(action: Callable[[], None]) -> None:
 
     @functools.wraps(send)
     def act_and_send(*arguments: Any, **options: Any) -> None:
-        # The caller is a queue's `put`.
-        sender = sys._getframe(1).f_back
+        sender: FrameType | None = sys._getframe(1)
+        # Past the queue's own methods.
+        while sender is not None and sender.f_code.co_name in ("put", "send"):
+            sender = sender.f_back
         if sender and sender.f_globals.get("__name__", "").endswith(_POOLS):
             action()
         send(*arguments, **options)
@@ -81,9 +84,7 @@ def follow_exit_code() -> None:
         global _exit_request
         reader = sys._getframe().f_back
         if reader is None or reader.f_globals.get("__name__") == "multiprocessing.process":
-            # A copy, since the traceback would keep the program's variables alive.
-            _exit_request = SystemExit(code.__get__(request))
-            _exit_request.args = (describe(request).partition(": ")[2],)
+            _exit_request = without_frames(request)
         return code.__get__(request)
 
     attributes["code"] = property(read_code, code.__set__, code.__delete__)
@@ -98,6 +99,25 @@ def describe(error: BaseException) -> str:
     text = f"{type(error).__name__}: {error}"
     cause = error.__context__ if isinstance(error, SystemExit) else None
     return text if cause is None else f"{text}, after {describe(cause)}"
+
+
+def without_frames(error: BaseException) -> BaseException:
+    """Stands for `error` in a status, without the traceback that keeps variables alive."""
+    if not isinstance(error, SystemExit):
+        base = Exception if isinstance(error, Exception) else BaseException
+        stand_in: BaseException = type(type(error).__name__, (base,), {})(str(error))
+    elif error.code and _began_with_interrupt(error):
+        # As click exits after Ctrl-C.
+        stand_in = KeyboardInterrupt()
+    else:
+        stand_in = SystemExit(error.code)
+        stand_in.args = (describe(error).partition(": ")[2],)
+    return stand_in
+
+
+def _began_with_interrupt(error: BaseException) -> bool:
+    cause = error.__context__
+    return isinstance(error, KeyboardInterrupt) or bool(cause and _began_with_interrupt(cause))
 
 
 def raise_whole_exits() -> None:

@@ -23,10 +23,11 @@ R = TypeVar("R")
 REDACTED = "<redacted>"
 
 # What a key says of its value:
-#   secret: every text and number under it is a credential.
+#   secret: every text under it is a credential, and so is a number as long as a PIN.
 #   token:  its text is one, unless that looks like a vocabulary's, such as "<pad>".
+#   likely: the same, unless it is a short plain word, as in pool_token="mean".
 #   maybe:  its text is one if it looks random.
-Sensitivity = Literal["secret", "token", "maybe"] | None
+Sensitivity = Literal["maybe", "likely", "token", "secret"] | None
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -34,13 +35,17 @@ def _words(text: str) -> tuple[str, ...]:
 
 
 _SECRET_ENDINGS = _words(
-    "password passwords passwd passphrase secret secrets credential credentials creds apikey "
-    "apikeys accesskey secretkey privatekey authkey authorization cookie cookies webhook jwt"
+    "password passwords passwd passphrase passcode dbpass secret secrets credential credentials "
+    "creds apikey apikeys accesskey secretkey privatekey authkey authorization bearer cookie "
+    "cookies webhook jwt"
 )
-_KEY_OWNERS = _words(
+_SERVICES = _words(
+    "wandb openai anthropic hf huggingface hub kaggle comet neptune mlflow aws azure databricks "
+    "github gitlab slack"
+)
+_KEY_OWNERS = _SERVICES + _words(
     "api access secret private auth account license licence signing encryption subscription app "
-    "application client consumer master session service shared ssh deploy wandb openai anthropic "
-    "hf huggingface kaggle comet neptune aws azure"
+    "application consumer master service shared ssh deploy refresh bot"
 )
 _VOCABULARY = _words(
     "eos bos eot eod eom sos pad padding unk unknown sep cls mask special start end stop blank oov "
@@ -51,13 +56,19 @@ _PASSES = _words("forward backward first second last multi single one two low hi
 # With one of these at its end, a key describes a credential without holding it.
 _DESCRIPTIONS = _words(
     "file path dir folder env var name type kind mode size length len dim bits count weight "
-    "policy format source provider header"
+    "policy format source provider"
 )
-_SHORTEST_KNOWN, _MOST_KNOWN = 6, 200
+# A credential is looked for in error texts, and if it is long in other settings too: a short one
+# may be a word that they have for another reason.
+_SHORTEST_IN_TEXT, _SHORTEST_IN_SETTINGS, _MOST_KNOWN = 6, 12, 200
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_VOCABULARY_TOKEN = re.compile(r"\s*(?:<.*>|\[.*\]|.{0,3})\s*", re.DOTALL)
-_RANDOM = re.compile(r"(?=[^\d]*\d)(?=.*[A-Za-z0-9]{16})[\w+/=.~-]+")
+_VOCABULARY_TOKEN = re.compile(r"\s*(?:<.*>|\[.*\]|.{0,3}|none|None|basic|oauth2?)\s*", re.DOTALL)
+_PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,10}")
+_RANDOM = re.compile(
+    r"(?:(?=[^\d]*\d)(?=.*[A-Za-z0-9]{16})|(?=.*[A-Za-z]{32}))[\w+/=.~-]+"
+    r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+)
 _SHAPES = re.compile(
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
     r"|(?<![\w-])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
@@ -65,17 +76,24 @@ _SHAPES = re.compile(
     r"|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}|ya29\.[\w-]{20,}|dapi[0-9a-f]{32}"
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
+    r"|(?<=office\.com/webhookb2/)[\w/@-]+"
     r"|(?<=api\.telegram\.org/bot)[\w:-]+|(?<=\b[Bb]earer )[\w.~+/=-]{6,}",
     re.DOTALL,
 )
 # A password may hold a slash, but "host:8080/model@main" holds no password. Azure's storage puts
-# a container's name before the @.
+# a container's name before the @. `Path` makes one slash of a URL's two.
 _USER = re.compile(
     r"(?<=://)(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)"
     r"(?:[^\s/?#]{1,2000}|[^\s/:@]{0,200}:(?!\d+[/?#])\S{1,200}?)(?=@[^\s@/]*(?:[/\s]|\Z))"
+    r"|(?<=\w\w:/)(?:[^\s/?#]{1,2000}(?=@[^\s@/.]+\.[a-z])|[^\s/:]{1,200}:[^\s/]{1,200}(?=@))"
+    r"|(?<![^\s'\"=/])(?!mailto:)[\w.-]{1,80}:[^\s/'\"]{1,200}(?=@[\w-]+\.[a-z])"
+    r"|(?:(?<=\s-u )|(?<='-u', ')|(?<=--user )|(?<='--user', '))[\w.@-]{1,80}:[^\s']+"
 )
+_COOKIES = re.compile(r"(?<=\bCookie: )[^\n'\"]+")
 _QUERY = re.compile(r"(?P<before>[?&](?P<key>[\w.;-]{1,80})=)(?P<value>[^\s&#'\"<>]+)")
-_QUERY_SECRETS = re.compile(r"(?i)(?:.*[-_;])?(?:sig|signature|hmac|policy)|key|code|key-pair-id")
+_QUERY_SECRETS = re.compile(
+    r"(?i)(?:.*[-_;])?(?:sig|signature|hmac|policy)|(?:rl)?key|code|key-pair-id"
+)
 # key=value, "key": "value", --key value, and ("key", "value") as in headers and argument lists.
 _SETTING = re.compile(
     r"""(?<![\w.-])(?P<key>[\w.-]{2,80})
@@ -107,7 +125,7 @@ class Redactor:
 
     def learn(self, config: Any) -> None:
         """Look for the credentials of this config too."""
-        found = (each for each in _credentials(config) if len(each) >= _SHORTEST_KNOWN)
+        found = (each for each in _credentials(config) if len(each) >= _SHORTEST_IN_TEXT)
         self._credentials.update(itertools.islice(found, _MOST_KNOWN))
         choices = "|".join(map(re.escape, sorted(self._credentials, key=len, reverse=True)))
         self._known = re.compile(rf"(?<![^\W_])(?:{choices})(?![^\W_])") if choices else None
@@ -115,8 +133,9 @@ class Redactor:
     def record(self, record: R) -> R:
         """The record, with its collected text redacted."""
         if isinstance(record, Entry) and (key := _COLLECTED.get(record.topic, "")) in record.data:
-            data = {**record.data, key: self.value(record.data[key])}
-            return dataclasses.replace(record, data=data)
+            field = record.data[key]
+            field = self.text(field) if isinstance(field, str) else self.value(field)
+            return dataclasses.replace(record, data={**record.data, key: field})
         if isinstance(record, Finding):
             return dataclasses.replace(record, message=self.text(record.message))
         return record
@@ -126,7 +145,7 @@ class Redactor:
         if isinstance(value, Mapping):
             redacted: dict[str, Any] = {}
             for key, (item, inner) in zip(value, _items(value, sensitivity), strict=True):
-                name = self.text(str(key))
+                name = self.text(str(key), _SHORTEST_IN_SETTINGS)
                 # Signed URLs as keys may differ only in what was taken out.
                 name += f" #{len(redacted)}" if name in redacted else ""
                 redacted[name] = self.value(item, inner)
@@ -135,13 +154,16 @@ class Redactor:
             return [self.value(*item) for item in _items(value, sensitivity)]
         if _is_credential(value, sensitivity):
             return REDACTED
-        return self.text(value) if isinstance(value, str) else value
+        return self.text(value, _SHORTEST_IN_SETTINGS) if isinstance(value, str) else value
 
-    def text(self, text: str) -> str:
+    def text(self, text: str, shortest_known: int = _SHORTEST_IN_TEXT) -> str:
         """Free text, such as an error's."""
         if self._known:
-            text = self._known.sub(REDACTED, text)
-        text = _USER.sub(REDACTED, _SHAPES.sub(REDACTED, text))
+            text = self._known.sub(
+                lambda m: REDACTED if len(m[0]) >= shortest_known else m[0], text
+            )
+        for pattern in (_SHAPES, _USER, _COOKIES):
+            text = pattern.sub(REDACTED, text)
         return without_home(_without_settings(_QUERY.sub(self._parameter, text)))
 
     def _parameter(self, match: re.Match[str]) -> str:
@@ -184,25 +206,27 @@ def _sensitivity(key: str) -> Sensitivity:
         return "secret"
     if owned or last == "auth" or any(word.endswith(_SECRET_ENDINGS) for word in words):
         return "token"
-    if last.endswith("token"):
-        return "maybe" if before in _VOCABULARY or last[:-5] in _VOCABULARY else "token"
-    if last in ("pass", "pat"):
-        return "token" if before and before not in _PASSES else None
-    if "token" in words and not set(words).isdisjoint(_KEY_OWNERS):
+    if "auth" in words and last == "header":
         return "token"
-    return "maybe" if {"key", "keys", "token", "tokens", "auth"} & set(words) else None
+    if last.endswith("token"):
+        if before in _VOCABULARY or last[:-5] in _VOCABULARY:
+            return "maybe"
+        return "token" if not before or before in _KEY_OWNERS else "likely"
+    if last == "pass":
+        return None if before in _PASSES else "token"
+    if {"token", "pat"} & set(words) and set(_KEY_OWNERS) & set(words):
+        return "token"
+    unclear = {"key", "keys", "token", "tokens", "auth", "pat", "login"}
+    return "maybe" if unclear & set(words) or last in _SERVICES else None
 
 
 def _is_credential(value: Any, sensitivity: Sensitivity) -> bool:
-    if sensitivity is None or value in ("", None) or isinstance(value, bool):
-        return False
-    if sensitivity == "secret":
-        return True
     if not isinstance(value, str):
-        return False
-    if sensitivity == "token":
-        return not _VOCABULARY_TOKEN.fullmatch(value)
-    return bool(_RANDOM.fullmatch(value))
+        return sensitivity == "secret" and isinstance(value, int) and value >= 1000
+    if sensitivity in ("token", "likely"):
+        is_word = sensitivity == "likely" and _PLAIN_WORD.fullmatch(value)
+        return not (is_word or _VOCABULARY_TOKEN.fullmatch(value))
+    return bool(value if sensitivity == "secret" else sensitivity and _RANDOM.fullmatch(value))
 
 
 def _items(container: Any, outer: Sensitivity) -> Iterator[tuple[Any, Sensitivity]]:
@@ -211,7 +235,9 @@ def _items(container: Any, outer: Sensitivity) -> Iterator[tuple[Any, Sensitivit
         for key, item in container.items():
             # {"name": "HF_TOKEN", "value": ...}, as job specifications list variables.
             name = container.get("name", container.get("key", key)) if key == "value" else key
-            yield item, _stricter(outer, _sensitivity(str(name)[-200:]))
+            # tokens={"hub": ...} has credentials by name, where tokens=[...] has words.
+            by_name = name == "tokens" and isinstance(item, Mapping)
+            yield item, _stricter(outer, "likely" if by_name else _sensitivity(str(name)[-200:]))
         return
     previous = None
     for item in container:
@@ -222,12 +248,12 @@ def _items(container: Any, outer: Sensitivity) -> Iterator[tuple[Any, Sensitivit
 
 
 def _names_next(word: str, is_pair: bool, following: object) -> bool:
-    is_option = word.startswith("--") and not str(following).startswith("--")
+    is_option = word.startswith("-") and not str(following).startswith("--")
     return (is_pair or is_option) and bool(re.fullmatch(r"[\w.-]{2,80}", word))
 
 
 def _stricter(first: Sensitivity, second: Sensitivity) -> Sensitivity:
-    order: tuple[Sensitivity, ...] = (None, "maybe", "token", "secret")
+    order: tuple[Sensitivity, ...] = (None, "maybe", "likely", "token", "secret")
     return max(first, second, key=order.index)
 
 
@@ -252,9 +278,11 @@ def _without_settings(text: str) -> str:
     parts, copied, searched = [], 0, 0
     for setting in _SETTING.finditer(text):
         key = setting["key"]
-        is_prose = setting["spaced"] == " " and not key.startswith("--")
-        if setting.start() < searched or is_prose or not (sensitivity := _sensitivity(key)):
+        if setting.start() < searched or not (sensitivity := _sensitivity(key)):
             continue
+        if setting["spaced"] == " " and not key.startswith("--"):
+            # In prose, as in "Invalid token 'x'", the next word is seldom the value.
+            sensitivity = "maybe"
         if (found := _VALUE.match(text, setting.end())) is None:
             continue
         if _is_credential(_read_value(found), sensitivity):
@@ -270,7 +298,7 @@ def _read_value(found: re.Match[str]) -> object:
     if found["quote"]:
         return value
     if _NUMBER.fullmatch(value):
-        return 0
+        return float(value.rstrip(".")) if "." in value.rstrip(".") else int(value.rstrip("."))
     if value.startswith("--") or value.lower() in ("none", "null", "true", "false"):
         return None
     # A list of strings is not to be taken for a "[PAD]".

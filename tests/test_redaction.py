@@ -7,7 +7,7 @@ import dataclasses
 import re
 import subprocess
 import zlib
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import pytest
 import torch
@@ -20,6 +20,7 @@ from tests.store.training import Training
 
 SECRET = "FAKE-s3cr3t"
 RANDOM = "0123456789abcdef" * 2 + "01234567"
+UUID = "01234567-89ab-cdef-0123-456789abcdef"
 
 
 @dataclasses.dataclass
@@ -39,12 +40,21 @@ SECRET_KEYS = (
     *("password", "db.password", "PGPASSWORD", "smtp_pass", "pwd", "passphrase", "github_pat"),
     *("secret", "client_secret", "SECRET_KEY_BASE", "aws_access_key_id", "aws_secret_access_key"),
     *("auth", "credentials", "Authorization", "cookie", "slack_webhook_url"),
+    *("pass", "dbpass", "passcode", "auth_header", "authorization_header", "bearer", "my_token"),
 )
 
 REDACTED = [
     *(({key: SECRET}, {key: "<redacted>"}) for key in SECRET_KEYS),
     ({"password": 123456789}, {"password": "<redacted>"}),
     ({"key": RANDOM, "my_key": RANDOM}, {"key": "<redacted>", "my_key": "<redacted>"}),
+    ({"wandb": RANDOM, "x_key": UUID}, {"wandb": "<redacted>", "x_key": "<redacted>"}),
+    ({"tokens": {"store": SECRET}}, {"tokens": {"store": "<redacted>"}}),
+    ({"data": PurePosixPath(f"s3://a:{SECRET}@host")}, {"data": "s3:/<redacted>@host"}),
+    ({"ftp": f"ann:{SECRET}@b.invalid/data"}, {"ftp": "<redacted>@b.invalid/data"}),
+    ({"cmd": f"curl -u ann:{SECRET} b.invalid"}, {"cmd": "curl -u <redacted> b.invalid"}),
+    ({"text": f"Invalid API key {RANDOM}"}, {"text": "Invalid API key <redacted>"}),
+    ({"text": f"['wandb', 'login', '{RANDOM}']"}, {"text": "['wandb', 'login', '<redacted>']"}),
+    ({"text": f"Cookie: a=b; session={SECRET}"}, {"text": "Cookie: <redacted>"}),
     ({"a": [{"b": ({"token": SECRET},)}]}, {"a": [{"b": [{"token": "<redacted>"}]}]}),
     ({"secrets": {"first": [SECRET]}}, {"secrets": {"first": ["<redacted>"]}}),
     ({"auth": ("annabel", SECRET)}, {"auth": ["<redacted>"] * 2}),
@@ -102,6 +112,16 @@ KEPT = {
     "label_key": "labels",
     "metric_key_prefix": "eval",
     "forward_pass": "mixed",
+    "pool_token": "mean",
+    "target_token": "Paris",
+    "session_key": "session_id",
+    "file_pat": "*.png",
+    "auth": "none",
+    "lambda_secret": 0.75,
+    "num_secrets": 4,
+    "wandb": "offline",
+    "image": "registry.invalid/torch:2.1@sha256:0123",
+    "contact": "mailto:ann@host.invalid",
     "author": "someone",
     "commit": RANDOM,
     "name": "sk-learn-baseline-with-defaults",
@@ -161,7 +181,8 @@ def test_settings_that_only_sound_like_credentials_stay():
 def test_a_password_that_is_a_common_word_leaves_the_runs_own_facts_alone():
     training = Training()
     for password in ("weight", "finished"):
-        run = training.session(1, config={"password": password}).run
+        run = training.session(1, config={"password": password, "note": password}).run
+    assert run.info["config"] == {"password": "<redacted>", "note": "finished"}
     assert (run.status, run.info["last_step"]) == ("finished", 2)
     assert run.info["model"]["parameters"][0]["name"] == "0.weight"
 

@@ -209,7 +209,9 @@ class Recording:
         self.monitor = self._bridge.monitor
         # `resume` and "create" speak of the file as the callback first found it.
         path, mode = self._destination.path, self._destination.mode
-        self._destination = Destination(path, "auto" if mode == "create" else mode, None, None)
+        self._destination = Destination(
+            path, "auto" if mode == "create" else mode, None, None, link=self._destination.link
+        )
         return self._bridge
 
     def _fresh(self, global_step: int) -> Destination:
@@ -219,7 +221,7 @@ class Recording:
         """The bookmark's run, or a new one that starts at its step if that is not at the path."""
         path, mode, run_id = self._destination.path, self._destination.mode, bookmark["run_id"]
         saved = None if path else settled(bookmark["path"])
-        path = path or resumed_path(settled(bookmark["path"]), run_id)
+        path = path or settled(resumed_path(bookmark))
         with contextlib.suppress(OSError, NbmonitorError):
             if RunReader(path if path.exists() else saved or path).run_id == run_id:
                 mode = "append" if mode == "auto" else mode

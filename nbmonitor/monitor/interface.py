@@ -104,7 +104,7 @@ class Monitor:
             raise
         recorder = Recorder(options, ranks, writer, start)
         # Outlasts the session: a writer whose disk is full goes on trying after `close`.
-        self._writer, self._start = writer, start
+        self._writer, self._start, self._link = writer, start, options.destination.link
         self._position, self._findings = recorder.position, recorder.findings
         self._stopped = self._warned_closed = False
         self._next_epoch = 0
@@ -252,6 +252,8 @@ class Monitor:
 
     def flush(self) -> None:
         """Return once everything recorded so far is committed to the file."""
+        if self._writer is not None:
+            self._writer.insist()
         if self._session and self._session.is_ours:
             self._session.loops.finish_left_epoch()
             self._session.recorder.flush()
@@ -332,7 +334,10 @@ class Monitor:
 
     def _place(self) -> dict[str, Any]:
         run_id = (self._writer or self._start).run_id
-        return {"path": without_home(self.path), "run_id": run_id, "step": self._position.step}
+        place = {"path": without_home(self.path), "run_id": run_id, "step": self._position.step}
+        # A copy of the project may have a folder of its own where this one has a link.
+        link = {} if self._link is None else {"link": without_home(self._link)}
+        return place | link
 
     def _view(self) -> LiveView | None:
         if self._session:
@@ -344,6 +349,8 @@ class Monitor:
     def _close(self, error: BaseException | None) -> None:
         try:
             if self._session is not None:
+                if self._writer is not None and self._session.recorder.running:
+                    self._writer.insist()
                 lifetime.close(self._session, error)
         except Exception as failure:
             if error is None:

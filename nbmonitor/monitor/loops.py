@@ -20,6 +20,7 @@ from nbmonitor.monitor.tally import (
     mean_losses,
     results_of,
 )
+from nbmonitor.monitor.unwinding import ForLoop
 
 T = TypeVar("T")
 
@@ -91,7 +92,7 @@ class Loops:
             recorder.team.stop_agreed = False
         last = numbers[-1] if numbers else None
         recorder.epoch_count = count = Count(len(numbers), recorder.pace.elapsed(), last=last)
-        recorder.batch_count = None
+        recorder.batch_count, loop = None, ForLoop()
         for epoch in numbers:
             if recorder.should_stop:
                 return
@@ -102,6 +103,7 @@ class Loops:
                 # No listener may run here, where Python would swallow its exception.
                 if self._position.epoch == epoch:
                     self.left_epoch_at = recorder.pace.elapsed()
+                self._note_exit(loop)
                 raise
             count.done += 1
             self.end_epoch()
@@ -159,13 +161,17 @@ class Loops:
         self.finish_left_epoch()
         if recorder.stage is recorder.training:
             recorder.batch_count = Count(length_of(loader), recorder.pace.elapsed())
-        began = time.perf_counter()
+        began, loop = time.perf_counter(), ForLoop()
         if self._stops():
             return
         for batch in loader:
             if not recorder.closed:
                 self.begin_batch(batch, time.perf_counter() - began)
-            yield batch
+            try:
+                yield batch
+            except GeneratorExit:
+                self._note_exit(loop)
+                raise
             # So that the loader can reuse the batch's memory.
             del batch
             recorder.stage.batch = None
@@ -264,6 +270,11 @@ class Loops:
             with self._context.problems.guard(name):
                 self._context.names.claim([name], chosen_in(phase))
                 self._context.ledger.add(ValuesRow(self._position.step, {name: seconds}))
+
+    def _note_exit(self, loop: ForLoop) -> None:
+        """The user's function may catch the exception itself, and nothing else would tell."""
+        if not self._recorder.in_block and loop.is_unwinding():
+            self._recorder.scope.note_unwinding()
 
     def _deliver(self) -> None:
         self._recorder.ledger.catch_up()

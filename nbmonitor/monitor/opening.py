@@ -153,15 +153,19 @@ def _open(options: Options) -> Writer:
     # Without a path, `monitor.path` has to be right from the start for a model that may train.
     if earlier and not goes_on and (destination.path or not options.optimizers):
         step = _step_with(earlier, weights())
-        is_known = (same_model or step is not None) and earlier.last_step()
-        if is_known and earlier.shapes_match(options.network.shapes()):
+        is_known = same_model or step is not None
+        # Without an optimizer, a model of the same make is taken for the run's, built anew.
+        belongs = (is_known or not options.optimizers) and earlier.last_step()
+        if belongs and earlier.shapes_match(options.network.shapes()):
             return UndecidedWriter(
                 open_at(earlier.path, "append"),
                 functools.partial(open_at, path, "auto"),
                 run_id=new_id,
                 first_step=destination.first_step,
                 weights_step=step,
-                guarded=set(earlier.series_names() if options.optimizers else ()),
+                guarded=functools.partial(_is_curve, earlier)
+                if options.optimizers or not is_known
+                else None,
             )
     return open_at(path, destination.mode)
 
@@ -178,6 +182,13 @@ def _run_at(path: Path) -> RunReader | None:
 def _ending(reader: RunReader, key: str) -> Any:
     status = reader.latest("status")
     return status.data.get(key) if status else None
+
+
+def _is_curve(reader: RunReader, name: str) -> bool:
+    """Whether the series was recorded during training, unlike a test's result at its end."""
+    with contextlib.suppress(KeyError, OSError, NbmonitorError):
+        return bool(len(reader.series(name, last=reader.last_step() - 1).steps))
+    return False
 
 
 def _step_with(reader: RunReader, weights: str) -> int | None:

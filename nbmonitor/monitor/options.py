@@ -42,6 +42,8 @@ class Destination:
     first_step: int = 0
     # Where the checkpoint says that the run is, which may be in another copy of the project.
     saved_path: Path | None = None
+    # The path as it was given, if it leads through a symbolic link.
+    link: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -175,9 +177,8 @@ def _destination(path: Any, mode: Any, resume: Any) -> Destination:
                 "resume is a dict that monitor.state_dict() did not make. Pass that dict alone, "
                 "not the whole checkpoint, or the number of the last step to keep."
             )
-        if path is None:
-            saved = settled(resume["path"])
-            path = resumed_path(saved, resume["run_id"])
+        saved = settled(resume["path"])
+        path = resumed_path(resume) if path is None else path
         run_id, resume = resume["run_id"], resume["step"]
     if resume is not None:
         expected = "monitor.state_dict() or the number of the last step to keep"
@@ -193,7 +194,9 @@ def _destination(path: Any, mode: Any, resume: Any) -> Destination:
     if isinstance(path, str) and path.endswith(("/", os.sep)):
         raise ValueError(f"path is a folder. Name the run's file, such as {path + 'run.h5'!r}.")
     whole = None if path is None else settled(path)
-    return Destination(whole, mode, resume, run_id, saved_path=saved)
+    given = None if path is None else Path(os.path.abspath(os.path.expanduser(path)))
+    link = None if given == whole else given
+    return Destination(whole, mode, resume, run_id, saved_path=saved, link=link)
 
 
 def _config(config: Any) -> dict[str, Any]:

@@ -300,8 +300,9 @@ class Recorder:
     def _follow_loop(self) -> None:
         """Prepare for an end that nobody announces."""
         self.scope.follow()
-        if self.writer is not None:
-            # Anew each time, as parameters come and go.
+        if self.witness is not None:
+            self.witness.renew()
+        elif self.writer is not None:
             self.witness = WeightsWitness(self.context.options.network)
 
     def _open_step(self) -> None:

@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
 from nbmonitor import exits
@@ -21,6 +21,8 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 _DISPATCHERS = ("threading", "concurrent", "asyncio", "ipywidgets", "traitlets", "tornado")
 # What these catch, the program has not handled.
 _LAST_RESORTS = ("threading", "multiprocessing")
+# The data has run out, or a generator that trains was asked for no more.
+_USUAL_ENDS = (StopIteration, GeneratorExit)
 
 
 class _Handled(BaseException):
@@ -37,7 +39,7 @@ class Scope:
         # The exception that was being handled during a step, and that step. Not the object itself,
         # which holds its frames.
         self._survived = id(sys.exc_info()[1]), step() + 1
-        self._wants_marker = True
+        self._wants_marker, self._settled_at = True, -1
         # Whether the loop's thread, task or callback is over.
         self.has_left = False
 
@@ -53,29 +55,48 @@ class Scope:
         self._survived = id(sys.exc_info()[1]), self._step() + 1
         self._forget_ended()
 
+    def note_unwinding(self) -> None:
+        """An exception is leaving `epochs` or `batches`."""
+        self._error = self._step(), _Handled()
+
+    def settle(self) -> None:
+        """Other training begins, and later exceptions are about that, unless this makes a step."""
+        error = self.error()
+        self.clear()
+        self._settled_at = self._step()
+        if error is not None:
+            self._error = self._step(), exits.without_frames(error)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether `settle` has come after the last step."""
+        return self._settled_at == self._step()
+
     def clear(self) -> None:
         """Forget all that has happened."""
         self._markers.clear()
-        self._error, self._wants_marker, self.has_left = None, True, False
+        self._error, self._wants_marker, self.has_left, self._settled_at = None, True, False, -1
 
     def error_in_flight(self) -> BaseException | None:
         """The exception that the caller's `finally` or `except` block is about."""
         error, (survived, step) = sys.exc_info()[1], self._survived
         is_stale = id(error) == survived and self._step() <= step
-        return None if is_stale or isinstance(error, StopIteration) else error
+        return None if is_stale or isinstance(error, _USUAL_ENDS) else error
 
     def error(self) -> BaseException | None:
         """The exception that ended a marked function, if no step has been made since."""
-        if ended := self._ended():
+        # Without our own frame, which would form a cycle with this list.
+        others = [top for key, top in sys._current_frames().items() if key != threading.get_ident()]
+        if ended := self._ended([sys._getframe(1), *others]):
             errors = (each for each in gc.get_objects() if issubclass(type(each), BaseException))
             if found := next((error for error in errors if _passed_through(error, ended)), None):
-                return None if isinstance(found, StopIteration) else found
+                return None if isinstance(found, _USUAL_ENDS) else found
         return self._error[1] if self._error and self._error[0] == self._step() else None
 
     def frame_died(self, marker: "_Marker", now: FrameType | None) -> None:
         """From a marker. `now` is the frame that is running."""
         since = self._markers.get(marker)
-        if since is None or exits.is_exiting() or marker.thread != threading.get_ident():
+        if since is None or exits.is_exiting():
             return
         if marker.frame_id in map(id, _stack(now)):
             # The frame lives, and a debugger has taken the marker's place.
@@ -104,18 +125,19 @@ class Scope:
             marker.scopes.add(self)
             self._markers.setdefault(marker, self._step())
 
-    def _ended(self) -> set["_Marker"]:
-        """The markers that have outlived their function. Other threads' frames are not touched."""
-        if not self._markers:
-            return set()
-        others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-        running = [frame.f_trace for frame in _stack(sys._getframe(1))]
-        return {each for each in self._markers if each.thread not in others and each not in running}
+    def _ended(self, stacks: Iterable[FrameType]) -> set["_Marker"]:
+        """The markers that are on none of these stacks."""
+        running = (
+            [frame.f_trace for top in stacks for frame in _stack(top)] if self._markers else []
+        )
+        return {marker for marker in self._markers if marker not in running}
 
     def _forget_ended(self) -> None:
-        for marker in self._ended():
-            del self._markers[marker]
-            self._wants_marker = True
+        """Only this thread's: to look at another's frame is to keep it alive."""
+        for marker in self._ended([sys._getframe(1)]):
+            if marker.thread == threading.get_ident():
+                del self._markers[marker]
+                self._wants_marker = True
 
 
 class _Marker:
@@ -139,7 +161,7 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _place(frame: FrameType | None) -> object:
-    return frame and (id(frame), frame.f_code, frame.f_lineno)
+    return frame and (id(frame), frame.f_code, frame.f_lasti)
 
 
 def _package(frame: FrameType | None) -> str:

@@ -5,7 +5,7 @@ know which, so the records wait for the first sign.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ class UndecidedWriter:
     """Looks like the writer of a new run. `earlier` has the run that is there, open at its end.
 
     `weights_step` is the step that had these weights, if that is known. A pass that would add to
-    one of the `guarded` series may be a new run's baseline, so it is held back for longer.
+    a series that is `guarded` may be a new run's baseline, so it is held back for longer.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class UndecidedWriter:
         run_id: str,
         first_step: int,
         weights_step: int | None,
-        guarded: Collection[str],
+        guarded: Callable[[str], bool] | None,
     ) -> None:
         self.continued, self.last_step, self.last_epoch = False, first_step, NO_EPOCH
         self._writer, self._new_id = earlier, run_id
@@ -96,6 +96,10 @@ class UndecidedWriter:
         self._add_passes()
         self._writer.flush()
 
+    def insist(self, *, if_stepped_since: bool = False) -> None:
+        """The next flush brings back a deleted file."""
+        self._writer.insist(if_stepped_since=if_stepped_since)
+
     def take_problems(self) -> list[str]:
         """What the user should be warned of, each returned once."""
         return self._writer.take_problems()
@@ -108,7 +112,7 @@ class UndecidedWriter:
         self._writer.close()
 
     def _is_guarded(self, name: str) -> bool:
-        return name in self._guarded and not name.startswith("system/")
+        return bool(self._guarded and not name.startswith("system/") and self._guarded(name))
 
     def _add_passes(self) -> None:
         held, self._held, step = self._held, [], self._writer.last_step

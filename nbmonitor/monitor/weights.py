@@ -1,6 +1,7 @@
 """Whether a model still has the weights that its last step left, if nobody closed its monitor."""
 
 import contextlib
+import math
 import operator
 from typing import Any
 
@@ -23,7 +24,12 @@ class WeightsWitness:
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._parameters = self._current()
+        self._first_versions = {id(each): each._version for each in self._current()}
+        self.renew()
+
+    def renew(self) -> None:
+        """`note`, and look at the model's parameters again, as they come and go."""
+        network, self._parameters = self._network, self._current()
         plain = [each for each in self._parameters if _is_plain(each) and not network.flattened]
         self._smallest = min(plain, key=Tensor.numel, default=None)
         # More values than a few, or those of a device, are copied where they are.
@@ -50,8 +56,14 @@ class WeightsWitness:
             return False
         values = self._values if self._source is None else self._values.tolist()
         # As text, in which a NaN equals itself.
-        is_same = self._smallest is None or repr(values) == repr(self._smallest.tolist())
-        return is_same and self._versions == list(map(_version, self._parameters))
+        if (one := self._smallest) is not None and repr(values) != repr(one.tolist()):
+            return False
+        noted = dict(zip(map(id, self._parameters), self._versions, strict=True))
+        if all(noted[id(each)] == each._version for each in self._parameters):
+            return True
+        # A parameter that learns was written and is the same, so the last weights were reloaded.
+        first = self._first_versions.get(id(one), math.inf)
+        return one is not None and first < noted[id(one)] < one._version
 
     def _current(self) -> list[nn.Parameter]:
         parameters = self._network.readable_parameters().values()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import tempfile
 import time
 import uuid
@@ -18,6 +19,8 @@ from nbmonitor.store.tables import DamageError
 
 # What a file needs, if it has to go on without the run's earlier records.
 _DESCRIPTION = ("session", "model", "status")
+# A file that is deleted after its last step was no longer wanted. File times are a little early.
+GRACE_SECONDS = 0.02
 _FAILURES = (OSError, NbmonitorError, DamageError)
 
 
@@ -37,6 +40,9 @@ class Keeper:
         # Goes ahead of the next commit's records.
         self._preface: list[Item] = []
         self._sent = False
+        self._step_time, self._deleted_at = -math.inf, math.inf
+        # A deleted file comes back once a step has ended this much later than the deletion.
+        self.grace = GRACE_SECONDS
 
     @property
     def path(self) -> Path:
@@ -59,10 +65,12 @@ class Keeper:
 
     def commit(self, items: Sequence[Item]) -> None:
         """Commit all of `items`, or raise and commit none."""
-        if not self._file.is_as_left():
+        times = (item.clock["time"][-1] for item in reversed(items) if item.clock is not None)
+        self._step_time = next(times, self._step_time)
+        if self._file.is_as_left():
+            self.find_file()
+        else:
             self._after_overwriting()
-        elif not self._file.claim.handle.is_at(self._file.path):
-            self._after_moving()
         try:
             self._edit(self._file, self._preface, items)
         except DamageError as error:
@@ -79,6 +87,11 @@ class Keeper:
                 self._last_step = int(item.clock["step"][-1])
             elif item.entry and item.entry[0] in _DESCRIPTION:
                 self._description[item.entry[0]] = item
+
+    def find_file(self) -> None:
+        """Follow a file that has moved, and bring back one that was deleted in mid-run."""
+        if not self._file.claim.handle.is_at(self._file.path):
+            self._after_moving()
 
     def copy_across(self, *, now: bool, last: bool) -> None:
         """Bring the path up to date with a working copy, if that is due."""
@@ -144,6 +157,11 @@ class Keeper:
             handle.path = moved
             self._report(f"moved {moved}", f"{path} was moved, and the run goes on in {moved}.")
         else:
+            # Our own writes to the nameless file move this time on.
+            self._deleted_at = min(self._deleted_at, handle.stat().st_ctime)
+            is_wanted = self._step_time >= self._deleted_at + self.grace
+            if not (is_wanted or self._mirror or path.exists()):
+                return
             self._switch_to(place(self._file.contents(), path))
             if self._mirror is None:
                 fate = "deleted" if self.path == path else "replaced"
@@ -187,7 +205,7 @@ class Keeper:
         self._mirror.note_base()
 
     def _switch_to(self, file: RunFile) -> None:
-        old, self._file = self._file, file
+        old, self._file, self._deleted_at = self._file, file, math.inf
         old.close()
 
     def _lost(self, first: int, fate: str) -> list[Item]:

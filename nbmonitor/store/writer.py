@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 import queue
 import sys
@@ -18,7 +19,7 @@ from nbmonitor.records import Entry, Record
 from nbmonitor.redaction import without_home
 from nbmonitor.store import hdf5_access
 from nbmonitor.store.backlog import Backlog
-from nbmonitor.store.keeper import Keeper
+from nbmonitor.store.keeper import GRACE_SECONDS, Keeper
 from nbmonitor.store.mirror import Mirror
 from nbmonitor.store.modes import MODES, Opening, Request, Shapes
 from nbmonitor.store.names import fresh_path, settled
@@ -147,6 +148,10 @@ class RunWriter:
         """Return once all that was written is committed, or the disk has refused it."""
         self._ask(elsewhere=False)
 
+    def insist(self, *, if_stepped_since: bool = False) -> None:
+        """The next flush brings back a deleted file: always, or if any step may have followed."""
+        self._keeper.grace = 0.0 if if_stepped_since else -math.inf
+
     def take_problems(self) -> list[str]:
         """What the user should be warned of, each returned once."""
         if self._backlog.has_overflowed and self._refusal is None:
@@ -225,6 +230,7 @@ class RunWriter:
             elif self._abandoned:
                 self._finish()
             if request is not None:
+                self._keeper.grace = GRACE_SECONDS
                 request.done.release()
 
     def _run_collect(self) -> None:
@@ -237,6 +243,8 @@ class RunWriter:
     def _commit_backlog(self, *, asked: bool, closing: bool) -> bool:
         """Returns whether the disk took all that was asked of it."""
         try:
+            if asked and not len(self._backlog):
+                self._keeper.find_file()
             self._commit_waiting()
             self._keeper.copy_across(now=asked or closing, last=closing)
         except Exception as error:

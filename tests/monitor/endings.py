@@ -13,6 +13,7 @@ PRELUDE = """
 import atexit, concurrent.futures, multiprocessing, sys
 from tests.monitor.endings import *
 """
+KEPT = ("kept", "exit after close", "error after close", "data runs out", "earlier fold")
 
 
 def trial(name, error=None):
@@ -22,7 +23,7 @@ def trial(name, error=None):
     training.train(monitor, 20)
     if error is not None:
         raise error
-    return monitor if name == "kept" else None
+    return monitor if name in KEPT else None
 
 
 def rank(_, name, error):

@@ -1,5 +1,6 @@
 """However a run ends, it has all its steps, and its status is true."""
 
+import concurrent.futures
 import contextlib
 import json
 import os
@@ -9,6 +10,7 @@ import weakref
 
 import pytest
 import torch
+from tqdm import tqdm
 
 from nbmonitor import open_run
 from tests.store.helpers import ROOT
@@ -25,6 +27,10 @@ POOL = f"with {FORK}.Pool(1) as pool: pool.starmap(trial, [(NAME, {{}})])"
 EXECUTOR = f"""
     with concurrent.futures.ProcessPoolExecutor(1, {FORK}) as pool:
         pool.submit(trial, NAME, {{}}).result()
+"""
+JOBLIB = """
+    from joblib import Parallel, delayed
+    Parallel(2, backend="multiprocessing")(delayed(trial)(name) for name in (NAME, "other task"))
 """
 SPAWN = """
     import torch
@@ -53,6 +59,18 @@ PROGRAMS = {
         *(0, "interrupted", None),
     ),
     "kept": ("atexit.register(trial(NAME).close); {}[1]", 1, "failed", "KeyError: 1"),
+    "exit after close": ("trial(NAME).close(); sys.exit(1)", 1, "failed", "SystemExit: 1"),
+    "error after close": ("trial(NAME).close(); {}[1]", 1, "finished", None),
+    "data runs out": (
+        "monitor = trial(NAME)\ntry: next(iter(()))\nfinally: monitor.close()",
+        *(1, "failed", "StopIteration: "),
+    ),
+    "Ctrl-C as an exit": (
+        "try: trial(NAME, KeyboardInterrupt)\nexcept KeyboardInterrupt: sys.exit(1)",
+        *(1, "interrupted", None),
+    ),
+    "earlier fold": ("first = trial(NAME); trial('later fold', KeyError)", 1, "finished", None),
+    "joblib": (JOBLIB, 0, "finished", None),
     "forked": (PROCESS.format("fork", None), 0, "finished", None),
     "forked, failing": (PROCESS.format("fork", "KeyError(1)"), 1, "failed", "KeyError: 1"),
     "forked, exit 0": (PROCESS.format("fork", "SystemExit(0)"), 0, "finished", None),
@@ -150,6 +168,45 @@ def test_a_sweep_that_goes_on_after_a_trial_has_failed():
     statuses = [open_run(name).status for name in ("a", "b", "c", "d.1", "d")]
     assert statuses == ["finished", "interrupted", "finished", "failed", "finished"]
     assert open_run("d.1").info["error"] == "MemoryError: mine"
+
+
+@pytest.mark.parametrize("wrap", [iter, enumerate, tqdm], ids=["plain", "enumerate", "tqdm"])
+@pytest.mark.parametrize("loop", ["epochs", "batches"])
+@pytest.mark.parametrize("ending", ["break", "return", "zip", "exception"])
+def test_an_exception_that_leaves_our_loops_is_seen_wherever_it_is_caught(wrap, loop, ending):
+    def fit():
+        items = monitor.epochs(5) if loop == "epochs" else monitor.batches(range(5))
+        try:
+            for _ in zip(range(2), wrap(items), strict=False) if ending == "zip" else wrap(items):
+                monitor.step(1.0)
+                if ending == "break":
+                    break
+                if ending == "return":
+                    return
+                if ending == "exception":
+                    int("not a number")
+        except ValueError:
+            pass
+
+    monitor = Training().watch()
+    fit()
+    monitor.close()
+    assert monitor.run.status == ("interrupted" if ending == "exception" else "finished")
+
+
+@pytest.mark.skipif(sys.gettrace() is not None, reason="a tracer has the frames")
+def test_an_exception_that_a_thread_pool_hands_on():
+    def trial():
+        training = Training()
+        monitors.append(training.watch())
+        epoch(training, monitors[0], OSError)
+
+    monitors = []
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        future = pool.submit(trial)
+        assert isinstance(future.exception(), OSError)
+        monitors[0].close()
+    assert monitors[0].run.info["error"] == "OSError: mine"
 
 
 @pytest.mark.parametrize("watched", ["before", "inside"])

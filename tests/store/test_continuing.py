@@ -55,7 +55,7 @@ def test_running_from_the_models_definition_starts_afresh(capsys, closed, reset_
 
 @pytest.mark.parametrize("width", [4, 100], ids=["read", "copied"])
 @pytest.mark.parametrize("path", ["run.h5", None])
-@pytest.mark.parametrize("change", [None, "through .data", "a new layer"])
+@pytest.mark.parametrize("change", [None, "reloaded", "through .data", "a new layer"])
 def test_a_script_that_never_closes_continues_unless_the_weights_were_changed(width, path, change):
     training = Training(width=width)
     training.model[2].bias.requires_grad_(width == 4)
@@ -64,11 +64,13 @@ def test_a_script_that_never_closes_continues_unless_the_weights_were_changed(wi
     if change == "through .data":
         for parameter in training.model.parameters():
             parameter.data.normal_()
+    elif change == "reloaded":
+        training.model.load_state_dict(copy.deepcopy(training.model.state_dict()))
     elif change:
         training.model[2] = torch.nn.Linear(width, 2)
         training.optimizer = torch.optim.SGD(training.model.parameters(), lr=0.01)
     second = training.session(2, path)
-    assert losses(second.path) == training.losses[3 if change else 0 :]
+    assert losses(second.path) == training.losses[0 if change in (None, "reloaded") else 3 :]
 
 
 @pytest.mark.parametrize("fault", ["no update", "an error before the first step"])
@@ -112,6 +114,7 @@ def run_pass(training, monitor, name):
         (True, False, False, "run.h5", True),
         (True, True, True, "run.h5", True),
         (False, True, False, None, False),
+        (False, True, True, "run.h5", False),
     ],
 )
 def test_a_test_pass_with_the_best_weights_joins_its_run(
@@ -159,6 +162,16 @@ def test_a_stranger_that_only_runs_a_pass_gets_a_run_of_its_own():
     assert "test/loss" in set(monitor.run.names) - set(open_run("run.1.h5").names)
 
 
+def test_a_second_test_pass_with_other_weights_stays_in_the_run():
+    training, best, _ = trained_past_its_best(validates=False)
+    for _ in range(2):
+        with training.watch() as monitor:
+            loss = run_pass(training, monitor, "test")
+            assert monitor.run.series("test/loss").to_dict() == {6: loss}
+        training.model.load_state_dict(best)
+    assert (os.listdir(), monitor.run.info["config"]) == (["run.h5"], {"lr": 0.05})
+
+
 def test_evaluating_a_run_that_failed_does_not_finish_it():
     training = Training()
     with contextlib.suppress(KeyError), training.watch() as monitor:
@@ -171,25 +184,34 @@ def test_evaluating_a_run_that_failed_does_not_finish_it():
 
 
 @pytest.mark.parametrize(
-    "how", ["copied", "copied without runs", "hard links", "moved", "from a folder in the copy"]
+    "how",
+    [
+        *("copied", "hard links", "moved", "from a folder in the copy", "from above, by a script"),
+        *("without runs", "without runs, inside it", "without runs, by path", "runs were a link"),
+    ],
 )
-def test_resuming_in_a_copy_of_a_project_leaves_the_original_alone(how, tmp_path):
-    original, project, first = tmp_path / "original", tmp_path / "deep" / "copy", Training()
-    (original / "notebooks").mkdir(parents=True)
+def test_resuming_in_a_copy_of_a_project_leaves_the_original_alone(how, tmp_path, monkeypatch):
+    original, first = tmp_path / "original", Training()
+    project = original / "copy" if "inside" in how else tmp_path / "deep" / "copy"
+    for name in ("original/notebooks", "original/data", "original/venv", "original/logs", "disk"):
+        (tmp_path / name).mkdir(parents=True)
     os.chdir(original)
+    if "a link" in how:
+        os.symlink(tmp_path / "disk", "runs")
     with first.watch("runs/a.h5") as monitor:
         first.train(monitor, 2)
         torch.save(monitor.state_dict(), "checkpoint.pt")
         first.train(monitor, 3)
     before = monitor.path.read_bytes()
-    left_out = shutil.ignore_patterns("runs" if "without" in how else "nothing")
+    left_out = shutil.ignore_patterns("data", "venv", "logs", "runs" * ("without" in how))
     copier = os.link if how == "hard links" else shutil.copy
     shutil.copytree(original, project, ignore=left_out, copy_function=copier)
-    os.chdir(project / ("notebooks" if "folder" in how else ""))
+    os.chdir(tmp_path if "above" in how else project / ("notebooks" * ("folder" in how)))
+    monkeypatch.setattr("__main__.__file__", str(project / "train.py"), raising=False)
     if how == "moved":
         shutil.rmtree(original)
-    second = Training()
-    resumed = second.session(1, None, resume=torch.load(project / "checkpoint.pt"))
+    second, path = Training(), "runs/a.h5" if "by path" in how else None
+    resumed = second.session(1, path, resume=torch.load(project / "checkpoint.pt"))
     assert resumed.path == project / "runs" / "a.h5"
     assert losses(resumed.path) == first.losses[:2] + second.losses
     assert how == "moved" or monitor.path.read_bytes() == before

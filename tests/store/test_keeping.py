@@ -9,6 +9,7 @@ import h5py
 import pytest
 
 from nbmonitor import MonitorWarning, open_run
+from tests.store.helpers import wait_until
 from tests.store.training import Training
 
 pytestmark = [
@@ -116,11 +117,32 @@ def test_after_overwriting_the_rest_is_kept_and_the_other_file_left_alone(accide
     assert path == RUN or [RUN.read_bytes()] == left
 
 
-def test_a_run_that_is_deleted_while_it_rests_stays_deleted():
-    training = Training()
-    monitor = training.watch(RUN)
-    training.train(monitor, 2)
+def test_a_run_that_is_deleted_after_its_last_step_stays_deleted():
+    for seed in range(2):
+        training = Training(seed)
+        monitor = training.watch(RUN, mode="create")
+        training.train(monitor, 2)
+        if not seed:
+            shutil.rmtree("runs")
     monitor.close()
-    shutil.rmtree("runs")
-    monitor.flush()
-    assert not Path("runs").exists()
+    assert (os.listdir("runs"), monitor.run.info["last_step"]) == (["run.h5"], 2)
+
+
+def test_a_run_is_found_where_it_was_moved_while_it_rested():
+    training = Training()
+    with training.watch(RUN) as monitor:
+        training.train(monitor, 2)
+        monitor.flush()
+        RUN.rename("moved.h5")
+        with pytest.warns(MonitorWarning, match="was moved"):
+            assert monitor.run.series("loss/total").tolist() == training.losses
+
+
+def test_a_run_that_is_deleted_and_trains_on_comes_back_unasked(monkeypatch):
+    monkeypatch.setattr("nbmonitor.store.writer.FLUSH_SECONDS", 0.01)
+    training = Training()
+    with pytest.warns(MonitorWarning, match="was deleted"), training.watch(RUN) as monitor:  # noqa: PT031
+        training.train(monitor, 2)
+        RUN.unlink()
+        wait_until(lambda: training.train(monitor, 1) or RUN.exists())
+    assert monitor.run.series("loss/total").tolist() == training.losses
