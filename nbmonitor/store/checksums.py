@@ -10,7 +10,7 @@ damage.
 import functools
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +28,7 @@ _HEAD = struct.Struct("<8sQI")  # Magic, the table's offset, its number of block
 _FOOT = struct.Struct("<QI")  # The seal's own offset, CRC-32 of the seal up to here.
 _POLYNOMIAL = 0xEDB88320
 _MOST_CACHED_BLOCKS = 1024
+_LONGEST_GAP = 8
 
 
 @dataclass(frozen=True)
@@ -163,13 +164,28 @@ def reseal(overlay: Overlay, old: Seal | None) -> Seal:
 
     own = range(table // BLOCK, table // BLOCK + len(roots))
     every = blocks_of(0, overlay.size)
-    for block in overlay.written_blocks() if old else every:
-        if block in every and block not in own:
-            overlay.write_at(table + block * _CRC.itemsize, checksum(block).to_bytes(4, "little"))
+    written = overlay.written_blocks() if old else every
+    for group in _near_each_other(
+        block for block in written if block in every and block not in own
+    ):
+        start, length = table + group[0] * _CRC.itemsize, group[-1] - group[0] + 1
+        entries = np.frombuffer(overlay.read_at(start, length * _CRC.itemsize), _CRC).copy()
+        entries[np.subtract(group, group[0])] = [checksum(block) for block in group]
+        overlay.write_at(start, entries.tobytes())
     for block in overlay.written_blocks():
         if block in own:
             roots[block - own.start] = checksum(block)
     return Seal(overlay.size, table, tuple(roots))
+
+
+def _near_each_other(blocks: Iterable[int]) -> list[list[int]]:
+    """Ascending blocks in groups. One write for a group's entries is cheaper than one for each."""
+    groups: list[list[int]] = []
+    for block in blocks:
+        if not groups or block - groups[-1][-1] > _LONGEST_GAP:
+            groups.append([])
+        groups[-1].append(block)
+    return groups
 
 
 def _larger_table(overlay: Overlay, old: Seal | None) -> tuple[int, list[int]]:
