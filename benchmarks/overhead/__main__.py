@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 import torch
 
@@ -13,7 +13,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(peers.scalars, peers.histograms, peers.reading),
-        *(live.dashboard, growth.memory, growth.scaling),
+        *(live.dashboard, live.gpu, growth.memory, growth.scaling),
     )
 }
 
@@ -28,7 +28,8 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     machine = describe_environment(())
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "tensorboard", "wandb"))
+    tools = (each for each in distributions() if each.name in ("torch", "tensorboard", "wandb"))
+    packages = ", ".join(sorted(f"{tool.name} {tool.version}" for tool in tools))
     print(f"{machine['processors']['name']}, {machine['processors']['logical']} cores, one thread")
     print(f"Python {machine['python']}, {packages}")
     print(f"Medians of up to {arguments.rounds} rounds, with the lowest and highest in brackets")

@@ -4,11 +4,12 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import nbmonitor
 from benchmarks.overhead import models
@@ -19,6 +20,10 @@ MODELS = {
     "CNN, batch 20": lambda: models.cnn(20),
     "Transformer": lambda: models.transformer(4, 16),
 }
+GPU_MODELS = {
+    "ResNet-50, batch 128": lambda: models.resnet50(128),
+    "GPT-2 small, 16 x 1,024 tokens": lambda: models.gpt(16),
+}
 _BLOCKS, _BLOCK_SECONDS = 30, 2.0
 # On a shared machine, one minute cannot tell 2% from 4%.
 _MINUTES = 5
@@ -26,8 +31,21 @@ _MINUTES = 5
 
 def dashboard(rounds: int) -> None:
     """Default settings, dashboard live, for a minute (target: at most 3% slower)"""
+    _report(MODELS, rounds)
+
+
+def gpu(rounds: int) -> None:
+    """The same on a CUDA device, in bfloat16"""
+    if torch.cuda.is_available():
+        line(torch.cuda.get_device_name())
+        _report(GPU_MODELS, rounds)
+    else:
+        line("There is none.")
+
+
+def _report(names: Iterable[str], rounds: int) -> None:
     line("", "unwatched step", "slower by (± standard error)", "by its own clocks")
-    for name in MODELS:
+    for name in names:
         minutes = [_minute(name) for _ in range(min(rounds, _MINUTES))]
         watched, plain = (np.concatenate([m[key] for m in minutes]) for key in ("watched", "plain"))
         # Blocks are of one length, so their steps a second add up.
@@ -57,7 +75,8 @@ def _minute(name: str) -> dict[str, Any]:
 
 def train(name: str, folder: str) -> None:
     """In the kernel: a watched model and an unwatched twin take turns, to share the noise."""
-    work, twin = MODELS[name](), MODELS[name]()
+    build = (MODELS | GPU_MODELS)[name]
+    work, twin = build(), build()
     for _ in range(20):
         work.update()
         twin.update()
@@ -97,4 +116,6 @@ def _block(step: Callable[[], object]) -> float:
     while time.perf_counter() - began < _BLOCK_SECONDS:
         step()
         count += 1
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return (time.perf_counter() - began) / count
