@@ -238,6 +238,8 @@ class Loops:
             results = self._record(stage.name, mean_losses(tally.batches), tally)
             results |= self._record_logged(stage, results)
             recorder.note_weights()
+            if recorder.writer is not None:
+                recorder.writer.note_pass()
         seconds = time.perf_counter() - began
         self._record_seconds(f"system/pass_seconds/{stage.name}", seconds, stage.name)
         if recorder.audience.hearers("on_phase_end", stage.name):

@@ -100,6 +100,10 @@ class UndecidedWriter:
         """The next flush brings back a deleted file."""
         self._writer.insist(if_stepped_since=if_stepped_since)
 
+    def note_pass(self) -> None:
+        """A pass has ended now."""
+        self._writer.note_pass()
+
     def take_problems(self) -> list[str]:
         """What the user should be warned of, each returned once."""
         return self._writer.take_problems()

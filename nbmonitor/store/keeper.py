@@ -40,8 +40,8 @@ class Keeper:
         # Goes ahead of the next commit's records.
         self._preface: list[Item] = []
         self._sent = False
-        self._step_time, self._deleted_at = -math.inf, math.inf
-        # A deleted file comes back once a step has ended this much later than the deletion.
+        self._worked_at, self._deleted_at = -math.inf, math.inf
+        # A deleted file comes back once work has ended this much later than the deletion.
         self.grace = GRACE_SECONDS
 
     @property
@@ -66,7 +66,7 @@ class Keeper:
     def commit(self, items: Sequence[Item]) -> None:
         """Commit all of `items`, or raise and commit none."""
         times = (item.clock["time"][-1] for item in reversed(items) if item.clock is not None)
-        self._step_time = next(times, self._step_time)
+        self.note_work(next(times, -math.inf))
         if self._file.is_as_left():
             self.find_file()
         else:
@@ -87,6 +87,10 @@ class Keeper:
                 self._last_step = int(item.clock["step"][-1])
             elif item.entry and item.entry[0] in _DESCRIPTION:
                 self._description[item.entry[0]] = item
+
+    def note_work(self, ended_at: float) -> None:
+        """A step or a pass has ended at this Unix time."""
+        self._worked_at = max(self._worked_at, ended_at)
 
     def find_file(self) -> None:
         """Follow a file that has moved, and bring back one that was deleted in mid-run."""
@@ -159,7 +163,7 @@ class Keeper:
         else:
             # Our own writes to the nameless file move this time on.
             self._deleted_at = min(self._deleted_at, handle.stat().st_ctime)
-            is_wanted = self._step_time >= self._deleted_at + self.grace
+            is_wanted = self._worked_at >= self._deleted_at + self.grace
             if not (is_wanted or self._mirror or path.exists()):
                 return
             self._switch_to(place(self._file.contents(), path))

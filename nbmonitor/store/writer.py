@@ -89,6 +89,22 @@ class _Request(NamedTuple):
     elsewhere: bool
 
 
+class _Problems:
+    """Messages for the user, one for each subject."""
+
+    def __init__(self) -> None:
+        self.subjects: set[str] = set()
+        self._messages: deque[str] = deque()
+
+    def report(self, subject: str, message: str) -> None:
+        if subject not in self.subjects:
+            self.subjects.add(subject)
+            self._messages.append(message)
+
+    def take(self) -> list[str]:
+        return [self._messages.popleft() for _ in range(len(self._messages))]
+
+
 class RunWriter:
     """The one writer of a run.
 
@@ -101,10 +117,10 @@ class RunWriter:
         self.last_step = opening.last_step
         self.last_epoch = opening.last_epoch
         self.renamed_to = opening.renamed_to
+        self._problems = _Problems()
+        self._report = self._problems.report
         self._keeper = Keeper(opening.file, mirror, opening.last_step, self._report)
         self._backlog = Backlog()
-        self._problems: deque[str] = deque()
-        self._reported: set[str] = set()
         self._refusal: str | None = None
         self._collect: Callable[[], None] | None = None
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
@@ -152,6 +168,10 @@ class RunWriter:
         """The next flush brings back a deleted file: always, or if any step may have followed."""
         self._keeper.grace = 0.0 if if_stepped_since else -math.inf
 
+    def note_pass(self) -> None:
+        """A pass has ended now. Like a step, it shows that a deleted file is still wanted."""
+        self._keeper.note_work(time.time())
+
     def take_problems(self) -> list[str]:
         """What the user should be warned of, each returned once."""
         if self._backlog.has_overflowed and self._refusal is None:
@@ -160,7 +180,7 @@ class RunWriter:
                 f"Records arrive faster than {self.path} can take them, so the run will have "
                 "gaps. Record less often, or to a faster disk.",
             )
-        return [self._problems.popleft() for _ in range(len(self._problems))]
+        return self._problems.take()
 
     def close(self, *, elsewhere: bool = False) -> None:
         """Flush, end the thread and unlock. If this is interrupted, the thread still does so.
@@ -204,11 +224,6 @@ class RunWriter:
             gap = {"what": "steps", "reason": reason, "last_step": last}
             self._backlog.add(Entry(first, "gap", gap))
             self._report("behind", f"{self.path} lacks steps {first} to {last}. {reason}")
-
-    def _report(self, subject: str, message: str) -> None:
-        if subject not in self._reported:
-            self._reported.add(subject)
-            self._problems.append(message)
 
     def _work(self) -> None:
         due = time.monotonic() + FLUSH_SECONDS
@@ -254,7 +269,7 @@ class RunWriter:
         if self._refusal is not None and (asked or self._keeper.is_up_to_date):
             self._backlog.has_overflowed = False
             self._refusal = None
-            self._reported.discard("outage")
+            self._problems.subjects.discard("outage")
         return True
 
     def _commit_waiting(self) -> None:

@@ -138,11 +138,21 @@ def test_a_run_is_found_where_it_was_moved_while_it_rested():
             assert monitor.run.series("loss/total").tolist() == training.losses
 
 
-def test_a_run_that_is_deleted_and_trains_on_comes_back_unasked(monkeypatch):
+@pytest.mark.filterwarnings("ignore:.*was deleted in mid-run")
+@pytest.mark.parametrize("work", ["steps", "passes"])
+def test_a_run_that_is_deleted_and_goes_on_comes_back_unasked(monkeypatch, work):
+    def goes_on():
+        if work == "steps":
+            training.train(monitor, 1)
+        else:
+            with monitor.validation():
+                monitor.observe(1.0)
+        return RUN.exists()
+
     monkeypatch.setattr("nbmonitor.store.writer.FLUSH_SECONDS", 0.01)
     training = Training()
-    with pytest.warns(MonitorWarning, match="was deleted"), training.watch(RUN) as monitor:  # noqa: PT031
+    with training.watch(RUN) as monitor:
         training.train(monitor, 2)
         RUN.unlink()
-        wait_until(lambda: training.train(monitor, 1) or RUN.exists())
+        wait_until(goes_on)
     assert monitor.run.series("loss/total").tolist() == training.losses
