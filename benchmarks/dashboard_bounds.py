@@ -17,7 +17,8 @@ from unittest import mock
 
 import numpy as np
 
-from nbmonitor.records import KINDS, STATISTICS, Clock, Entry, Points, Record, Scalars, TensorStats
+from nbmonitor.records import Clock, Entry, Points, Record, Scalars, TensorStats
+from nbmonitor.schema import KINDS, STATISTICS
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.history import History
 from nbmonitor.view.widget import Dashboard

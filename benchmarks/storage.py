@@ -18,7 +18,8 @@ import numpy as np
 import psutil
 
 import nbmonitor
-from nbmonitor.records import STATISTICS, Clock, Entry, Points, Scalars, TensorStats
+from nbmonitor.records import Clock, Entry, Points, Scalars, TensorStats
+from nbmonitor.schema import STATISTICS
 from nbmonitor.store.reader import RunReader
 from nbmonitor.store.writer import open_writer
 

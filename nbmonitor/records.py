@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nbmonitor.schema import STATISTICS, Kind
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
-Kind = Literal["parameters", "gradients", "updates", "activations", "activation_gradients"]
 Status = Literal["running", "finished", "interrupted", "failed", "killed"]
 Severity = Literal["error", "warning", "note"]
 Topic = Literal[
@@ -25,28 +26,8 @@ Topic = Literal[
     "profile",
     "evidence",
     "weights",
+    "series",
 ]
-
-KINDS: tuple[Kind, ...] = get_args(Kind)
-
-BASE_STATISTICS = (
-    "count",
-    "mean",
-    "std",
-    "mean_abs",
-    "min",
-    "max",
-    "l2",
-    "zero_fraction",
-    "non_finite",
-)
-STATISTICS: Mapping[Kind, tuple[str, ...]] = {
-    "parameters": BASE_STATISTICS,
-    "gradients": BASE_STATISTICS,
-    "updates": (*BASE_STATISTICS, "log_ratio"),
-    "activations": (*BASE_STATISTICS, "dead_fraction", "saturated_fraction"),
-    "activation_gradients": BASE_STATISTICS,
-}
 
 NO_EPOCH = -1
 

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbmonitor.errors import RunFileError, unknown_name, warn
-from nbmonitor.records import NO_EPOCH, STATISTICS, Finding, Ints, Kind, Status, Topic
+from nbmonitor.records import NO_EPOCH, Finding, Ints, Status, Topic
 from nbmonitor.redaction import without_home
+from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import Histograms, RunReader
 from nbmonitor.store.snapshot import NotARunError

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from nbmonitor.records import BASE_STATISTICS
+from nbmonitor.schema import BASE_STATISTICS
 
 
 def as_numpy(tensor):

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 import nbmonitor
-from nbmonitor.records import STATISTICS, Entry, Finding, Scalars
+from nbmonitor.records import Entry, Finding, Scalars
+from nbmonitor.schema import STATISTICS
 from tests.store.helpers import points, run_python, sample, status, write_steps, writer_at
 
 

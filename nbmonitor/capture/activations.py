@@ -18,7 +18,8 @@ from nbmonitor.capture.forward import is_recomputation, named_outputs
 from nbmonitor.capture.reduction import Reducer
 from nbmonitor.capture.sources import source_of
 from nbmonitor.capture.stats import summary_of
-from nbmonitor.records import Kind, TensorStats
+from nbmonitor.records import TensorStats
+from nbmonitor.schema import Kind
 
 # A recurrent cell may be called thousands of times in a step.
 MAX_CALLS = 16

@@ -10,7 +10,8 @@ from nbmonitor.capture import columns
 from nbmonitor.capture.devices import rows_to_host
 from nbmonitor.capture.reduction import Reducer
 from nbmonitor.capture.sources import source_of
-from nbmonitor.records import BASE_STATISTICS, Floats, Ints, histogram_edges
+from nbmonitor.records import Floats, Ints, histogram_edges
+from nbmonitor.schema import BASE_STATISTICS
 
 _SCALED = [BASE_STATISTICS.index(name) for name in ("mean", "std", "mean_abs", "min", "max", "l2")]
 _LOWEST_LOG_RATIO = -10.0

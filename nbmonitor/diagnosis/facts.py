@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbmonitor.diagnosis.curves import LossCurve, Rates
-from nbmonitor.records import STATISTICS, Finding, Kind, Points, TensorStats
+from nbmonitor.records import Finding, Points, TensorStats
+from nbmonitor.schema import STATISTICS, Kind
 
 
 class Parameter(NamedTuple):

@@ -17,7 +17,7 @@ from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.position import Pace, Position
 from nbmonitor.monitor.problems import Problems
 from nbmonitor.monitor.series import SeriesNames
-from nbmonitor.records import KINDS
+from nbmonitor.schema import KINDS
 
 _SAMPLING = frozenset((*KINDS, "findings"))
 

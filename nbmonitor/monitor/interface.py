@@ -22,9 +22,10 @@ from nbmonitor.monitor.options import Options, read_options
 from nbmonitor.monitor.recorder import Recorder
 from nbmonitor.monitor.series import check_pass_name
 from nbmonitor.monitor.session import Session
-from nbmonitor.records import KINDS, Finding, Kind
+from nbmonitor.records import Finding
 from nbmonitor.redaction import without_home
 from nbmonitor.run import Run, open_run
+from nbmonitor.schema import KINDS, Kind
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,8 +10,9 @@ from nbmonitor.capture.forward import ForwardHooks, is_recomputation, named_outp
 from nbmonitor.listener import ActivationEvent, ModuleEndEvent, ModuleStartEvent
 from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.evidence import Evidence
-from nbmonitor.records import Kind, TensorStats
+from nbmonitor.records import TensorStats
 from nbmonitor.schedule import AUTO_INTERVAL
+from nbmonitor.schema import Kind
 
 _KINDS: frozenset[Kind] = frozenset(("activations", "activation_gradients"))
 

@@ -17,8 +17,9 @@ from nbmonitor.capture.names import Network, unwrap_optimizer
 from nbmonitor.diagnosis import RULES
 from nbmonitor.errors import unknown_name
 from nbmonitor.listener import Listener
-from nbmonitor.records import KINDS, MAX_BINS, MAX_CONFIG_BYTES, Kind
+from nbmonitor.records import MAX_BINS, MAX_CONFIG_BYTES
 from nbmonitor.schedule import Every, check_interval
+from nbmonitor.schema import KINDS, Kind
 from nbmonitor.store.names import settled
 from nbmonitor.store.projects import resumed_path
 from nbmonitor.store.writer import MODES

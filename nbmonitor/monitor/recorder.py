@@ -360,7 +360,7 @@ def _context(
     ledger.total_examples = start.totals.get("total_examples", 0.0)
     ledger.total_batches = start.totals.get("total_batches", 0.0)
     problems = Problems(ledger.emit, lambda: position.open_step, redactor)
-    pace, names = Pace(start.totals.get("run_seconds", 0.0)), SeriesNames(start.names)
+    pace, names = Pace(start.totals.get("run_seconds", 0.0)), SeriesNames(start.names, ledger.emit)
     audience = Audience(options.listeners, problems)
     return Context(
         options, ranks, position, pace, transfers, heads, names, ledger, problems, audience

@@ -10,7 +10,8 @@ from nbmonitor.capture.stats import global_norm, log_ratios
 from nbmonitor.monitor.context import Context
 from nbmonitor.monitor.ledger import Routed
 from nbmonitor.monitor.options import RATIO_STATISTICS
-from nbmonitor.records import Kind, TensorStats
+from nbmonitor.records import TensorStats
+from nbmonitor.schema import Kind
 
 
 class Wants(NamedTuple):

@@ -1,10 +1,11 @@
 """Who owns which series name, and how many there may be."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
-from nbmonitor.records import MAX_NAME_LENGTH, MAX_SERIES
+from nbmonitor import schema
+from nbmonitor.records import MAX_NAME_LENGTH, MAX_SERIES, Entry
 
 Chosen = Literal["logged values", "named losses and heads", "passes"]
 
@@ -27,10 +28,13 @@ class SeriesNames:
     Each kind of name that the user chooses has its own limit, so that none crowds out another.
     """
 
-    def __init__(self, existing: Iterable[str]) -> None:
+    def __init__(self, existing: Iterable[str], emit: Callable[[Entry], None]) -> None:
+        self._emit = emit
+        self._described: set[str] = set()
         self._known = set(existing)
         self._counts = Counter[Chosen]({"logged values": len(self._known)})
         self._own = {"loss/total", *(f"system/{name}" for name in _OWN_SYSTEM)}
+        self._describe(schema.loss_series("train"))
 
     def claim(self, names: Iterable[str], chosen: Chosen | None = None) -> None:
         """Take names for the monitor. `chosen` says which part of them the user made up."""
@@ -38,12 +42,20 @@ class SeriesNames:
             if name not in self._own:
                 self._admit(name, chosen)
                 self._own.add(name)
+                info = schema.logged_series(name, [name.partition("/")[0]])
+                self._describe(info._replace(logged=False))
 
     def check_logged(self, name: str) -> None:
         """Raise unless the user may record this series."""
         if name in self._own or name.startswith(_OWN_PREFIXES):
             raise ValueError(f"The monitor records {name!r} itself. Log under another name.")
         self._admit(name, "logged values")
+        if name not in self._described:
+            self._describe(schema.logged_series(name))
+
+    def _describe(self, info: schema.SeriesInfo) -> None:
+        self._described.add(info.name)
+        self._emit(Entry(0, "series", schema.to_entry([info])))
 
     def _admit(self, name: str, chosen: Chosen | None) -> None:
         if name in self._known:

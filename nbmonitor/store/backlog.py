@@ -8,18 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbmonitor.records import (
-    MAX_BINS,
-    STATISTICS,
-    Clock,
-    Entry,
-    Finding,
-    Kind,
-    Record,
-    Scalars,
-    TensorStats,
-)
+from nbmonitor.records import MAX_BINS, Clock, Entry, Finding, Record, Scalars, TensorStats
 from nbmonitor.redaction import without_home
+from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.store import layout
 from nbmonitor.store.layout import Line, Section
 from nbmonitor.store.tables import File, Rows, TableType

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from nbmonitor.records import KINDS, Kind
+from nbmonitor.schema import KINDS, Kind
 from nbmonitor.store.tables import File, Rows, Table, TableType
 from nbmonitor.store.tensors import STEPS, TEXT, TensorTables
 

@@ -14,20 +14,20 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 import psutil
 
+from nbmonitor import schema
 from nbmonitor.errors import RunFileError, unknown_name
 from nbmonitor.records import (
-    KINDS,
     Clock,
     Entry,
     Finding,
     Floats,
     Ints,
-    Kind,
     Points,
     Status,
     TensorStats,
     Topic,
 )
+from nbmonitor.schema import KINDS, Kind, SeriesInfo
 from nbmonitor.store import layout, locks, mirror, snapshot
 from nbmonitor.store.disk import open_file
 from nbmonitor.store.layout import Line, Section
@@ -90,6 +90,17 @@ class RunReader:
 
     def series_names(self) -> list[str]:
         return self._read(lambda file: Section(file).series_names())
+
+    def schema(self) -> dict[str, SeriesInfo]:
+        """What each series is, in the order of `series_names`."""
+        # Names first: a series is never committed before its description.
+        names, stored = self.series_names(), {}
+        try:
+            for entry in self.entries("series"):
+                stored.update(schema.from_entry(entry.data))
+        except (KeyError, TypeError):
+            raise RunFileError(f"{self.path} is damaged: a series has no description.") from None
+        return schema.completed(names, stored)
 
     def series(
         self,

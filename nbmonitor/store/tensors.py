@@ -8,7 +8,8 @@ from itertools import groupby
 
 import numpy as np
 
-from nbmonitor.records import STATISTICS, Floats, Ints, Kind, TensorStats, histogram_edges
+from nbmonitor.records import Floats, Ints, TensorStats, histogram_edges
+from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.store.tables import File, Table, TableType
 
 TEXT = TableType("u1", (4096,))

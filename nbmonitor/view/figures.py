@@ -9,7 +9,8 @@ import bqplot
 import numpy as np
 
 from nbmonitor.errors import unknown_name
-from nbmonitor.records import KINDS, Floats, Ints, Kind, Points
+from nbmonitor.records import Floats, Ints, Points
+from nbmonitor.schema import KINDS, Kind
 from nbmonitor.view import curves
 from nbmonitor.view.thinning import MAX_POINTS, tabulate, thin
 

@@ -5,17 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nbmonitor.errors import unknown_name
-from nbmonitor.records import (
-    Clock,
-    Entry,
-    Floats,
-    Ints,
-    Kind,
-    Points,
-    Record,
-    Scalars,
-    TensorStats,
-)
+from nbmonitor.records import Clock, Entry, Floats, Ints, Points, Record, Scalars, TensorStats
+from nbmonitor.schema import Kind
 from nbmonitor.view import wire
 from nbmonitor.view.facts import Facts
 from nbmonitor.view.replay import Replay

@@ -16,7 +16,7 @@ from nbmonitor.view.progress import Progress
 if TYPE_CHECKING:
     import bqplot
 
-    from nbmonitor.records import Kind
+    from nbmonitor.schema import Kind
     from nbmonitor.view.figures import LiveFigure
     from nbmonitor.view.widget import Dashboard
 

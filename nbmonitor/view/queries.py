@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbmonitor.records import KINDS, STATISTICS, Ints, Kind
+from nbmonitor.records import Ints
+from nbmonitor.schema import KINDS, STATISTICS, Kind
 from nbmonitor.view import wire
 from nbmonitor.view.histograms import Histograms, exact_histograms
 from nbmonitor.view.series_history import TOTAL_POINTS

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbmonitor.records import KINDS, Entry, Ints, Kind, Record, Scalars, TensorStats, Topic
+from nbmonitor.records import Entry, Ints, Record, Scalars, TensorStats, Topic
+from nbmonitor.schema import KINDS, Kind
 from nbmonitor.view.tensor_history import Allowance, allowance
 from nbmonitor.view.thinning import spread_evenly
 

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from nbmonitor.records import STATISTICS, Floats, Points
+from nbmonitor.records import Floats, Points
+from nbmonitor.schema import STATISTICS
 from nbmonitor.text import counted, printable
 from nbmonitor.view import curves
 from nbmonitor.view.history import History

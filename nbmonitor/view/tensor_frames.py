@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nbmonitor.records import STATISTICS, Floats, Ints, Kind
+from nbmonitor.records import Floats, Ints
+from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.view import wire
 from nbmonitor.view.histograms import Histograms, histogram_arrays, quantise
 from nbmonitor.view.tensor_history import TensorHistory, allowance

@@ -4,7 +4,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from nbmonitor.records import STATISTICS, Floats, Ints, Kind, TensorStats, histogram_edges
+from nbmonitor.records import Floats, Ints, TensorStats, histogram_edges
+from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.view import wire
 from nbmonitor.view.histograms import ROW_BYTES, Histograms, exact_histograms, quantise
 from nbmonitor.view.thinning import spread_evenly

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from nbmonitor.capture import devices, host_large, host_small, reduction
 from nbmonitor.capture.sources import source_of
 from nbmonitor.capture.stats import log_ratios, summarise
-from nbmonitor.records import BASE_STATISTICS, histogram_edges
+from nbmonitor.records import histogram_edges
+from nbmonitor.schema import BASE_STATISTICS
 from tests import reference
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]

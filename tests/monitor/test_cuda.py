@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from nbmonitor import Every, Listener, MonitorWarning, check_gradients, open_run
 from nbmonitor.capture.stats import summarise
-from nbmonitor.records import BASE_STATISTICS
+from nbmonitor.schema import BASE_STATISTICS
 from tests import reference
 from tests.monitor.helpers import batches, classifier, update, watch
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from nbmonitor import Every
 from nbmonitor.monitor.express import Express
-from nbmonitor.records import KINDS
+from nbmonitor.schema import KINDS
 from tests.monitor.helpers import batches, classifier, watch
 
 EVENTS = [

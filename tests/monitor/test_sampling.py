@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from nbmonitor import Every, MonitorWarning
 from nbmonitor.capture import memory, parameters
 from nbmonitor.capture.activations import ActivationSample
-from nbmonitor.records import KINDS
 from nbmonitor.schedule import Budget
+from nbmonitor.schema import KINDS
 from tests import reference
 from tests.monitor.helpers import batches, classifier, steps_of, train, update, watch
 

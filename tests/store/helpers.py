@@ -12,7 +12,8 @@ from unittest import mock
 
 import numpy as np
 
-from nbmonitor.records import KINDS, STATISTICS, Clock, Entry, Points, Scalars, TensorStats
+from nbmonitor.records import Clock, Entry, Points, Scalars, TensorStats
+from nbmonitor.schema import KINDS, STATISTICS
 from nbmonitor.store.disk import Handle
 from nbmonitor.store.reader import RunReader
 from nbmonitor.store.writer import open_writer

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbmonitor.records import KINDS, Entry, Finding, Scalars, TensorStats
+from nbmonitor.records import Entry, Finding, Scalars, TensorStats
+from nbmonitor.schema import KINDS
 from nbmonitor.store.disk import Handle
 from nbmonitor.store.reader import RunReader
 from tests.store.helpers import points, sample, write_steps, writer_at

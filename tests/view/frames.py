@@ -7,7 +7,8 @@ import zlib
 
 import numpy as np
 
-from nbmonitor.records import STATISTICS, Clock, Points, Scalars, TensorStats
+from nbmonitor.records import Clock, Points, Scalars, TensorStats
+from nbmonitor.schema import STATISTICS
 from nbmonitor.store.reader import RunReader
 from tests.store.helpers import writer_at
 

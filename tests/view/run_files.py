@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nbmonitor.records import NO_EPOCH, STATISTICS, Clock, Points, Scalars, TensorStats
+from nbmonitor.records import NO_EPOCH, Clock, Points, Scalars, TensorStats
+from nbmonitor.schema import STATISTICS
 from tests.store.helpers import status, writer_at
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks.dashboard_bounds import simulate, watch
-from nbmonitor.records import KINDS, MAX_SERIES, Entry, Points, Scalars
+from nbmonitor.records import MAX_SERIES, Entry, Points, Scalars
+from nbmonitor.schema import KINDS
 from nbmonitor.store.reader import RunReader
 from nbmonitor.view.follow import Follower
 from nbmonitor.view.history import History

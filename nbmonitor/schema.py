@@ -1,0 +1,189 @@
+"""What a run's numbers mean: the kinds of tensor, their statistics, the metrics and the series.
+
+A series is described once, when it is first recorded, and the description is stored in the run.
+Whatever reads a run asks that description, and not the series' name.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+Kind = Literal["parameters", "gradients", "updates", "activations", "activation_gradients"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+BASE_STATISTICS = (
+    "count",
+    "mean",
+    "std",
+    "mean_abs",
+    "min",
+    "max",
+    "l2",
+    "zero_fraction",
+    "non_finite",
+)
+STATISTICS: Mapping[Kind, tuple[str, ...]] = {
+    "parameters": BASE_STATISTICS,
+    "gradients": BASE_STATISTICS,
+    "updates": (*BASE_STATISTICS, "log_ratio"),
+    "activations": (*BASE_STATISTICS, "dead_fraction", "saturated_fraction"),
+    "activation_gradients": BASE_STATISTICS,
+}
+
+# Which way is better.
+Direction = Literal["min", "max"]
+
+
+class Metric(NamedTuple):
+    """A metric that the monitor computes from outputs and targets."""
+
+    title: str
+    direction: Direction
+    family: Literal["classification", "regression"]
+
+
+# In the order of their charts. The first two of a family are its default.
+METRICS: Mapping[str, Metric] = {
+    "accuracy": Metric("Accuracy", "max", "classification"),
+    "f1": Metric("F1", "max", "classification"),
+    "precision": Metric("Precision", "max", "classification"),
+    "recall": Metric("Recall", "max", "classification"),
+    "g_measure": Metric("G-measure", "max", "classification"),
+    "mcc": Metric("MCC", "max", "classification"),
+    "mae": Metric("MAE", "min", "regression"),
+    "rmse": Metric("RMSE", "min", "regression"),
+    "r2": Metric("R²", "max", "regression"),
+}
+
+Role = Literal["loss", "metric", "learning_rate", "gradient_norm", "loss_scale", "system", "other"]
+
+# The phases that are not evaluation passes: steps, and the means over an epoch's steps.
+TRAIN, TRAIN_EPOCH = "train", "train_epoch"
+TRAINING_LOSS = "loss/total"
+LOSS_SCALE, SKIPPED_STEPS = "amp/loss_scale", "amp/skipped"
+PASS_SECONDS = "system/pass_seconds/"
+# A pass under one of these names would mix with the training's series.
+RESERVED_PREFIXES = (TRAIN, TRAIN_EPOCH, "loss", "learning_rate", "system", "amp", "gradient_norm")
+
+# What people call a pass when they log its results themselves.
+_USUAL_PASSES = ("validation", "val", "valid", "eval", "evaluation", "dev", "test")
+_LOWER_IS_BETTER = ("mse", "error", "perplexity")
+_GROUPS: Mapping[Role, str] = {"learning_rate": "Learning rate", "gradient_norm": "Gradient norm"}
+_AMP_TITLES = {LOSS_SCALE: "Loss scale", SKIPPED_STEPS: "Skipped steps"}
+
+
+class SeriesInfo(NamedTuple):
+    """What a series is. Series of one `quantity` share a chart, under its `title`.
+
+    In a phase, the quantity is the result's name: "loss", "loss/<part>", "f1" or "<head>/f1".
+    `logged` says that the values are the user's or a framework's, not the monitor's own.
+    """
+
+    name: str
+    role: Role
+    quantity: str
+    title: str
+    phase: str | None = None
+    direction: Direction | None = None
+    logged: bool = False
+
+    @property
+    def is_pass(self) -> bool:
+        """Whether it is a result of an evaluation pass."""
+        return self.phase not in (None, TRAIN, TRAIN_EPOCH)
+
+    @property
+    def is_total_loss(self) -> bool:
+        """Whether it is the whole loss of its phase, and not a named part."""
+        return self.role == "loss" and self.quantity == "loss"
+
+
+Schema = Mapping[str, SeriesInfo]
+
+
+def loss_series(phase: str, part: str = "total") -> SeriesInfo:
+    """A phase's total loss, or a named part of it."""
+    quantity, title = ("loss", "Loss") if part == "total" else (f"loss/{part}", f"Loss · {part}")
+    name = f"loss/{part}" if phase == TRAIN else f"{phase}/{quantity}"
+    return SeriesInfo(name, "loss", quantity, title, phase, "min")
+
+
+def metric_series(phase: str, metric: str, head: str = "") -> SeriesInfo:
+    """A metric of a phase, and of one output head if there are several."""
+    title, direction, _ = METRICS[metric]
+    quantity, title = (f"{head}/{metric}", f"{title} · {head}") if head else (metric, title)
+    return SeriesInfo(f"{phase}/{quantity}", "metric", quantity, title, phase, direction)
+
+
+def group_series(role: Role, group: str) -> SeriesInfo:
+    """The learning rate of a parameter group, or the gradient norm of an optimizer."""
+    return SeriesInfo(f"{role}/{group}", role, role, _GROUPS[role])
+
+
+def amp_series(name: str) -> SeriesInfo:
+    """`LOSS_SCALE` or `SKIPPED_STEPS`."""
+    return SeriesInfo(name, "loss_scale", name, _AMP_TITLES[name])
+
+
+def system_series(name: str) -> SeriesInfo:
+    """Throughput, time or memory."""
+    return SeriesInfo(name, "system", name, name)
+
+
+def logged_series(name: str, passes: Collection[str] = ()) -> SeriesInfo:
+    """A value that the user logs. One named as the monitor names its own is drawn beside those."""
+    return _by_convention(name, (*passes, *_USUAL_PASSES))._replace(logged=True)
+
+
+def to_entry(series: Iterable[SeriesInfo]) -> dict[str, Any]:
+    """The data of a "series" entry."""
+    return {info.name: dict(zip(info._fields[1:], info[1:], strict=True)) for info in series}
+
+
+def from_entry(data: Mapping[str, Any]) -> dict[str, SeriesInfo]:
+    """The series that a "series" entry describes. A later version may have stored more fields."""
+    return {
+        name: SeriesInfo(name, **{key: fields[key] for key in SeriesInfo._fields[1:]})
+        for name, fields in data.items()
+    }
+
+
+def completed(names: Collection[str], stored: Schema) -> dict[str, SeriesInfo]:
+    """The schema of a file, with guesses for the series that an earlier version recorded."""
+    passes = [name.removeprefix(PASS_SECONDS) for name in names if name.startswith(PASS_SECONDS)]
+    undescribed = [name for name in names if name not in stored]
+    unproven = [*_USUAL_PASSES]
+    if not any(name.startswith("system/") for name in names):
+        # Under Every(system=0), a pass left no other trace.
+        unproven += [name[:-5] for name in undescribed if name.endswith("/loss")]
+    schema = {name: stored[name] for name in names if name in stored}
+    for name in undescribed:
+        info = _by_convention(name, (*passes, *unproven))
+        is_own = info.role != "other" and (not info.is_pass or info.phase in passes)
+        schema[name] = info._replace(logged=not is_own)
+    return {name: schema[name] for name in names}
+
+
+def _by_convention(name: str, passes: Iterable[str]) -> SeriesInfo:
+    prefix, _, rest = name.partition("/")
+    if rest and prefix == "loss":
+        return loss_series(TRAIN, rest)
+    for role in _GROUPS:
+        if rest and prefix == role:
+            return group_series(role, rest)
+    if rest and prefix == "system":
+        return system_series(name)
+    if name in _AMP_TITLES:
+        return amp_series(name)
+    phases = (TRAIN, TRAIN_EPOCH, *(p for p in passes if p not in RESERVED_PREFIXES))
+    phase = max((each for each in phases if name.startswith(f"{each}/")), key=len, default=None)
+    quantity = name if phase is None else name[len(phase) + 1 :]
+    head, _, last = quantity.rpartition("/")
+    if quantity.partition("/")[0] == "loss":
+        info = loss_series(phase or TRAIN, quantity.partition("/")[2] or "total")
+    elif last in METRICS and (phase or not head):
+        info = metric_series(phase or TRAIN, last, head)
+    else:
+        is_cost = last in _LOWER_IS_BETTER or "loss" in name.split("/")
+        direction = "min" if is_cost else METRICS[last].direction if last in METRICS else None
+        info = SeriesInfo(name, "other", quantity, quantity, phase, direction)
+    return info._replace(name=name)
