@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nbmonitor import exits
+from nbmonitor import exits, signals
 from nbmonitor._version import __version__
 from nbmonitor.errors import (
     ModelMismatchError,
@@ -29,8 +29,8 @@ from nbmonitor.listener import (
 from nbmonitor.records import Clock, Entry, Finding, Points, Record, Scalars, TensorStats
 
 if TYPE_CHECKING:
-    from nbmonitor.capture.evaluation import Evaluation
     from nbmonitor.checks import GradientReport, check_gradients, check_model
+    from nbmonitor.metrics.evaluation import Evaluation
     from nbmonitor.monitor import Monitor, watch
     from nbmonitor.run import Run, compare, open_run
     from nbmonitor.schedule import Every
@@ -40,7 +40,7 @@ exits.raise_whole_exits()
 
 # Loaded on first use, so that reading a run never imports torch.
 _HOMES = {
-    "Evaluation": "capture.evaluation",
+    "Evaluation": "metrics.evaluation",
     "Every": "schedule",
     "GradientReport": "checks",
     "Monitor": "monitor",
@@ -96,7 +96,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nbmonitor' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"nbmonitor.{_HOMES[name]}"), name)
+    # An interrupted import leaves a library broken until Python restarts.
+    with signals.deferred():
+        return getattr(importlib.import_module(f"nbmonitor.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -40,6 +40,12 @@ def warn(message: str) -> None:
             print(f"MonitorWarning: {message}", file=sys.stderr)
 
 
+def wrong_type(argument: str, value: object, expected: str) -> TypeError:
+    """The error for an argument of another type than `expected`."""
+    found = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+    return TypeError(f"{argument} must be {expected}, not {found}.")
+
+
 def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the nearest ones."""
     choices = list(known)

@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from nbmonitor.capture.names import unwrap_model
-from nbmonitor.frameworks.callback import RecordingCallback
+from nbmonitor.frameworks.callback import BaseCallback
+from nbmonitor.frameworks.callback_run import ResumePoint, TrainerInfo
 from nbmonitor.frameworks.huggingface_batches import Batches
 from nbmonitor.frameworks.huggingface_logs import Results, own_log, prefix_of
 from nbmonitor.frameworks.intercept import intercept
-from nbmonitor.frameworks.recording import Bookmark, Job
 from nbmonitor.frameworks.settings import plain_settings
+from nbmonitor.torch_utils.internals import calling_instance
+from nbmonitor.torch_utils.models import unwrap_model
 
 try:
     import accelerate  # noqa: F401 (Trainer needs it, and would say so only later)
@@ -32,7 +33,7 @@ __all__ = ["MonitorCallback"]
 _STATE_KEY = "nbmonitor"
 
 
-class MonitorCallback(RecordingCallback, TrainerCallback):
+class MonitorCallback(BaseCallback, TrainerCallback):
     """Records a run: `Trainer(..., callbacks=[MonitorCallback("runs/bert.h5")])`.
 
     It takes the path and the keyword options of `nbmonitor.watch`.
@@ -45,7 +46,7 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
     _epoch_is_over = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_recording": self._recording}
+        return {"_run": self._run}
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._attach()
@@ -54,24 +55,26 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
         trainer = self._attach()
         self._end(None)
         self._next_epoch = int(state.epoch or 0)
-        job = _job(trainer, state.stateful_callbacks.get(_STATE_KEY))
-        recording, scaler = self._recording, trainer.accelerator.scaler
-        if bridge := recording.begin_training(job, trainer.optimizer, scaler, self._next_epoch):
-            self._batches = Batches(trainer, recording, bridge)
+        info = _describe(trainer, state.stateful_callbacks.get(_STATE_KEY))
+        run, scaler = self._run, trainer.accelerator.scaler
+        if driver := run.begin_training(info, trainer.optimizer, scaler, self._next_epoch):
+            self._batches = Batches(trainer, run, driver)
             known = args.max_steps <= 0
-            last_epoch = recording.epoch_number(state.num_train_epochs - 1) if known else None
-            bridge.plan(last_epoch, epochs=None, steps=state.max_steps - state.global_step)
+            last_epoch = run.epoch_number(state.num_train_epochs - 1) if known else None
+            driver.loop.plan(
+                last_epoch=last_epoch, epochs=None, steps=state.max_steps - state.global_step
+            )
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if bridge := self._recording.bridge:
+        if driver := self._run.driver:
             resumed = (state.epoch or 0) > self._next_epoch and not args.ignore_data_skip
-            bridge.begin_epoch(self._recording.epoch_number(self._next_epoch), skipped=resumed)
+            driver.begin_epoch(self._run.epoch_number(self._next_epoch), skipped=resumed)
             self._next_epoch, self._epoch_is_over = self._next_epoch + 1, False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._recording.bridge and self._batches:
+        if self._run.driver and self._batches:
             self._batches.end_step()
-            state.stateful_callbacks[_STATE_KEY] = self._recording.bookmark()
+            state.stateful_callbacks[_STATE_KEY] = self._run.resume_point()
             self._pass_on_stop(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -81,13 +84,13 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
             self._pass_on_stop(control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if (bridge := self._recording.bridge) and self._batches:
+        if (driver := self._run.driver) and self._batches:
             self._batches.end_step()
             logs = logs or {}
-            bridge.log(own_log(logs if self._results is None else self._results.take(logs)))
+            driver.log(own_log(logs if self._results is None else self._results.take(logs)))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._recording.commit()
+        self._run.commit()
 
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any
@@ -96,9 +99,9 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
             # Added to a trainer that has not trained since, we hear of this only when it is over.
             record = functools.partial(self.on_evaluate, args, state, control, metrics)
             self._in_evaluation(self._attach(), prefix_of(metrics or {}), record)
-        elif bridge := self._recording.bridge:
+        elif driver := self._run.driver:
             self._results.take(metrics or {})
-            self._results.record(bridge)
+            self._results.record(driver)
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
         self.on_evaluate(args, state, control, metrics)
@@ -108,12 +111,8 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
 
     def _attach(self) -> Trainer:
         """Find the trainer that is calling, and hear from now on when its calls begin and fail."""
-        frame = inspect.currentframe()
-        while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
-            frame = frame.f_back
-        if frame is None:
+        if (trainer := calling_instance(Trainer)) is None:
             raise TypeError("This MonitorCallback works only in a transformers.Trainer.")
-        trainer: Trainer = frame.f_locals["self"]
         attached = vars(trainer).setdefault("_nbmonitor_callbacks", [])
         if self not in attached:
             attached.append(self)
@@ -143,25 +142,27 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
     def _in_evaluation(self, trainer: Trainer, prefix: str, call: Callable[[], Any]) -> Any:
         """`evaluate` calls itself for each of several data sets, so these nest."""
         opens = self._batches is None and self._results is None
-        if opens and (bridge := self._recording.begin_evaluation(_job(trainer, None))):
-            self._batches = Batches(trainer, self._recording, bridge)
+        if opens and (driver := self._run.begin_evaluation(_describe(trainer, None))):
+            self._batches = Batches(trainer, self._run, driver)
             state = trainer.state
             if trainer.args.load_best_model_at_end and state.best_global_step:
-                bridge.weights_step = bridge.step - state.global_step + state.best_global_step
+                driver.weights_step = (
+                    driver.position.step - state.global_step + state.best_global_step
+                )
         outer, results, failure = self._results, Results(prefix), None
         self._enter(results)
         try:
             returned = call()
-            if bridge := self._recording.bridge:
+            if driver := self._run.driver:
                 # A subclass may have logged more, or left out `on_evaluate`.
-                results.record(bridge)
+                results.record(driver)
             if outer is None and not opens:
                 self._pass_on_stop(trainer.control)
             return returned
         except BaseException as error:
             failure = error
-            if bridge := self._recording.bridge:
-                bridge.drop_pass(error)
+            if driver := self._run.driver:
+                driver.drop_pass(error)
             raise
         finally:
             self._enter(outer)
@@ -174,19 +175,19 @@ class MonitorCallback(RecordingCallback, TrainerCallback):
             self._batches.pass_name = None if results is None else results.pass_name
 
     def _pass_on_stop(self, control: Any) -> None:
-        if self._epoch_is_over and (bridge := self._recording.bridge):
-            bridge.end_epoch()
-        if self._recording.should_stop():
+        if self._epoch_is_over and (driver := self._run.driver):
+            driver.loop.end_epoch()
+        if self._run.should_stop():
             control.should_training_stop = True
 
     def _end(self, error: BaseException | None) -> None:
         batches, self._batches, self._epoch_is_over = self._batches, None, False
         if batches is not None:
             batches.stop()
-        self._recording.end(error)
+        self._run.end(error)
 
 
-def _job(trainer: Any, bookmark: Bookmark | None) -> Job:
+def _describe(trainer: Any, resume_point: ResumePoint | None) -> TrainerInfo:
     model, args = trainer.model, trainer.args
     # The wrappers tell whether the model is compiled.
     if unwrap_model(trainer.model_wrapped) is unwrap_model(model):
@@ -197,4 +198,6 @@ def _job(trainer: Any, bookmark: Bookmark | None) -> Job:
         settings["model"] = plain_settings(describe())
     has_bar = any(isinstance(c, ProgressCallback) for c in trainer.callback_handler.callbacks)
     step = trainer.state.global_step
-    return Job(model, settings, args.process_index, args.world_size, has_bar, step, bookmark)
+    return TrainerInfo(
+        model, settings, args.process_index, args.world_size, has_bar, step, resume_point
+    )

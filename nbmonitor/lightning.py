@@ -5,7 +5,8 @@ import importlib.util
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from nbmonitor.frameworks.callback import RecordingCallback
+from nbmonitor.frameworks.callback import BaseCallback
+from nbmonitor.frameworks.callback_run import ResumePoint, TrainerInfo
 from nbmonitor.frameworks.lightning_fit import Fit, named_optimizers, observe
 from nbmonitor.frameworks.lightning_values import (
     LoggedValues,
@@ -13,7 +14,6 @@ from nbmonitor.frameworks.lightning_values import (
     split_by_loader,
     without_phase,
 )
-from nbmonitor.frameworks.recording import Bookmark, Job
 from nbmonitor.frameworks.settings import plain_settings
 
 __all__ = ["MonitorCallback"]
@@ -46,7 +46,7 @@ else:
     Callback = type("Callback", _callback_classes(), {})
 
 
-class MonitorCallback(RecordingCallback, Callback):
+class MonitorCallback(BaseCallback, Callback):
     """Records a run: `Trainer(callbacks=[MonitorCallback("runs/digits.h5")])`.
 
     It takes the path and the keyword options of `nbmonitor.watch`. For accuracy and F1, return
@@ -54,17 +54,17 @@ class MonitorCallback(RecordingCallback, Callback):
     """
 
     # These last for one call of the trainer.
-    _loaded: Bookmark | None = None
+    _loaded: ResumePoint | None = None
     _fit: Fit | None = None
     _logged: LoggedValues | None = None
     _loader: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_recording": self._recording}
+        return {"_run": self._run}
 
     def state_dict(self) -> dict[str, Any]:
-        self._recording.commit()
-        state = dict(self._recording.bookmark() or {})
+        self._run.commit()
+        state = dict(self._run.resume_point() or {})
         if fit := self._running_fit():
             # A callback ahead of us may save before we have ended the step.
             state["step"] = fit.trainers_step
@@ -90,10 +90,10 @@ class MonitorCallback(RecordingCallback, Callback):
             optimizers = next(iter(optimizers.values()), None)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         fits_again = trainer.global_step and not trainer.ckpt_path
-        job = _job(trainer, self._recording.bookmark() if fits_again else self._loaded)
-        if bridge := self._recording.begin_training(job, optimizers, scaler, trainer.current_epoch):
+        info = _describe(trainer, self._run.resume_point() if fits_again else self._loaded)
+        if driver := self._run.begin_training(info, optimizers, scaler, trainer.current_epoch):
             self._logged = LoggedValues(trainer)
-            self._fit = Fit(trainer, self._recording, bridge, self._logged)
+            self._fit = Fit(trainer, self._run, driver, self._logged)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if fit := self._running_fit():
@@ -133,9 +133,9 @@ class MonitorCallback(RecordingCallback, Callback):
         if fit := self._running_fit():
             fit.collect_logged()
         elif trainer.state.fn != "fit":
-            bridge = self._recording.begin_evaluation(_job(trainer, self._loaded))
-            if bridge and self._loaded:
-                bridge.weights_step = self._loaded["step"]
+            driver = self._run.begin_evaluation(_describe(trainer, self._loaded))
+            if driver and self._loaded:
+                driver.weights_step = self._loaded["step"]
             self._logged = LoggedValues(trainer)
 
     def on_validation_batch_start(
@@ -147,13 +147,13 @@ class MonitorCallback(RecordingCallback, Callback):
         dataloader_idx: int | None = None,
     ) -> None:
         """Lightning gives `dataloader_idx` only if there are several loaders."""
-        if (bridge := self._recording.bridge) is None:
+        if (driver := self._run.driver) is None:
             return
-        if bridge.open_pass is None or dataloader_idx != self._loader:
+        if driver.open_pass is None or dataloader_idx != self._loader:
             self._end_pass(trainer)
             self._loader = dataloader_idx
-            bridge.begin_pass(_pass_name(trainer, dataloader_idx))
-        bridge.begin_batch(batch)
+            driver.begin_pass(_pass_name(trainer, dataloader_idx))
+        driver.loop.begin_batch(batch, None)
 
     def on_validation_batch_end(
         self,
@@ -164,10 +164,10 @@ class MonitorCallback(RecordingCallback, Callback):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        if (bridge := self._recording.bridge) and self._logged:
-            observe(self._recording, bridge, None if trainer.predicting else outputs, batch)
+        if (driver := self._run.driver) and self._logged:
+            observe(self._run, driver, None if trainer.predicting else outputs, batch)
             if not trainer.predicting:
-                with bridge.own_work("logged values"):
+                with driver.guard("logged values"):
                     # One batch's values say nothing of the pass: only learn their names.
                     self._logged.of_steps(trainer)
 
@@ -182,33 +182,33 @@ class MonitorCallback(RecordingCallback, Callback):
     on_test_end = on_predict_end = on_validation_end
 
     def _running_fit(self) -> Fit | None:
-        return self._fit if self._recording.bridge else None
+        return self._fit if self._run.driver else None
 
     def _end_pass(self, trainer: Any) -> None:
-        bridge = self._recording.bridge
-        if bridge is None or bridge.open_pass is None or self._logged is None:
+        driver = self._run.driver
+        if driver is None or driver.open_pass is None or self._logged is None:
             return
         logged: dict[str, Any] = {}
-        with bridge.own_work("logged values"):
+        with driver.guard("logged values"):
             logged = without_phase(self._logged.of_epochs(trainer))
         if self._loader is not None:
             phase = _pass_name(trainer, None)
             logged, shared = split_by_loader(logged)
-            bridge.log({f"{phase}/{name}": value for name, value in shared.items()})
-        bridge.end_pass(logged if bridge.pass_has_loss() else logged | logged_loss(logged))
+            driver.log({f"{phase}/{name}": value for name, value in shared.items()})
+        driver.end_pass(logged if driver.pass_has_loss() else logged | logged_loss(logged))
 
     def _pass_on_stop(self, trainer: Any) -> None:
-        if self._recording.should_stop():
+        if self._run.should_stop():
             trainer.should_stop = True
 
     def _end(self, error: BaseException | None) -> None:
         if self._fit is not None:
             self._fit.stop()
         self._fit = self._logged = self._loaded = None
-        self._recording.end(error)
+        self._run.end(error)
 
 
-def _job(trainer: Any, bookmark: Bookmark | None) -> Job:
+def _describe(trainer: Any, resume_point: ResumePoint | None) -> TrainerInfo:
     module = trainer.lightning_module
     settings = {
         **_hyperparameters(trainer.datamodule),
@@ -217,7 +217,7 @@ def _job(trainer: Any, bookmark: Bookmark | None) -> Job:
     }
     has_bar = trainer.progress_bar_callback is not None
     rank, ranks = trainer.global_rank, trainer.world_size
-    return Job(module, settings, rank, ranks, has_bar, trainer.global_step, bookmark)
+    return TrainerInfo(module, settings, rank, ranks, has_bar, trainer.global_step, resume_point)
 
 
 def _hyperparameters(owner: Any) -> dict[str, Any]:

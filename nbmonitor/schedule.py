@@ -68,6 +68,11 @@ def is_due(interval: int, step: int) -> bool:
     return interval > 0 and (step % interval == 0 or step == 1)
 
 
+def next_multiple(interval: int, step: int) -> int:
+    """The first step after `step` that is a multiple of `interval`."""
+    return (step // interval + 1) * interval
+
+
 class Budget:
     """Places automatic tensor samples so that they stay within a share of the training time."""
 

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any
 
@@ -69,3 +70,8 @@ def to_json(value: Any, _parents: tuple[int, ...] = ()) -> Any:
     if hasattr(value, "tolist"):
         return to_json(value.tolist(), parents)
     return str(value)
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether `name` is one of `patterns`, or fits one as a glob."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

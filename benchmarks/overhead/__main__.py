@@ -7,7 +7,7 @@ from importlib.metadata import distributions
 import torch
 
 from benchmarks.overhead import growth, live, peers
-from nbmonitor.capture.environment import describe_environment
+from nbmonitor.torch_utils.environment import describe_environment
 
 PARTS = {
     part.__name__: part

@@ -11,7 +11,7 @@ import psutil
 import nbmonitor
 from benchmarks.overhead import models
 from benchmarks.overhead.report import line, spread
-from nbmonitor.capture.memory import memory_values
+from nbmonitor.torch_utils.memory import memory_values
 
 _LAYERS, _WIDTH = 8, 3072
 

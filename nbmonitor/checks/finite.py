@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from nbmonitor.checks.inventory import Inventory
 from nbmonitor.records import Finding
 from nbmonitor.text import counted, name_list
+from nbmonitor.torch_utils import internals
 
 
 class _Flaws(NamedTuple):
@@ -86,9 +87,9 @@ def _stored_values(tensor: Tensor) -> Tensor | None:
     """The real numbers that this process holds of `tensor`, or None if there are none."""
     if is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    values: Tensor = getattr(tensor, "_local_tensor", tensor).detach()
+    values: Tensor = internals.local_tensor(tensor).detach()
     if values.layout == torch.sparse_coo:
-        values = values._values()
+        values = internals.stored_values(values)
     elif values.layout != torch.strided:
         values = values.values()
     # Sharding wrappers free a tensor's storage and keep its shape.

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
 
 from nbmonitor.checks.inventory import Inventory, attribute_name
 from nbmonitor.records import Finding
 from nbmonitor.text import name_list
+from nbmonitor.torch_utils import internals
 
 # PyTorch's own bookkeeping. An RNN's `_flat_weights` can hold replaced parameters.
-_INTERNAL = frozenset(vars(nn.Module())) | {"_flat_weights"}
+_INTERNAL = frozenset(vars(nn.Module())) | {internals.RNN_WEIGHTS}
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 # A model may also keep a vocabulary or a data set, which must not slow `watch` down.
 _MAX_ITEMS = 2_000
@@ -83,12 +83,12 @@ def _contents(value: object, depth: int) -> Iterator[object]:
 def _state_of(item: object, owner: nn.Module) -> list[object]:
     """What goes wrong if `item` is not registered. A ReLU, say, works anywhere."""
     if isinstance(item, nn.Parameter):
-        return [] if getattr(item, "_is_flat_param", False) else [item]
+        return [] if internals.is_flat_parameter(item) else [item]
     if not isinstance(item, nn.Module):
         return []
     layers = list(item.modules())
     if any(layer is owner for layer in layers):
         return []  # A list is the usual way to refer to a parent without making a cycle.
-    dropouts = [layer for layer in layers if isinstance(layer, _DropoutNd)]
+    dropouts = [layer for layer in layers if isinstance(layer, internals.DROPOUT)]
     running = [buffer for name, buffer in item.named_buffers() if name.endswith("running_mean")]
     return [*item.parameters(), *running, *dropouts]

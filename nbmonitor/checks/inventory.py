@@ -1,12 +1,13 @@
 """A set-up's modules and tensors, under the names that the monitor records."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from nbmonitor.capture.names import clean_name, dotted, unwrap_model
+from nbmonitor.torch_utils.internals import own_buffers, own_parameters
+from nbmonitor.torch_utils.models import clean_name, dotted, unwrap_model
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,16 @@ def take_inventory(models: Mapping[str, nn.Module]) -> Inventory:
         for name, module in root.named_modules()
     )
 
-    def registered(registry: str) -> dict[str, Tensor]:
+    def registered(registry: Callable[[nn.Module], Mapping[str, Any]]) -> dict[str, Tensor]:
         tensors = _first_names(
             (dotted(path, name), tensor)
             for path, module in modules.items()
-            for name, tensor in getattr(module, registry).items()
+            for name, tensor in registry(module).items()
             if tensor is not None
         )
         return {clean_name(name): tensor for name, tensor in tensors.items()}
 
-    return Inventory(modules, registered("_parameters"), registered("_buffers"))
+    return Inventory(modules, registered(own_parameters), registered(own_buffers))
 
 
 def attribute_name(path: str, attribute: str) -> str:

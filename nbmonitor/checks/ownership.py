@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from nbmonitor.capture.names import unwrap_optimizer
 from nbmonitor.checks.inventory import Inventory
 from nbmonitor.records import Finding, Severity
 from nbmonitor.text import counted, name_list
+from nbmonitor.torch_utils import internals
+from nbmonitor.torch_utils.models import unwrap_optimizer
 
 Holdings = Mapping[str, Sequence[Tensor]]
 
@@ -141,16 +142,5 @@ def _are_master_copies(foreign: Sequence[Tensor], missing: Sequence[Tensor]) -> 
 
 def _resting_shards(inventory: Inventory) -> dict[int, Tensor]:
     """After a forward pass FSDP2 leaves gathered tensors registered; optimizers hold the shards."""
-    shards = {}
-    for module in inventory.modules.values():
-        if not hasattr(type(module), "_get_fsdp_state"):
-            continue
-        state = module._get_fsdp_state()  # type: ignore[operator]
-        groups = getattr(state, "_fsdp_param_groups", None)
-        if groups is None:
-            groups = [getattr(state, "_fsdp_param_group", None)]
-        for group in groups:
-            for managed in getattr(group, "fsdp_params", ()):
-                if (gathered := getattr(managed, "_unsharded_param", None)) is not None:
-                    shards[id(gathered)] = managed.sharded_param
-    return shards
+    pairs = map(internals.gathered_parameters, inventory.modules.values())
+    return {id(gathered): shard for each in pairs for gathered, shard in each}

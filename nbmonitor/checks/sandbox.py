@@ -1,7 +1,6 @@
 """Evaluating a user's loss on copies of every tensor, from the same state each time."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from nbmonitor.capture.forward import unobserved
-from nbmonitor.capture.names import unwrap_model
 from nbmonitor.checks.inventory import Inventory, name_models, take_inventory
-from nbmonitor.checks.nested import map_leaves, named_leaves
 from nbmonitor.checks.promotion import double_precision, widened
 from nbmonitor.checks.state import SavedState
+from nbmonitor.torch_utils import internals
+from nbmonitor.torch_utils.forward_hooks import unobserved
+from nbmonitor.torch_utils.models import unwrap_model
+from nbmonitor.torch_utils.nested import map_leaves, named_leaves
 
 LossFunction = Callable[..., Any]
 Models = nn.Module | Mapping[str, nn.Module]
@@ -114,7 +114,7 @@ def obstacle(inventory: Inventory, more: Collection[Tensor] = ()) -> str | None:
         return "The model has lazy layers with no parameters yet. Run one forward pass first."
     if any(tensor.is_meta for tensor in tensors):
         return "Some tensors are on the meta device, with no values. Load or initialise them first."
-    if any(hasattr(tensor, "_local_tensor") for tensor in tensors):
+    if any(internals.local_tensor(tensor) is not tensor for tensor in tensors):
         return "The model is sharded. Check it before sharding, in a small size if need be."
     return None
 
@@ -135,8 +135,7 @@ def _total(result: object) -> Tensor:
 
 def _uncompiled() -> contextlib.AbstractContextManager[object]:
     """Keep compiled parts from compiling again for the copies."""
-    # Without this module nothing is compiled, and importing it takes seconds.
-    if "torch._dynamo" not in sys.modules:
+    if not internals.compiler_is_loaded():
         return contextlib.nullcontext()
     stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
     return stance

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nbmonitor.checks.sandbox import Sandbox
 from nbmonitor.errors import unknown_name
+from nbmonitor.torch_utils import internals
 
 
 def select(
@@ -31,7 +32,7 @@ def select(
     skipped = _matches(skip, known)
     chosen = _checked_masks({} if masks is None else masks, known, candidates)
     padding_rows = {
-        id(layer._parameters.get("weight")): layer.padding_idx
+        id(internals.own_parameters(layer).get("weight")): layer.padding_idx
         for layer in sandbox.inventory.modules.values()
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.padding_idx is not None
     }

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nbmonitor.torch_utils import internals
+
 Replace = Callable[[Tensor], Tensor]
 
 # A longer container of plain values is data, such as a vocabulary, and too slow to compare after
@@ -110,17 +112,18 @@ class _ScriptAttributes:
     """A TorchScript module's state, which lives outside its `__dict__`."""
 
     def __init__(self, module: Any) -> None:
-        self._module = module
+        self._module, self._script = module, internals.script_object(module)
 
     def read(self) -> dict[str, Any]:
-        names = [*self._module._parameters.keys(), *self._module._buffers.keys()]
-        names += filter(self._module._c.hasattr, ["training", "_flat_weights"])
-        values = {name: self._module._c.getattr(name) for name in names}
+        module = self._module
+        names = [*internals.own_parameters(module).keys(), *internals.own_buffers(module).keys()]
+        names += filter(self._script.hasattr, ["training", internals.RNN_WEIGHTS])
+        values = {name: self._script.getattr(name) for name in names}
         # A list is copied on its way in and out, so only a tuple's tensors would be replaced.
         return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
 
     def __setitem__(self, name: str, value: object) -> None:
-        self._module._c.setattr(name, value)
+        self._script.setattr(name, value)
 
 
 def _replaced(value: Any, replace: Replace) -> Any:

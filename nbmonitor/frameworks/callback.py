@@ -3,23 +3,23 @@
 import os
 from typing import Any
 
-from nbmonitor.frameworks.recording import Recording
+from nbmonitor.frameworks.callback_run import CallbackRun
 from nbmonitor.monitor import Monitor
 from nbmonitor.run import Run
 
 
-class RecordingCallback:
+class BaseCallback:
     """The arguments and attributes that the callbacks share."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        self._recording = Recording(path, options)
+        self._run = CallbackRun(path, options)
 
     @property
     def monitor(self) -> Monitor | None:
         """The monitor of the trainer's current or latest call; None before the first."""
-        return self._recording.monitor
+        return self._run.monitor
 
     @property
     def run(self) -> Run:
         """The run as recorded so far, during and after training."""
-        return self._recording.run
+        return self._run.run

@@ -13,19 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nbmonitor.capture.batch import leading_size
-from nbmonitor.capture.names import unwrap_model
 from nbmonitor.frameworks import huggingface_targets as targets
+from nbmonitor.frameworks.callback_run import CallbackRun
+from nbmonitor.frameworks.driver import FrameworkDriver
 from nbmonitor.frameworks.intercept import intercept
-from nbmonitor.frameworks.recording import Recording
-from nbmonitor.monitor.framework import Bridge
+from nbmonitor.torch_utils import internals
+from nbmonitor.torch_utils.models import unwrap_model
+from nbmonitor.torch_utils.scalars import leading_size
 
 
 class Batches:
     """`pass_name` names the pass that evaluation batches belong to, if they are to be recorded."""
 
-    def __init__(self, trainer: Any, recording: Recording, bridge: Bridge) -> None:
-        self._trainer, self._recording, self._bridge = trainer, recording, bridge
+    def __init__(self, trainer: Any, run: CallbackRun, driver: FrameworkDriver) -> None:
+        self._trainer, self._run, self._driver = trainer, run, driver
         self.pass_name: str | None = None
         self._global_step = trainer.state.global_step
         self._loss: Tensor | None = None
@@ -44,13 +45,13 @@ class Batches:
 
     def end_step(self) -> None:
         """End the step if the trainer has. Callbacks ahead of ours may log or evaluate first."""
-        if self._bridge.closed or self._global_step == self._trainer.state.global_step:
+        if self._driver.loop.closed or self._global_step == self._trainer.state.global_step:
             return
         self._global_step = self._trainer.state.global_step
         loss, self._loss = self._loss, None
         if loss is not None:
-            self._bridge.set_loss(loss)
-        self._bridge.end_step()
+            self._driver.loop.set_loss(loss)
+        self._driver.end_step()
 
     def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         began = time.perf_counter()
@@ -61,33 +62,33 @@ class Batches:
     def _training_step(
         self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        bridge = self._bridge
-        if bridge.closed:
+        driver = self._driver
+        if driver.loop.closed:
             return original(model, inputs, *args, **kwargs)
         size = _size(inputs)
-        bridge.begin_batch(inputs, self._data_wait)
+        driver.loop.begin_batch(inputs, self._data_wait)
         with self._scoring(model, inputs, None):
             loss = original(model, inputs, *args, **kwargs)
-        with bridge.own_work("the loss"):
+        with driver.guard("the loss"):
             term = loss.detach().float()
             self._loss = term if self._loss is None else self._loss + term
-        bridge.monitor.observe(batch_size=size)
+        driver.monitor.observe(batch_size=size)
         return loss
 
     def _prediction_step(
         self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        bridge = self._bridge
-        if bridge.closed or self.pass_name is None:
+        driver = self._driver
+        if driver.loop.closed or self.pass_name is None:
             return original(model, inputs, *args, **kwargs)
-        if bridge.open_pass is None:
+        if driver.open_pass is None:
             self.end_step()
-            bridge.begin_pass(self.pass_name)
+            driver.begin_pass(self.pass_name)
         size = _size(inputs)
-        bridge.begin_batch(inputs)
+        driver.loop.begin_batch(inputs, None)
         with self._scoring(model, inputs, self._real_examples(size)):
             result = original(model, inputs, *args, **kwargs)
-        bridge.monitor.observe(batch_size=size)
+        driver.monitor.observe(batch_size=size)
         return result
 
     def _real_examples(self, size: int | None) -> int | None:
@@ -125,21 +126,21 @@ class Batches:
             yield
 
     def _can_hook(self, model: nn.Module, inputs: Any) -> bool:
-        if not self._bridge.scores or not isinstance(inputs, Mapping):
+        if not self._driver.can_score or not isinstance(inputs, Mapping):
             return False
-        if model._compiled_call_impl is not None or isinstance(model, torch.jit.ScriptModule):
+        if internals.is_compiled_in_place(model) or isinstance(model, torch.jit.ScriptModule):
             reason = "the model is compiled in place; use TrainingArguments(torch_compile=True)"
-            self._bridge.problems.missing("metrics", reason)
+            self._driver.guard.unavailable("metrics", reason)
             return False
         return isinstance(inputs.get("labels"), Tensor)
 
     def _score(self, outputs: Any, inputs: dict[str, Any], real_examples: int | None) -> None:
         logits, labels, mask = targets.logits_of(outputs), None, None
         if logits is None:
-            self._bridge.problems.missing("metrics", "the model returns no logits")
+            self._driver.guard.unavailable("metrics", "the model returns no logits")
             return
         model = unwrap_model(self._trainer.model)
-        with self._bridge.own_work("metrics"):
+        with self._driver.guard("metrics"):
             if self._shifts is None:
                 self._shifts = targets.predicts_next_token(model, logits, inputs)
             labels = inputs.get("shift_labels")
@@ -150,8 +151,8 @@ class Batches:
         if labels is None:
             return
         complete = functools.partial(targets.completed, model=model, logits=logits, labels=labels)
-        if self._recording.can_score(logits, labels, mask, complete=complete):
-            self._bridge.score(logits, labels, mask)
+        if self._run.can_score(logits, labels, mask, complete=complete):
+            self._driver.loop.score(logits, labels, mask)
 
 
 def _size(inputs: Any) -> int | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nbmonitor.monitor.framework import Bridge
+from nbmonitor.frameworks.driver import FrameworkDriver
 
 _TIMINGS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
 # Its loss is the mean since the entry before, and "trainer/loss" would be taken for a pass.
@@ -47,14 +47,14 @@ class Results:
                 self._waiting[short] = value
         return rest
 
-    def record(self, bridge: Bridge) -> None:
+    def record(self, driver: FrameworkDriver) -> None:
         """End the pass with the results so far, or add to it if it has ended."""
         results, self._waiting, ended = self._waiting, {}, bool(self._recorded)
         self._recorded.update(results)
-        bridge.log({f"trainer/{self._prefix}{name}": results.pop(name, None) for name in _TIMINGS})
+        driver.log({f"trainer/{self._prefix}{name}": results.pop(name, None) for name in _TIMINGS})
         if ended:
-            bridge.log({f"{self.pass_name}/{name}": value for name, value in results.items()})
+            driver.log({f"{self.pass_name}/{name}": value for name, value in results.items()})
             return
-        if results and bridge.open_pass is None:
-            bridge.begin_pass(self.pass_name)
-        bridge.end_pass(results)
+        if results and driver.open_pass is None:
+            driver.begin_pass(self.pass_name)
+        driver.end_pass(results)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbmonitor.capture.evaluation import Evaluation, Task
+from nbmonitor.metrics.evaluation import Evaluation, Task
 
 _IGNORED = -100
 # These generate text, but their loss takes labels that are already shifted.

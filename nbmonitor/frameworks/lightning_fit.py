@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 
+from nbmonitor.frameworks.callback_run import CallbackRun
+from nbmonitor.frameworks.driver import FrameworkDriver
 from nbmonitor.frameworks.intercept import intercept
 from nbmonitor.frameworks.lightning_values import BackwardLosses, LoggedValues, read_returned
-from nbmonitor.frameworks.recording import Recording
-from nbmonitor.monitor.framework import Bridge
+from nbmonitor.torch_utils import internals
 
 _FETCH = ".train_dataloader_next"
 
@@ -21,14 +23,14 @@ class Fit:
     """A step ends with each batch that moved `global_step`."""
 
     def __init__(
-        self, trainer: Any, recording: Recording, bridge: Bridge, logged: LoggedValues
+        self, trainer: Any, run: CallbackRun, driver: FrameworkDriver, logged: LoggedValues
     ) -> None:
-        self._trainer, self._recording, self._bridge = trainer, recording, bridge
+        self._trainer, self._run, self._driver = trainer, run, driver
         self._logged = logged
         self._automatic = trainer.lightning_module.automatic_optimization
         self._keys = {id(value): key for key, value in named_optimizers(trainer).items()}
         self._backward = BackwardLosses()
-        self._ahead = bridge.step - trainer.global_step
+        self._ahead = driver.position.step - trainer.global_step
         self._global_step = trainer.global_step
         self._batches = 0
         self._fewest_updates = sys.maxsize
@@ -49,18 +51,18 @@ class Fit:
     def begin_epoch(self, skipped: int = 0) -> None:
         """Begin the trainer's current epoch."""
         self.collect_logged()
-        epoch = self._recording.epoch_number(self._trainer.current_epoch)
+        epoch = self._run.epoch_number(self._trainer.current_epoch)
         batches = _finite(self._trainer.num_training_batches)
-        self._bridge.begin_epoch(epoch, batches, skipped=skipped)
+        self._driver.begin_epoch(epoch, batches, skipped=skipped)
 
     def end_epoch(self) -> None:
         """End it. What the module logs for it comes later."""
         self._collect_step_values()
-        self._bridge.end_epoch()
+        self._driver.loop.end_epoch()
 
     def begin_batch(self, batch: Any, index: int) -> None:
         """`training_step` is about to run."""
-        if self._bridge.epoch is None:
+        if self._driver.position.epoch is None:
             # Resumed within an epoch, Lightning does not announce its start.
             self.begin_epoch(skipped=index)
         self._collect_step_values()
@@ -69,15 +71,15 @@ class Fit:
         if self._batches > 1:
             self._advance_to(self._global_step + self._fewest_updates - 1)
         self._backward = BackwardLosses()
-        self._bridge.begin_batch(batch, self._fetches.take())
+        self._driver.loop.begin_batch(batch, self._fetches.take())
 
     def before_backward(self, loss: Tensor) -> None:
         """Keep a loss of manual optimization, where `training_step` need not return one."""
         if not self._automatic and loss.numel() == 1:
-            with self._bridge.own_work("the loss"):
+            with self._driver.guard("the loss"):
                 loss = loss.detach().float()
                 scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-                scale = getattr(scaler, "_scale", None)
+                scale = internals.loss_scale(scaler) if isinstance(scaler, GradScaler) else None
                 self._backward.add(loss.clone() if scale is None else loss / scale.to(loss.device))
 
     def before_optimizer_step(self, optimizer: Any) -> None:
@@ -87,34 +89,34 @@ class Fit:
 
     def end_batch(self, returned: Any, batch: Any) -> None:
         """Observe the batch, and end the step if it made an update."""
-        bridge, global_step = self._bridge, self._trainer.global_step
+        driver, global_step = self._driver, self._trainer.global_step
         updates, self._global_step = global_step - self._global_step, global_step
         self._batches, self._fewest_updates = self._batches + 1, min(updates, self._fewest_updates)
-        if not updates and bridge.updated:
+        if not updates and driver.loop.sampler.updated:
             # An optimizer was stepped behind Lightning's back.
             self._ahead += 1
         self._advance_to(global_step - 1)
         factor = self._trainer.accumulate_grad_batches if self._automatic else 1
-        observe(self._recording, bridge, returned, batch, factor, self._backward.losses())
-        step = bridge.step
+        observe(self._run, driver, returned, batch, factor, self._backward.losses())
+        step = driver.position.step
         self._advance_to(global_step)
-        self._accumulating = bridge.step == step
+        self._accumulating = driver.position.step == step
         self._collect_step_values()
 
     def collect_logged(self) -> None:
         """Record what has been logged since our last hook, by the module's hooks above all."""
         self._collect_step_values()
-        with self._bridge.own_work("logged values"):
-            self._bridge.log(self._logged.of_epochs(self._trainer))
+        with self._driver.guard("logged values"):
+            self._driver.log(self._logged.of_epochs(self._trainer))
 
     def _collect_step_values(self) -> None:
         if not self._accumulating:
-            with self._bridge.own_work("logged values"):
-                self._bridge.log(self._logged.of_steps(self._trainer.fit_loop))
+            with self._driver.guard("logged values"):
+                self._driver.log(self._logged.of_steps(self._trainer.fit_loop))
 
     def _advance_to(self, global_step: int) -> None:
-        while self._bridge.step < global_step + self._ahead:
-            self._bridge.end_step()
+        while self._driver.position.step < global_step + self._ahead:
+            self._driver.end_step()
 
     def _plan(self) -> None:
         trainer = self._trainer
@@ -122,9 +124,9 @@ class Fit:
         steps = None
         if 0 < trainer.max_steps <= trainer.estimated_stepping_batches:
             steps, limit = trainer.max_steps - trainer.global_step, None
-        last_epoch = None if limit is None else self._recording.epoch_number(limit - 1)
+        last_epoch = None if limit is None else self._run.epoch_number(limit - 1)
         epochs = None if limit is None else limit - trainer.current_epoch
-        self._bridge.plan(last_epoch, epochs=epochs, steps=steps)
+        self._driver.loop.plan(last_epoch=last_epoch, epochs=epochs, steps=steps)
 
 
 class _FetchTimer:
@@ -154,8 +156,8 @@ class _FetchTimer:
 
 
 def observe(
-    recording: Recording,
-    bridge: Bridge,
+    run: CallbackRun,
+    driver: FrameworkDriver,
     returned: Any,
     batch: Any,
     loss_factor: int = 1,
@@ -164,10 +166,10 @@ def observe(
     """Add what a step method returned to the open step or pass."""
     loss, outputs, targets, mask, size, from_batch = read_returned(returned, batch, loss_factor)
     scored = outputs is not None and targets is not None
-    if not (scored and recording.can_score(outputs, targets, mask, offered=not from_batch)):
+    if not (scored and run.can_score(outputs, targets, mask, offered=not from_batch)):
         outputs = targets = mask = None
     loss = fallback_loss if loss is None else loss
-    bridge.monitor.observe(loss, outputs=outputs, targets=targets, mask=mask, batch_size=size)
+    driver.monitor.observe(loss, outputs=outputs, targets=targets, mask=mask, batch_size=size)
 
 
 def named_optimizers(trainer: Any) -> dict[str, Any]:

@@ -12,28 +12,26 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar
 
-from nbmonitor.capture.ranks import Ranks
+from nbmonitor import signals
 from nbmonitor.errors import warn
-from nbmonitor.monitor import lifetime
-from nbmonitor.monitor.ledger import ValuesRow
-from nbmonitor.monitor.loops import Loop, Pass
-from nbmonitor.monitor.opening import open_run_for
-from nbmonitor.monitor.options import Options, read_options
+from nbmonitor.monitor import iterators, lifetime
+from nbmonitor.monitor.iterators import Pass, Reiterable
+from nbmonitor.monitor.options import read_options
 from nbmonitor.monitor.recorder import Recorder
-from nbmonitor.monitor.series import check_pass_name
-from nbmonitor.monitor.session import Session
+from nbmonitor.monitor.training_loop import TrainingLoop
 from nbmonitor.records import Finding
 from nbmonitor.redaction import without_home
 from nbmonitor.run import Run, open_run
 from nbmonitor.schema import KINDS, Kind
+from nbmonitor.session.series import check_pass_name
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.amp.grad_scaler import GradScaler
     from torch.optim import Optimizer
 
-    from nbmonitor.capture.evaluation import Evaluation
     from nbmonitor.listener import Listener
+    from nbmonitor.metrics.evaluation import Evaluation
     from nbmonitor.schedule import Every
     from nbmonitor.view.live import LiveView
     from nbmonitor.view.widget import Dashboard
@@ -89,33 +87,15 @@ def watch(
         show: False shows nothing. By default, the dashboard in a notebook and a progress bar
             elsewhere.
     """
-    return Monitor(read_options(**locals()))
+    return lifetime.open_recorder(read_options(**locals()), Monitor)
 
 
 class Monitor:
     """Records one run. Get one from `watch`; `with` closes it, and so does exit."""
 
-    def __init__(self, options: Options) -> None:
-        lifetime.close_superseded(options.network, options.destination.path)
-        ranks = Ranks(options.distributed)
-        try:
-            writer, start = open_run_for(options, ranks)
-        except BaseException:
-            ranks.leave()
-            raise
-        recorder = Recorder(options, ranks, writer, start)
-        # Outlasts the session: a writer whose disk is full goes on trying after `close`.
-        self._writer, self._start, self._link = writer, start, options.destination.link
-        self._position, self._findings = recorder.position, recorder.findings
-        self._stopped = self._warned_closed = False
-        self._next_epoch = 0
-        self._session: Session | None = Session(recorder)
-        lifetime.register(self._session, self)
-        try:
-            self._session.begin()
-        except BaseException as error:
-            self._close(error)
-            raise
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._session = recorder, recorder.session
+        self._warned_closed = False
 
     def step(
         self,
@@ -128,26 +108,29 @@ class Monitor:
         metadata: Any = None,
     ) -> None:
         """`observe` a batch, if one is given, and end the step. Call it last in the loop body."""
-        began, session = time.perf_counter(), self._session
-        if sys.exc_info()[0] is not None and session is not None:
-            session.recorder.scope.survive()
-        bare = outputs is targets is mask is batch_size is metadata is None
-        if bare and session is not None and session.express.step(loss, began):
+        began, loop = time.perf_counter(), self._recorder.loop
+        # `_loop` only where it has something to do: a call shows in a small model's step.
+        if (loop is None or loop.left_epoch_at is not None) and (loop := self._loop()) is None:
             return
-        recorder = self._recorder()
-        if recorder is None:
-            return
-        if recorder.stage is not recorder.training:
+        if loop.phase is not loop.training:
             advice = "step() was called inside validation(). Call observe() there."
-            recorder.problems.misuse("a step", ValueError(advice))
-            recorder.observe(loss, outputs, targets, mask, batch_size, metadata)
+            self._session.guard.bad_input("a step", ValueError(advice))
+            loop.observe(loss, outputs, targets, mask, batch_size, metadata)
             return
-        no_batch = loss is outputs is targets is mask is batch_size is None
-        if no_batch and recorder.training.tally.batches:
-            recorder.intake.add_metadata(recorder.training, metadata)
-        else:
-            recorder.observe(loss, outputs, targets, mask, batch_size, metadata)
-        recorder.end_step(began)
+        if sys.exc_info()[0] is not None:
+            loop.exceptions.note_handled()
+        step = loop.position.step
+        try:
+            if loss is outputs is targets is mask is batch_size is None and loop.training.batches:
+                loop.add_metadata(metadata)
+            else:
+                loop.observe(loss, outputs, targets, mask, batch_size, metadata)
+            loop.end_step(began)
+        except BaseException as error:
+            # An interrupted step is recorded whole or not at all. After bad input it stays open.
+            if signals.is_interrupt(error) and loop.position.step == step:
+                loop.abandon_step()
+            raise
 
     def observe(
         self,
@@ -169,21 +152,16 @@ class Monitor:
             batch_size: The batch's weight in averages. By default its number of examples.
             metadata: Anything that identifies the batch, for `run.batch_metadata(step)`.
         """
-        if recorder := self._recorder():
-            recorder.observe(loss, outputs, targets, mask, batch_size, metadata)
-            recorder.sampler.layers.seal()
+        if loop := self._loop():
+            loop.observe(loss, outputs, targets, mask, batch_size, metadata)
+            loop.sampler.activations.seal()
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Record scalars of your own: at the open step if a batch has begun, else at the last."""
-        if recorder := self._recorder():
-            stage, position = recorder.stage, recorder.position
-            if stage is recorder.training:
-                logged = recorder.intake.read_logged(values, "")
-                recorder.ledger.add(ValuesRow(position.logging_step, logged))
-            else:
-                stage.logged.update(recorder.intake.read_logged(values, f"{stage.name}/"))
+        if loop := self._loop():
+            loop.log(values)
 
-    def epochs(self, n: int | range) -> Loop[int]:
+    def epochs(self, n: int | range) -> Reiterable[int]:
         """Run `n` more epochs, yielding their numbers, which continue from earlier ones."""
         if isinstance(n, bool) or not isinstance(n, numbers.Integral | range):
             raise TypeError(f"epochs takes a number of epochs or a range, not {n!r}.")
@@ -191,20 +169,23 @@ class Monitor:
             raise ValueError(f"epochs takes no negative numbers, but got {n!r}.")
 
         def begin() -> Iterator[int]:
-            session = self._session
-            first = session.loops.next_epoch if session else self._next_epoch
+            loop = self._recorder.loop
+            first = loop.next_epoch if loop else self._recorder.outcome.next_epoch
             chosen = n if isinstance(n, range) else range(first, first + n)
-            return session.loops.epochs(chosen) if session else iter(chosen)
+            return iterators.epochs(loop, chosen) if loop else iter(chosen)
 
-        return Loop(begin, n if isinstance(n, range) else range(n))
+        return Reiterable(begin, n if isinstance(n, range) else range(n))
 
-    def batches(self, loader: Iterable[T]) -> Loop[T]:
+    def batches(self, loader: Iterable[T]) -> Reiterable[T]:
         """Iterate over `loader` unchanged, and record progress and the time spent waiting."""
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise TypeError(f"batches takes a loader or another iterable, not {loader!r}.")
-        return Loop(
-            lambda: self._session.loops.batches(loader) if self._session else iter(loader), loader
-        )
+
+        def begin() -> Iterator[T]:
+            loop = self._recorder.loop
+            return iterators.batches(loop, loader) if loop else iter(loader)
+
+        return Reiterable(begin, loader)
 
     def validation(
         self, name: str = "validation", all_ranks: bool = False
@@ -214,67 +195,53 @@ class Monitor:
         It changes neither the model's mode nor grad mode. With `all_ranks`, every rank of a
         distributed job must run it, and the results are over all of them.
         """
-        recorder = self._recorder()
         try:
             check_pass_name(name)
         except (TypeError, ValueError) as error:
-            if recorder is not None:
-                recorder.problems.misuse("a pass under its own name", error)
+            if self._recorder.loop is not None:
+                self._session.guard.bad_input("a pass under its own name", error)
             name = f"pass {name}"
-        return Pass(
-            lambda: (
-                self._session.loops.evaluation_pass(name, all_ranks)
-                if self._session
-                else contextlib.nullcontext()
-            )
-        )
+
+        def begin() -> contextlib.AbstractContextManager[None]:
+            loop = self._loop()
+            return loop.evaluation_pass(name, all_ranks) if loop else contextlib.nullcontext()
+
+        return Pass(begin)
 
     @property
     def should_stop(self) -> bool:
         """Whether a listener has asked to stop. `epochs` and `batches` look for themselves."""
-        return self._session.recorder.should_stop if self._session else self._stopped
+        return (self._recorder.loop or self._recorder.outcome).should_stop
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values to save in a checkpoint and pass to `watch(resume=...)`. It flushes."""
-        if self._session and self._session.is_ours:
-            recorder = self._session.recorder
-            recorder.begin_run()
-            recorder.note_weights()
-            if not recorder.team:
-                # So that the totals continue exactly.
-                recorder.system.take()
-        self.flush()
-        return self._place()
+        return self._recorder.checkpoint()
 
+    @signals.deferred()
     def profile_next_step(self) -> None:
         """Record the time and calls of each operator in the next step, for `run.profiles`."""
-        if recorder := self._recorder():
-            recorder.profiling.request()
+        if loop := self._loop():
+            loop.profile_next_step()
 
     def flush(self) -> None:
         """Return once everything recorded so far is committed to the file."""
-        if self._writer is not None:
-            self._writer.insist()
-        if self._session and self._session.is_ours:
-            self._session.loops.finish_left_epoch()
-            self._session.recorder.flush()
-        elif self._writer is not None:
-            self._writer.flush()
+        self._recorder.flush()
 
+    @signals.deferred()
     def close(self) -> None:
         """End the run and remove every hook. Closing again does nothing.
 
         After an exception, as in a `finally` block, the run has failed or been interrupted.
         """
-        if self._session is None:
+        if self._recorder.loop is None:
             self.flush()
         else:
-            self._close(lifetime.unseen_error(self._session, in_flight=True))
+            self.__exit__(None, lifetime.unseen_error(self._recorder, in_flight=True), None)
 
     @property
     def path(self) -> Path:
         """The run's file."""
-        return (self._writer or self._start).path
+        return self._session.path
 
     @property
     def run(self) -> Run:
@@ -286,7 +253,7 @@ class Monitor:
     def findings(self) -> list[Finding]:
         """What has been found wrong so far."""
         self.flush()
-        return list(self._findings)
+        return list(self._session.findings)
 
     def show(self) -> Dashboard:
         """The live dashboard, as a widget to display anywhere."""
@@ -304,8 +271,8 @@ class Monitor:
         return view.histogram_figure(kind, name) if view else self.run.histogram_figure(kind, name)
 
     def __enter__(self) -> Monitor:
-        if self._session:
-            self._session.recorder.in_block = True
+        if loop := self._recorder.loop:
+            loop.exceptions.is_needed = False
         return self
 
     def __exit__(
@@ -314,52 +281,32 @@ class Monitor:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(error)
-
-    def __repr__(self) -> str:
-        state = "open" if self._session else "closed"
-        return f"<Monitor of {without_home(self.path)!r}, {state}, at step {self._position.step}>"
-
-    def _recorder(self) -> Recorder | None:
-        session = self._session
-        if session is None:
-            if not self._warned_closed:
-                self._warned_closed = True
-                warn(
-                    f"The monitor of {self.path} is closed, and records nothing. Call watch again."
-                )
-            return None
-        if session.loops.left_epoch_at is not None:
-            session.loops.finish_left_epoch()
-        return session.recorder
-
-    def _place(self) -> dict[str, Any]:
-        run_id = (self._writer or self._start).run_id
-        place = {"path": without_home(self.path), "run_id": run_id, "step": self._position.step}
-        # A copy of the project may have a folder of its own where this one has a link.
-        link = {} if self._link is None else {"link": without_home(self._link)}
-        return place | link
-
-    def _view(self) -> LiveView | None:
-        if self._session:
-            # A live view shows this session's steps, so they need a run of their own.
-            self._session.recorder.begin_run()
-        self.flush()
-        return self._session.recorder.view if self._session else None
-
-    def _close(self, error: BaseException | None) -> None:
         try:
-            if self._session is not None:
-                if self._writer is not None and self._session.recorder.running:
-                    self._writer.insist()
-                lifetime.close(self._session, error)
-        except Exception as failure:
-            if error is None:
+            lifetime.close(self._recorder, error)
+        except BaseException as failure:
+            # An interrupt may have come before the closing had begun.
+            lifetime.close(self._recorder, error)
+            if error is None or signals.is_interrupt(failure):
                 raise
             # The user's own exception matters more.
             warn(f"A listener failed while the monitor closed: {failure!r}.")
 
-    def _release(self) -> None:
-        if session := self._session:
-            self._stopped, self._next_epoch = session.recorder.should_stop, session.loops.next_epoch
-        self._session = None
+    def __repr__(self) -> str:
+        state, step = "open" if self._recorder.loop else "closed", self._session.position.step
+        return f"<Monitor of {without_home(self.path)!r}, {state}, at step {step}>"
+
+    def _loop(self) -> TrainingLoop | None:
+        if (loop := self._recorder.loop) is not None:
+            loop.finish_left_epoch()
+        elif not self._warned_closed:
+            self._warned_closed = True
+            warn(f"The monitor of {self.path} is closed, and records nothing. Call watch again.")
+        # A listener may have closed the monitor at the epoch's end.
+        return self._recorder.loop
+
+    def _view(self) -> LiveView | None:
+        if self._recorder.loop:
+            # A live view shows this session's steps, so they need a run of their own.
+            self._session.claim_run()
+        self.flush()
+        return self._session.view

@@ -1,79 +1,49 @@
-"""Whether a model still has the weights that its last step left, if nobody closed its monitor."""
+"""Which weights the run's steps had, by which a later `watch` knows whether to continue it."""
 
-import contextlib
-import math
-import operator
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from nbmonitor.capture import devices
-from nbmonitor.capture.names import Network
-
-_MOST_READ, _MOST_COPIED = 64, 2**16
-_version = operator.attrgetter("_version")
+from nbmonitor.records import Entry
+from nbmonitor.session.session import Session
+from nbmonitor.torch_utils.models import WatchedModels
+from nbmonitor.torch_utils.weights import WeightsSnapshot, fingerprint
 
 
-class WeightsWitness:
-    """Tells whether the weights have changed since `note`, which is cheap enough for every step.
+class WeightsTracker:
+    """There is a `snapshot`, to take after each step, only where nothing will announce the end."""
 
-    A change in place raises a tensor's version, unless it goes through `.data`, as many functions
-    that initialise a model do. So one small parameter's values are kept as well.
-    """
+    def __init__(self, session: Session, models: WatchedModels) -> None:
+        self._session, self._position, self._models = session, session.position, models
+        self.snapshot: WeightsSnapshot | None = None
+        self._recorded_step = session.position.step
+        self._remembered: tuple[int, str | None] = (-1, None)
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self._first_versions = {id(each): each._version for each in self._current()}
-        self.renew()
+    def follow(self) -> None:
+        """Prepare for an end that nobody announces."""
+        if self.snapshot is not None:
+            self.snapshot.renew()
+        elif self._session.writer is not None:
+            self.snapshot = WeightsSnapshot(self._models)
 
-    def renew(self) -> None:
-        """`note`, and look at the model's parameters again, as they come and go."""
-        network, self._parameters = self._network, self._current()
-        plain = [each for each in self._parameters if _is_plain(each) and not network.flattened]
-        self._smallest = min(plain, key=Tensor.numel, default=None)
-        # More values than a few, or those of a device, are copied where they are.
-        self._source: Tensor | None = None
-        self._values: Any = None
-        if (one := self._smallest) is not None and not _is_few(one):
-            with torch.inference_mode(False):
-                self._source, self._values = one.detach(), torch.empty_like(one)
-        self.note()
+    def record(self) -> None:
+        """Record this step's weights, to know them again if they come back as the best."""
+        if (step := self._position.step) > self._recorded_step:
+            self._recorded_step = step
+            self._session.emit(Entry(step, "weights", {"fingerprint": self._fingerprint()}))
 
-    def note(self) -> None:
-        """A step has ended."""
-        self._versions = list(map(_version, self._parameters))
-        if self._source is not None:
-            # A device that has failed must not raise here. The comparison will.
-            with contextlib.suppress(RuntimeError):
-                self._values.copy_(self._source)
-        elif self._smallest is not None:
-            self._values = self._smallest.tolist()
+    def remember(self) -> str | None:
+        """The fingerprint of the weights as they are now, which are those of the last step."""
+        self._remembered = (self._position.step, self._fingerprint())
+        return self._remembered[1]
 
-    def are_unchanged(self) -> bool:
-        """Whether the model is still as the last step left it."""
-        if list(map(id, self._current())) != list(map(id, self._parameters)):
-            return False
-        values = self._values if self._source is None else self._values.tolist()
-        # As text, in which a NaN equals itself.
-        if (one := self._smallest) is not None and repr(values) != repr(one.tolist()):
-            return False
-        noted = dict(zip(map(id, self._parameters), self._versions, strict=True))
-        if all(noted[id(each)] == each._version for each in self._parameters):
-            return True
-        # A parameter that learns was written and is the same, so the last weights were reloaded.
-        first = self._first_versions.get(id(one), math.inf)
-        return one is not None and first < noted[id(one)] < one._version
+    def last(self, *, updated: bool) -> str | None:
+        """That of the weights that the last step left, if they can still be had."""
+        if self._remembered[0] == self._position.step:
+            return self._remembered[1]
+        with self._session.guard("the weights' fingerprint"):
+            if updated or (self.snapshot and self.snapshot.are_unchanged()):
+                return self._fingerprint()
+        return None
 
-    def _current(self) -> list[nn.Parameter]:
-        parameters = self._network.readable_parameters().values()
-        return [parameter for parameter in parameters if not parameter.is_inference()]
-
-
-def _is_few(parameter: nn.Parameter) -> bool:
-    return devices.on_host(parameter) and parameter.numel() <= _MOST_READ
-
-
-def _is_plain(parameter: nn.Parameter) -> bool:
-    dense = type(parameter) is nn.Parameter and parameter.layout == torch.strided
-    return dense and parameter.requires_grad and 0 < parameter.numel() <= _MOST_COPIED
+    def _fingerprint(self) -> str | None:
+        if self._session.writer is not None:
+            with self._session.guard("the weights' fingerprint"):
+                return fingerprint(self._models)
+        return None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import uuid
 from typing import TYPE_CHECKING, Any
 
@@ -12,16 +10,6 @@ from nbmonitor.records import Entry, Record
 if TYPE_CHECKING:
     from nbmonitor.view.history import History
     from nbmonitor.view.widget import Dashboard
-
-
-def in_notebook() -> bool:
-    """Whether this process is a Jupyter kernel whose front end may draw widgets."""
-    ipython = sys.modules.get("IPython")
-    kernel = getattr(ipython.get_ipython(), "kernel", None) if ipython else None
-    if kernel is None or type(kernel).__module__.startswith("spyder"):
-        return False
-    # A forked child inherits the kernel's objects, but cannot use its sockets.
-    return getattr(getattr(kernel, "session", None), "pid", os.getpid()) == os.getpid()
 
 
 class CellDisplay:

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nbmonitor.hosts import in_notebook
 from nbmonitor.listener import Listener, RecordEvent
 from nbmonitor.store.reader import RunReader
 from nbmonitor.text import run_name
-from nbmonitor.view.cell import CellDisplay, in_notebook
+from nbmonitor.view.cell import CellDisplay
 from nbmonitor.view.history import History
 from nbmonitor.view.progress import Progress
 

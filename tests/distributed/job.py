@@ -18,8 +18,9 @@ from torch.distributed.fsdp import fully_shard
 
 import nbmonitor
 from nbmonitor import Every
-from nbmonitor.capture import ranks, reduction
-from nbmonitor.monitor import team
+from nbmonitor.monitor import rank_sync
+from nbmonitor.stats import reduction
+from nbmonitor.torch_utils import ranks
 from tests.monitor.helpers import update
 from tests.store.helpers import wait_until
 
@@ -110,7 +111,7 @@ def meetings():
         occasions.append(occasion)
         return exchange(self, occasion, payload)
 
-    with replaced(ranks.Ranks, "exchange", counted), replaced(team, "_MEETING_SECONDS", 1e6):
+    with replaced(ranks.Ranks, "exchange", counted), replaced(rank_sync, "_SYNC_SECONDS", 1e6):
         train("ddp", "meetings.h5", epochs=1, steps=30, every=Every(tensors=0))
     return occasions
 
@@ -140,7 +141,7 @@ def fails(name, ranks_that_fail, meanwhile=None):
     rank, model = dist.get_rank(), nn.Linear(1, 1)
     with (
         contextlib.suppress(FloatingPointError),
-        replaced(team, "_MEETING_SECONDS", 1e6),
+        replaced(rank_sync, "_SYNC_SECONDS", 1e6),
         nbmonitor.watch(model, path=name, every=Every(tensors=0), show=False) as monitor,
     ):
         for step in range(1, 8):
@@ -161,7 +162,7 @@ def hangs(monitor):
 def unclosed():
     every = Every(tensors=0)
     main.monitor = nbmonitor.watch(*build("ddp"), "unclosed.h5", every=every, show=False)
-    with replaced(team, "_MEETING_SECONDS", 1e6):
+    with replaced(rank_sync, "_SYNC_SECONDS", 1e6):
         for _ in range(3):
             main.monitor.step(dist.get_rank())
 

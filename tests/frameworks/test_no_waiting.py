@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 import nbmonitor
 from nbmonitor import huggingface, lightning
-from nbmonitor.capture import devices
+from nbmonitor.torch_utils import devices
 from tests.frameworks import huggingface_parts, lightning_parts
 
 READS = {"item", "tolist", "numpy", "cpu", "equal", "__bool__", "__float__", "__int__"}

@@ -8,7 +8,7 @@ import torch
 
 import nbmonitor
 from nbmonitor import Evaluation, Every, Listener, MonitorWarning
-from nbmonitor.capture import reduction
+from nbmonitor.stats import reduction
 from tests.monitor.helpers import assert_no_hooks, batches, classifier, train, update, watch
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from nbmonitor import Every, Listener, MonitorWarning, check_gradients, open_run
-from nbmonitor.capture.stats import summarise
 from nbmonitor.schema import BASE_STATISTICS
+from nbmonitor.stats.summary import summarise
 from tests import reference
 from tests.monitor.helpers import batches, classifier, update, watch
 

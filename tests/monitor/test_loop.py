@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from sklearn import metrics as sk
 
 from nbmonitor import Evaluation, Every, MonitorWarning, open_run
-from nbmonitor.capture import pile
+from nbmonitor.metrics import accumulator
 from tests.monitor.helpers import assert_no_hooks, batches, classifier, train, update, watch
 
 
@@ -93,7 +93,7 @@ def test_batches_scored_together_equal_those_scored_at_once(
         return monitor.run.to_pandas().filter(like="train").dropna(how="all")
 
     together = metrics("together.h5")
-    monkeypatch.setattr(pile, "_MAX_BATCHES", 0)
+    monkeypatch.setattr(accumulator, "_MAX_BATCHES", 0)
     assert together.index.tolist() == [1, 40, 50, 80, 100]
     np.testing.assert_allclose(together, metrics("at_once.h5"), rtol=1e-12)
 

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 
 from nbmonitor import Every, MonitorWarning
-from nbmonitor.capture import memory, parameters
-from nbmonitor.capture.activations import ActivationSample
 from nbmonitor.schedule import Budget
 from nbmonitor.schema import KINDS
+from nbmonitor.stats import parameters
+from nbmonitor.stats.activations import ActivationSample
+from nbmonitor.torch_utils import memory
 from tests import reference
 from tests.monitor.helpers import batches, classifier, steps_of, train, update, watch
 
@@ -98,12 +99,12 @@ def test_update_ratios(kind, order):
 def test_with_no_update_the_sample_is_taken_in_step(given, count):
     model, optimizer = classifier()
     with watch(model, optimizer if given else None, every=Every(tensors=3)) as monitor:
-        for x, y in batches(count):
+        for step, (x, y) in enumerate(batches(count), 1):
             loss = F.cross_entropy(model(x), y)
             model.zero_grad()
             loss.backward()
             monitor.step(loss)
-            if monitor._position.step == 6:
+            if step == 6:
                 gradient = model[0].weight.grad.clone()
     run, due = monitor.run, [1, *range(3, count + 1, 3)]
     assert steps_of(run, "gradients", "0.weight") == steps_of(run, "activations", "0") == due

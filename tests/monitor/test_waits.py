@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbmonitor import Every, MonitorWarning
-from nbmonitor.capture import devices
-from nbmonitor.monitor import recorder
+from nbmonitor.monitor import training_loop
+from nbmonitor.torch_utils import devices
 from tests.monitor.helpers import batches, update, watch
 
 
@@ -41,7 +41,7 @@ def host_reads(monkeypatch):
     reads = collections.Counter()
 
     def send(self, tensor):
-        self.events.append(Ready())
+        self.on_send(Ready())
         return tensor.clone().as_subclass(Sent)
 
     def counting(name, method):
@@ -66,7 +66,7 @@ def test_values_that_a_failed_device_never_sent_are_not_made_up(monkeypatch):
         synchronize = query
 
     def send(self, tensor):
-        self.events.append(Ready() if tensor < 3 else Failed())
+        self.on_send(Ready() if tensor < 3 else Failed())
         return tensor.clone() if tensor < 3 else torch.tensor(12345.0)
 
     monkeypatch.setattr(devices, "on_host", lambda _: False)
@@ -109,12 +109,12 @@ def cost_of_steps(layers, every, reads):
 
 
 def test_an_ordinary_step_never_waits(host_reads, monkeypatch):
-    monkeypatch.setattr(recorder, "_TICK_SECONDS", 0)
+    monkeypatch.setattr(training_loop, "_TICK_SECONDS", 0)
     assert cost_of_steps(2, Every(tensors=1000), host_reads)[0] == 0
 
 
 def test_an_ordinary_steps_operators_are_few_whatever_the_models_size(host_reads, monkeypatch):
-    monkeypatch.setattr(recorder, "_TICK_SECONDS", 1e9)
+    monkeypatch.setattr(training_loop, "_TICK_SECONDS", 1e9)
     small, big = (cost_of_steps(layers, Every(tensors=1000), host_reads) for layers in (1, 20))
     assert small[1] == big[1] <= 20 * 10
 

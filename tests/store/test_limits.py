@@ -76,7 +76,7 @@ def test_a_new_name_at_every_step_gets_one_warning_and_training_goes_on():
 @pytest.mark.filterwarnings("ignore:.*limit of 20 series")
 @pytest.mark.parametrize("flood", ["logged values", "named losses", "passes"])
 def test_the_users_series_never_crowd_out_the_monitors(flood, monkeypatch):
-    monkeypatch.setattr("nbmonitor.monitor.series.MAX_SERIES", 20)
+    monkeypatch.setattr("nbmonitor.session.series.MAX_SERIES", 20)
     training, logits, targets = Training(), torch.eye(2), torch.arange(2)
     with training.watch(every=nbmonitor.Every(tensors=40)) as monitor:
         for step in range(1, 40):

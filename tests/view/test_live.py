@@ -54,7 +54,7 @@ with mock.patch('nbmonitor.view.snapshot.snapshot', side_effect=KeyboardInterrup
         train(monitor, 3)
 """,
     "forked": """
-from nbmonitor.view.cell import in_notebook
+from nbmonitor.hosts import in_notebook
 if hasattr(os, 'fork'):
     if not (child := os.fork()):
         os._exit(in_notebook())

@@ -1,1 +1,0 @@
-"""torch in, records out."""

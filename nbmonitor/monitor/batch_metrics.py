@@ -1,0 +1,170 @@
+"""Reads the losses, outputs and logged values of a phase's batches, and gives its results."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from nbmonitor.metrics.accumulator import MetricAccumulator
+from nbmonitor.metrics.heads import Counts, Heads
+from nbmonitor.records import Entry
+from nbmonitor.schema import TRAIN, TRAIN_EPOCH, loss_series, metric_series
+from nbmonitor.session.losses import Batch
+from nbmonitor.session.rows import MetricsRow, ValuesRow
+from nbmonitor.session.series import TooManySeriesError, check_name, quota_of
+from nbmonitor.session.session import Session
+from nbmonitor.torch_utils import devices
+from nbmonitor.torch_utils.scalars import (
+    Value,
+    leading_size,
+    read_batch_size,
+    read_losses,
+    read_number,
+)
+
+
+class BatchMetrics:
+    """For training, or for one pass. After the first step, a bad part of a batch is left out."""
+
+    def __init__(
+        self, session: Session, heads: Heads, transfers: devices.Transfers, phase: str
+    ) -> None:
+        self._session, self._guard, self._position = session, session.guard, session.position
+        self._heads, self._transfers, self._phase = heads, transfers, phase
+        self._phases = (TRAIN, TRAIN_EPOCH) if phase == TRAIN else (phase,)
+        self._accumulator = MetricAccumulator(
+            heads, functools.partial(self._guard.failed, "metrics")
+        )
+        self._known_losses: set[str] = set()
+        self._known_heads: set[str] = set()
+
+    def read_batch(
+        self, loss: Any, outputs: Any, targets: Any, batch_size: Any, batch: Any
+    ) -> Batch:
+        """A batch's losses and size. Any of the arguments may be None."""
+        losses: Mapping[str, Value] = {}
+        size: Value | None = None
+        try:
+            if (
+                type(loss) is Tensor
+                and self._known_losses
+                and devices.on_host(loss)
+                and not loss.ndim
+            ):
+                losses = {"total": float(loss.item())}
+            elif loss is not None:
+                losses = self._read_losses(loss)
+        except Exception as error:
+            self._guard.bad_input("the loss", error)
+        try:
+            if batch_size is not None:
+                size = read_batch_size(batch_size, self._transfers)
+            elif not (targets is outputs is batch is None):
+                sizes = map(leading_size, (targets, outputs, batch))
+                size = next((each for each in sizes if each is not None), None)
+        except Exception as error:
+            self._guard.bad_input("the batch size", error)
+        return losses, size
+
+    def score(self, outputs: Any, targets: Any, mask: Any) -> None:
+        """Count a batch's outputs, under the open step."""
+        step, strict = self._position.open_step, self._guard.is_strict
+        try:
+            if strict or not self._accumulator.defer(step, outputs, targets, mask):
+                counts = self._heads.count(outputs, targets, mask, check=strict)
+                for head in counts.keys() - self._known_heads:
+                    self._claim_metrics(head)
+                self._accumulator.add(step, counts, outputs, targets, mask)
+        except Exception as error:
+            self._guard.bad_input("metrics", error)
+
+    def read_logged(self, values: Any, step: int) -> dict[str, Value]:
+        """The user's good values, by series name."""
+        if not isinstance(values, Mapping):
+            advice = f"log takes a dict of values by name, not {type(values).__name__}."
+            self._guard.bad_input("logged values", TypeError(advice), step)
+            return {}
+        good, in_pass = {}, None if self._phase == TRAIN else self._phase
+        for name, value in values.items():
+            try:
+                number = read_number(f"log: {name!r}", value, self._transfers)
+                series = (
+                    f"{in_pass}/{check_name('log', name)}" if in_pass else check_name("log", name)
+                )
+                self._session.series.claim_logged(series, in_pass)
+                good[series] = number
+            except Exception as error:
+                self._guard.bad_input("logged values", error, step)
+        return good
+
+    def counts(self, last_step: int, *, restart: bool = False) -> Counts:
+        """The counts up to a step since the last `restart`, on their own device."""
+        counts: Counts = {}
+        with self._guard("metrics"):
+            counts = self._accumulator.total(last_step)
+        if restart:
+            self._accumulator.keep_only(last_step.__lt__)
+        return counts
+
+    def drop_open_step(self) -> None:
+        """Forget the counts of a step that will not end."""
+        self._accumulator.keep_only(self._position.step.__ge__)
+
+    def record_results(
+        self, phase: str, losses: Mapping[str, float], counts: Counts, logged: Mapping[str, Value]
+    ) -> dict[str, float]:
+        """Record an epoch's or a pass's point. Returns its values without the phase's prefix."""
+        step, counts = self._position.step, {head: each.cpu() for head, each in counts.items()}
+        results = {loss_series(phase, part).name: value for part, value in losses.items()}
+        with self._guard("metrics"):
+            results.update(_metrics(phase, counts, self._heads))
+        for name in logged.keys() & results.keys():
+            advice = f"The monitor records {name!r} itself. Log under another name."
+            self._guard.failed("logged values", ValueError(advice))
+        results |= {name: float(value) for name, value in logged.items() if name not in results}
+        self._session.queue.put(ValuesRow(step, results))
+        for data in self._heads.confusions(counts):
+            self._session.emit(Entry(step, "confusion", {"phase": phase, **data}))
+        return {name.removeprefix(f"{phase}/"): value for name, value in results.items()}
+
+    def _read_losses(self, loss: Any) -> Mapping[str, Value]:
+        losses = read_losses(loss, self._transfers)
+        if self._known_losses.issuperset(losses):
+            return losses
+        self._claim_loss("total")
+        try:
+            for part in losses:
+                self._claim_loss(check_name("loss", part))
+        except TooManySeriesError as error:
+            self._guard.bad_input("a named loss", error)
+            total = {} if "total" in losses else read_losses(sum(loss.values()), self._transfers)
+            return total | {part: losses[part] for part in losses if part in self._known_losses}
+        return losses
+
+    def _claim_loss(self, part: str) -> None:
+        series = [loss_series(phase, part) for phase in self._phases]
+        quota = quota_of(self._phase) if part == "total" else "named losses and heads"
+        self._session.series.claim(series, quota)
+        self._known_losses.add(part)
+
+    def _claim_metrics(self, head: str) -> None:
+        names = self._heads.scorers[head].options.metric_names
+        series = [metric_series(phase, name, head) for phase in self._phases for name in names]
+        quota = "named losses and heads" if head else quota_of(self._phase)
+        self._session.series.claim(series, quota)
+        self._known_heads.add(head)
+
+
+def training_metrics(step: int, counts: Counts, heads: Heads) -> MetricsRow:
+    """The row of a step's metrics, from counts that are on their way to the host."""
+    return MetricsRow(step, functools.partial(_metrics, TRAIN, counts, heads))
+
+
+def _metrics(phase: str, counts: Counts, heads: Heads) -> Iterator[tuple[str, float]]:
+    for head, head_counts in counts.items():
+        for metric, value in heads.scorers[head].metrics(head_counts).items():
+            yield metric_series(phase, metric, head).name, value
+    # A device leaves targets out of range out of its counts, and nobody has waited to look.
+    for head, head_counts in counts.items():
+        heads.scorers[head].check_targets(head_counts)

@@ -1,0 +1,93 @@
+"""The training's clock, and how far its loops have come."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nbmonitor.session.position import Position
+
+
+class Timings(NamedTuple):
+    """A session's seconds so far, and the number of batches whose wait was measured."""
+
+    elapsed: float = 0.0
+    training: float = 0.0
+    data_wait: float = 0.0
+    waits: int = 0
+
+
+class TrainingClock:
+    """Time between a notebook's cells counts nowhere. `step_began` is a `perf_counter` value."""
+
+    def __init__(self) -> None:
+        self._started = self._resumed_at = self.step_began = time.perf_counter()
+        self._paused_at: float | None = None
+        self.training_seconds = self.data_wait_seconds = 0.0
+        self.waits = 0
+        # Spent in `step` itself, apart from what the guard has timed.
+        self.own_seconds = 0.0
+
+    def elapsed(self) -> float:
+        """This session's time, passes included."""
+        return (self._paused_at or time.perf_counter()) - self._started
+
+    def timings(self) -> Timings:
+        """The totals as they are now."""
+        return Timings(self.elapsed(), self.training_seconds, self.data_wait_seconds, self.waits)
+
+    def since(self, earlier: Timings) -> Timings:
+        """What they have grown by."""
+        return Timings._make(now - then for now, then in zip(self.timings(), earlier, strict=True))
+
+    def pause(self, *, counted: bool) -> None:
+        """The cell has ended. Unless it is `counted`, it had nothing to do with the run."""
+        if self._paused_at is None:
+            self._paused_at = time.perf_counter() if counted else self._resumed_at
+
+    def resume(self) -> None:
+        """A cell begins, and may turn out to train."""
+        if self._paused_at is not None:
+            self._resumed_at = self.step_began = time.perf_counter()
+            self._started += self.step_began - self._paused_at
+            self._paused_at = None
+
+    @contextlib.contextmanager
+    def outside_step(self) -> Iterator[None]:
+        """Keep some time out of the throughput."""
+        began, step_began = time.perf_counter(), self.step_began
+        try:
+            yield
+        finally:
+            self.step_began = step_began + time.perf_counter() - began
+
+
+@dataclass
+class Progress:
+    """How far one loop has come: over epochs up to `last_epoch`, over batches, or over steps."""
+
+    total: int | None
+    started: float
+    done: int = 0
+    last_epoch: int | None = None
+
+
+def progress_data(
+    position: Position, outer: Progress | None, batches: Progress | None, now: float
+) -> dict[str, Any]:
+    """The "progress" entry's data. `now` is on the clock of the loops' `started`."""
+    within = min(batches.done / batches.total, 1.0) if batches and batches.total else None
+    fraction, started = within, batches.started if batches else now
+    if outer:
+        fraction = min((outer.done + (within or 0)) / outer.total, 1.0) if outer.total else None
+        started = outer.started
+    return {
+        "phase": position.phase,
+        "epoch": position.epoch,
+        "last_epoch": outer.last_epoch if outer else None,
+        "batch": batches.done if batches else None,
+        "batches": batches.total if batches else None,
+        "fraction": fraction,
+        "seconds_left": (now - started) * (1 - fraction) / fraction if fraction else None,
+    }

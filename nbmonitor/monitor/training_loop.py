@@ -1,0 +1,480 @@
+"""The state of the user's training loop: its steps, epochs and passes, and when it should stop."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nbmonitor import signals
+from nbmonitor.listener import EpochEndEvent, Event, PhaseEndEvent, StepEndEvent, StepStartEvent
+from nbmonitor.metrics.heads import Counts, Heads
+from nbmonitor.monitor.batch_metrics import BatchMetrics, training_metrics
+from nbmonitor.monitor.clock import Progress, TrainingClock, progress_data
+from nbmonitor.monitor.exception_tracker import ExceptionTracker
+from nbmonitor.monitor.options import Options
+from nbmonitor.monitor.phase import LazyLosses, Phase, plain_metadata
+from nbmonitor.monitor.rank_buffer import RankStep
+from nbmonitor.monitor.rank_sync import RankSync
+from nbmonitor.monitor.sample_schedule import SampleSchedule
+from nbmonitor.monitor.system_sampler import SystemSampler
+from nbmonitor.monitor.tensor_sampler import TensorSampler
+from nbmonitor.monitor.weights import WeightsTracker
+from nbmonitor.records import NO_EPOCH, Entry
+from nbmonitor.schedule import is_due, next_multiple
+from nbmonitor.schema import PASS_SECONDS, TRAIN, TRAIN_EPOCH
+from nbmonitor.session.losses import Batch, mean_losses, means_of
+from nbmonitor.session.rows import EpochRow, ValuesRow
+from nbmonitor.session.series import quota_of
+from nbmonitor.session.session import Session
+from nbmonitor.torch_utils.devices import Transfers
+from nbmonitor.torch_utils.ranks import Ranks
+from nbmonitor.torch_utils.scalars import Value
+
+# A short run is drawn smoothly. Once a cell has trained for a while, ticks come half as often.
+_TICK_SECONDS, _SHORT_RUN_SECONDS = 0.25, 10.0
+
+
+class TrainingLoop:
+    """`phase` is `training`, or the pass under way. Only this class moves the position."""
+
+    def __init__(
+        self, session: Session, options: Options, ranks: Ranks, intervals: frozenset[int]
+    ) -> None:
+        self.session, self.options, self.position = session, options, session.position
+        self._guard, self._listeners, self._queue = session.guard, session.listeners, session.queue
+        self.clock, self.heads = TrainingClock(), Heads(options.evaluation)
+        self.transfers = Transfers(session.queue.wait_for)
+        self.training = self.phase = self._new_phase(TRAIN)
+        schedule = SampleSchedule(session, options, ranks, self.clock, intervals)
+        self.sampler = TensorSampler(
+            session, options, ranks, schedule, self.transfers, self._announce_step
+        )
+        self.system = SystemSampler(session, options, self.clock)
+        self.weights = WeightsTracker(session, options.models)
+        self.exceptions = ExceptionTracker(self.position, self._tick_soon)
+        self.rank_sync: RankSync | None = None
+        if ranks.size > 1:
+            parts = self.heads, self.clock, schedule, self.system
+            self.rank_sync = RankSync(session, options, ranks, *parts)
+        self.next_epoch, self._loss_curve = session.start.last_epoch + 1, session.start.loss_curve
+        self._epoch_start = (0, 0.0)
+        # When the epoch's loop was left: by a break, or by an error that is yet to be seen.
+        self.left_epoch_at: float | None = None
+        self._progress: Progress | None = None
+        self._batch_progress: Progress | None = None
+        self._planned_from_step: int | None = None
+        # Steps before this one have nothing scheduled at their end.
+        self._due_step = self._next_tick = self._running_since = 0.0
+        self._has_trained = self._has_scored = self._stop_requested = self.closed = False
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a listener asked to stop; in a distributed job, once all ranks know."""
+        return self.rank_sync.stop_agreed if self.rank_sync else self._stop_requested
+
+    @property
+    def step_has_begun(self) -> bool:
+        """Whether the next training step has a batch under way."""
+        return bool(self.training.fetched or self.training.batches or self.sampler.has_stepped)
+
+    # Steps
+
+    def begin_batch(self, batch: Any, data_wait: float | None) -> None:
+        """`batch` is about to be worked on."""
+        phase = self.phase
+        phase.batch, phase.data_wait = batch, data_wait
+        if phase is self.training:
+            self._note_training()
+            if self.system.wants_profile:
+                self._begin_profile()
+            if self._batch_progress is not None:
+                self._batch_progress.done += 1
+            if data_wait is not None and self.system.profile is None:
+                self.clock.data_wait_seconds += data_wait
+                self.clock.waits += 1
+            if not phase.batches:
+                self.sampler.activations.restart()
+            phase.fetched = True
+        else:
+            phase.announced = False
+            self.tick()
+        if self._listeners.want_steps:
+            self._announce_step()
+
+    def release_batch(self) -> None:
+        """Let go of the batch, so that the loader can reuse its memory."""
+        self.phase.batch = None
+
+    def observe(
+        self, loss: Any, outputs: Any, targets: Any, mask: Any, batch_size: Any, metadata: Any
+    ) -> None:
+        """Add a batch to the open step or pass. If this raises, nothing has been added."""
+        phase = self.phase
+        if phase is self.training and not (self._has_trained and self.session.running):
+            self._note_training()
+        if self._listeners.want_steps:
+            self._announce_step()
+        read = phase.metrics.read_batch
+        if self._guard.annotation is not None:
+            read = self._guard.annotation()(read)
+        batch = read(loss, outputs, targets, batch_size, phase.batch)
+        labels = () if metadata is None else self._read_metadata(metadata)
+        if outputs is not None or targets is not None:
+            self.score(outputs, targets, mask)
+        phase.batches.append(batch)
+        phase.metadata += labels
+        if phase is not self.training:
+            self._end_pass_batch(phase)
+        elif self.sampler.probes.is_active:
+            with self._guard("findings"):
+                self.sampler.probes.batch_observed(loss, outputs)
+
+    def score(self, outputs: Any, targets: Any, mask: Any) -> None:
+        """Count a batch's outputs for the metrics. A prediction pass has no targets."""
+        if self.options.every.metrics if self.phase is self.training else targets is not None:
+            with (self._guard.annotation or contextlib.nullcontext)():
+                self.phase.metrics.score(outputs, targets, mask)
+            if not self._has_scored:
+                self._has_scored, self._due_step = True, 0
+
+    def add_metadata(self, metadata: Any) -> None:
+        """Add what identifies the step's batches."""
+        self.phase.metadata += () if metadata is None else self._read_metadata(metadata)
+
+    def set_loss(self, loss: Any) -> None:
+        """Give the open step a loss that is known only as a whole, whatever its batches were."""
+        losses, _ = self.training.metrics.read_batch(loss, None, None, None, None)
+        self.training.batches = [(losses, size) for _, size in self.training.batches]
+
+    def log(self, values: Any) -> None:
+        """Record the user's values in the open pass, at a step that has begun, or at the last."""
+        step = self.position.open_step if self.step_has_begun else self.position.step
+        self.record_values(self.phase.metrics.read_logged(values, step), step)
+
+    def record_values(self, values: dict[str, Value], step: int) -> None:
+        """Record values whose series have been claimed: with the open pass, or else at `step`."""
+        if self.phase is self.training:
+            self._queue.put(ValuesRow(step, values))
+        else:
+            self.phase.logged.update(values)
+
+    def end_step(self, began: float) -> None:
+        """End the open step. An ordinary one only queues a row. `began` is when our part did."""
+        position, phase, clock, sampler = self.position, self.training, self.clock, self.sampler
+        step, epoch = position.step + 1, NO_EPOCH if position.epoch is None else position.epoch
+        batches, guarded_seconds, timed = (
+            phase.batches,
+            self._guard.seconds,
+            not self.system.profile,
+        )
+        scheduled = signals.Deferral() if step >= self._due_step else None
+        try:
+            own_batches = batches
+            if scheduled:
+                scheduled.begin()
+                own_batches = self._finish_scheduled(step, epoch, timed)
+            values = sampler.end_step(step) if scheduled or sampler.updated else {}
+            row = (step, time.time(), epoch, values, own_batches, timed)
+            # Python handles signals at calls, so there is none in these two lines.
+            position.step, phase.batches, phase.fetched = step, [], False
+            self._queue.rows += (row,)
+            if self.weights.snapshot is not None:
+                self.weights.snapshot.take()
+            if phase.metadata:
+                metadata, phase.metadata = phase.metadata, []
+                self.session.emit(Entry(step, "batch", {"metadata": metadata}))
+            now = time.perf_counter()
+            clock.training_seconds += (now - clock.step_began) * timed
+            clock.own_seconds += now - began - (self._guard.seconds - guarded_seconds)
+            clock.step_began = now
+            if scheduled:
+                self._after_scheduled(step, batches)
+            phase.batch = phase.data_wait = None
+        finally:
+            if scheduled:
+                scheduled.end()
+        if now >= self._next_tick:
+            self.tick()
+
+    def abandon_step(self) -> None:
+        """An error cut the open step short, so its batches must not join the next one."""
+        self.training.clear_step()
+        self.training.metrics.drop_open_step()
+        self.sampler.abandon_step()
+        self._due_step = 0
+
+    def profile_next_step(self) -> None:
+        """Profile the next step to begin."""
+        self.system.request_profile()
+        self._begin_profile()
+
+    def plan_step(self) -> None:
+        """Arm for the next step, and find the first one at whose end anything is scheduled."""
+        step, every = self.position.step, self.options.every
+        due: float = 0
+        with self._guard("tensors"):
+            due = self.sampler.begin_step()
+        self._begin_profile()
+        system, metrics = 0 if every.system == "auto" else every.system, every.metrics
+        steps = [next_multiple(each, step) for each in (system, metrics * self._has_scored) if each]
+        if every.profile:
+            steps.append(next_multiple(every.profile, step) - 1)
+        busy = self.rank_sync or self._listeners.want_steps or self.system.profile
+        self._due_step = 0 if busy or self.system.wants_profile else min([due, *steps])
+
+    def _finish_scheduled(self, step: int, epoch: int, timed: bool) -> list[Batch]:
+        """Returns the batches that go in the step's own row."""
+        self.system.end_profile()
+        self.sampler.finish_sample(step)
+        counts: Counts = {}
+        if self._has_scored and is_due(self.options.every.metrics, step):
+            # In an epoch, a point covers the epoch so far.
+            counts = self.training.metrics.counts(step, restart=epoch == NO_EPOCH)
+            with self._guard("metrics"):
+                counts = {head: self.transfers.send(each) for head, each in counts.items()}
+        if self.rank_sync is not None:
+            pending = RankStep(step, epoch, self.training.batches, counts, timed)
+            self.rank_sync.buffer.add(pending, self.transfers.latest_events())
+            return []
+        if counts:
+            self._queue.put(training_metrics(step, counts, self.heads))
+        return self.training.batches
+
+    def _after_scheduled(self, step: int, batches: list[Batch]) -> None:
+        if self.rank_sync is not None:
+            self.rank_sync.end_step(self._stop_requested)
+        elif (every := self.options.every.system) != "auto" and is_due(every, step):
+            self.system.sample()
+        self.plan_step()
+        if self._listeners.want_steps:
+            self._announce_end(batches)
+
+    def _begin_profile(self) -> None:
+        if self.phase is self.training and not self.step_has_begun:
+            self.system.begin_profile()
+        self._due_step = 0
+
+    def _read_metadata(self, metadata: Any) -> list[Any]:
+        try:
+            return [plain_metadata(metadata)] if self.phase is self.training else []
+        except Exception as error:
+            self._guard.bad_input("batch metadata", error)
+            return []
+
+    def _announce_step(self) -> None:
+        """Tell listeners that a step, or a pass's batch, has begun, unless they know."""
+        phase, position = self.phase, self.position
+        if not phase.announced:
+            phase.announced = True
+            where = position.open_step, position.epoch, position.phase
+            event = StepStartEvent(*where, phase.batch, phase.data_wait)
+            self._listeners.notify("on_step_start", event)
+
+    def _announce_end(self, batches: list[Batch]) -> None:
+        phase, losses = self.phase, LazyLosses(batches, self.transfers.latest_events())
+        phase.announced = False
+        event = StepEndEvent(*self._where(), phase.batch, phase.data_wait, losses)
+        self._listeners.notify("on_step_end", event)
+
+    # Epochs
+
+    def plan(self, *, epochs: int | None, last_epoch: int | None, steps: int | None = None) -> None:
+        """Training begins anew, with so many `steps` left if that is known, else `epochs`."""
+        self.finish_left_epoch()
+        self._progress = Progress(steps or epochs, self.clock.elapsed(), last_epoch=last_epoch)
+        self._planned_from_step = self.position.step if steps else None
+        self._batch_progress, self._stop_requested = None, False
+        if self.rank_sync is not None:
+            self.rank_sync.clear_stop()
+
+    def plan_batches(self, total: int | None, skipped: int = 0) -> None:
+        """A loop over training batches begins."""
+        if self.phase is self.training and self._planned_from_step is None:
+            self._batch_progress = Progress(total, self.clock.elapsed(), skipped)
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Steps from here on belong to `epoch`."""
+        if self.closed:
+            return
+        with signals.deferred():
+            self.end_epoch()
+            self._note_training()
+            self.training.metrics.counts(self.position.step, restart=True)
+            self._queue.put(EpochRow())
+            self._epoch_start = (self.position.step, self.clock.elapsed())
+            self.position.epoch, self.next_epoch = epoch, epoch + 1
+            self._listeners.notify("on_epoch_start", Event(*self._where()))
+
+    def leave_epoch(self, epoch: int) -> None:
+        """Its loop has been left. Whether by an error is known only at the monitor's next call."""
+        if self.position.epoch == epoch:
+            self.left_epoch_at = self.clock.elapsed()
+
+    def finish_left_epoch(self, error: BaseException | None = None) -> None:
+        """After a break, the epoch counts."""
+        if self.left_epoch_at is not None:
+            self.end_epoch(whole=error is None)
+
+    @signals.deferred()
+    def end_epoch(self, *, whole: bool = True) -> None:
+        """Record the open epoch, if there is one and it is `whole`."""
+        position, metrics = self.position, self.training.metrics
+        ended_at, self.left_epoch_at = self.left_epoch_at or self.clock.elapsed(), None
+        if position.epoch is None or self.closed:
+            return
+        epoch, position.epoch, self._batch_progress = position.epoch, None, None
+        counts, (first_step, began) = metrics.counts(position.step, restart=True), self._epoch_start
+        if not whole:
+            return
+        if self._progress is not None:
+            self._progress.done += 1
+        results: dict[str, float] = {}
+        with self._guard("the epoch's results"):
+            _, counts = self.sync_ranks(f"the end of epoch {epoch}", [], counts)
+            self._queue.drain(wait=True)
+            if position.step > first_step:
+                losses = means_of(self._queue.totals.epoch_losses)
+                results = metrics.record_results(TRAIN_EPOCH, losses, counts, {})
+                self.system.record({"system/epoch_seconds": ended_at - began})
+                for name, value in losses.items():
+                    self._loss_curve.setdefault(name, []).append(value)
+        if self._listeners.wanting("on_epoch_end"):
+            curve = {name: tuple(values) for name, values in self._loss_curve.items()}
+            event = EpochEndEvent(position.step, epoch, TRAIN, ended_at - began, results, curve)
+            self._announce_results("on_epoch_end", event)
+        # Once more, so that no rank begins an epoch that another has called off.
+        self.sync_ranks(f"the decision after epoch {epoch}", [], {})
+
+    # Passes
+
+    @contextlib.contextmanager
+    def evaluation_pass(self, name: str, all_ranks: bool) -> Iterator[None]:
+        """Observe into a phase of its own, and record one point if it ends without an error."""
+        self.finish_left_epoch()
+        outer, phase, began = self.phase, self._new_phase(name), time.perf_counter()
+        with self.clock.outside_step():
+            try:
+                with signals.deferred():
+                    self.system.suspend_profile()
+                    self.phase, self.position.phase, self._due_step = phase, name, 0
+                    with self._guard("findings"):
+                        self.sampler.probes.pass_started()
+                    self._listeners.notify("on_phase_start", Event(*self._where()))
+                yield
+                if not self.closed:
+                    self._end_pass(phase, all_ranks, began)
+            finally:
+                self.phase, self.position.phase = outer, outer.name
+        if not self.closed:
+            self._begin_profile()
+            self.tick()
+
+    def _end_pass_batch(self, phase: Phase) -> None:
+        if len(phase.batches) == 1:
+            with self._guard("findings"):
+                self.sampler.probes.pass_batch(phase.name)
+        if self._listeners.want_steps:
+            self._announce_end(phase.batches[-1:])
+        self.tick()
+
+    @signals.deferred()
+    def _end_pass(self, phase: Phase, all_ranks: bool, began: float) -> None:
+        name, results = phase.name, {}
+        with self._guard(f"the {name} pass"):
+            batches, counts = phase.batches, phase.metrics.counts(self.position.step)
+            if all_ranks:
+                batches, counts = self.sync_ranks(f"the {name} pass", batches, counts)
+            if self.rank_sync is not None and not (all_ranks and self.rank_sync.is_connected):
+                self._guard.label(name, "rank 0 only")
+            self._queue.drain(wait=True)
+            results = phase.metrics.record_results(name, mean_losses(batches), counts, phase.logged)
+            if not self.step_has_begun:
+                self.weights.record()
+            if self.session.writer is not None:
+                self.session.writer.note_pass()
+        seconds = time.perf_counter() - began
+        self.system.record({PASS_SECONDS + name: seconds}, quota_of(name))
+        if self._listeners.wanting("on_phase_end"):
+            self._announce_results("on_phase_end", PhaseEndEvent(*self._where(), seconds, results))
+
+    def _announce_results(self, method: str, event: Event) -> None:
+        self._queue.drain(wait=True)
+        self.session.deliver()
+        self._stop_requested |= self._listeners.notify(method, event)
+
+    # All phases
+
+    def sync_ranks(
+        self, occasion: str, batches: list[Batch], counts: Counts
+    ) -> tuple[list[Batch], Counts]:
+        """These over all ranks, which also agree on stopping. Every rank must call this."""
+        if self.rank_sync is None:
+            return batches, counts
+        return self.rank_sync.total(occasion, batches, counts, self._stop_requested)
+
+    def tick(self) -> None:
+        """A few times a second: hand records on, and redraw."""
+        now = time.perf_counter()
+        if now < self._next_tick or self.closed:
+            return
+        is_short = now - self._running_since < _SHORT_RUN_SECONDS
+        self._next_tick = now + _TICK_SECONDS * (1 if is_short else 2)
+        with signals.deferred():
+            with self._guard("progress"):
+                if self.phase is self.training and self.exceptions.is_needed:
+                    self.exceptions.follow_caller()
+                    self.weights.follow()
+                if self.rank_sync is None:
+                    self.system.sample_if_due(now, short_run=is_short)
+                self.emit_progress()
+                self._queue.drain(wait=self.transfers.wait_is_due(now))
+            self.session.deliver()
+            self.session.refresh_view()
+
+    def emit_progress(self) -> None:
+        """Record how far the loops have come."""
+        if self._progress is not None and self._planned_from_step is not None:
+            self._progress.done = self.position.step - self._planned_from_step
+        loops = self._progress, self._batch_progress
+        data = progress_data(self.position, *loops, self.clock.elapsed())
+        self.session.emit(Entry(self.position.step, "progress", data))
+
+    def start(self) -> None:
+        """Get ready for the first step."""
+        self.exceptions.follow_caller()
+        self.plan_step()
+        self._running_since = self.clock.step_began = time.perf_counter()
+
+    def suspend(self) -> None:
+        """Remove the hooks that would see the work of other notebook cells."""
+        self.sampler.suspend()
+        self.system.suspend_profile()
+        self._due_step = 0
+
+    def stop(self) -> None:
+        """Remove every hook, for good."""
+        self.closed = True
+        self.sampler.stop()
+        self.system.stop()
+
+    def _note_training(self) -> None:
+        """An epoch or a training batch has begun, perhaps the first, or the first of a cell."""
+        if self.session.running and self._has_trained:
+            return
+        with signals.deferred():
+            self.session.claim_run()
+            self.exceptions.follow_caller(anew=True)
+            self._has_trained = True
+            if not self.session.running:
+                self.clock.resume()
+                self._next_tick, self._running_since = 0.0, time.perf_counter()
+                self.session.set_running()
+
+    def _new_phase(self, name: str) -> Phase:
+        return Phase(name, BatchMetrics(self.session, self.heads, self.transfers, name))
+
+    def _where(self) -> tuple[int, int | None, str]:
+        return self.position.step, self.position.epoch, self.position.phase
+
+    def _tick_soon(self) -> None:
+        self._next_tick = 0.0

@@ -1,0 +1,1 @@
+"""Probes of the training loop, for faults that no recorded number shows."""

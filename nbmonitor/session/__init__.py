@@ -1,0 +1,1 @@
+"""One open run, with neither torch nor a model: its file, its records and their listeners."""

@@ -1,0 +1,100 @@
+"""Runs the monitor's own work so that it cannot stop training: an error becomes a gap."""
+
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nbmonitor import signals
+from nbmonitor.errors import warn
+from nbmonitor.records import Entry, Topic
+from nbmonitor.redaction import Redactor
+from nbmonitor.session.position import Position
+
+# After this many gaps of one kind, the rest share one entry.
+_SEPARATE_GAPS = 20
+
+
+class Guard:
+    """`with guard("gradients"):` catches errors and adds the time taken to `seconds_by_task`.
+
+    `annotation` marks that work, for a profiler to leave it out.
+    """
+
+    def __init__(
+        self, emit: Callable[[Entry], None], position: Position, redactor: Redactor
+    ) -> None:
+        self._emit, self._position, self._redactor = emit, position, redactor
+        self._start_step = position.step
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._unwritten: dict[tuple[str, str], Entry] = {}
+        self._said: set[tuple[str, ...]] = set()
+        self.seconds = 0.0
+        self.seconds_by_task: defaultdict[str, float] = defaultdict(float)
+        self.annotation: Callable[[], Any] | None = None
+
+    @property
+    def is_strict(self) -> bool:
+        """Until the first step has ended, bad input raises, as no training can be lost yet."""
+        return self._position.step == self._start_step
+
+    @contextlib.contextmanager
+    def __call__(self, what: str) -> Iterator[None]:
+        began, before = time.perf_counter(), self.seconds
+        try:
+            with (self.annotation or contextlib.nullcontext)():
+                yield
+        except Exception as error:
+            self.failed(what, error)
+        finally:
+            # Less the time of any guards inside this one.
+            own = time.perf_counter() - began - (self.seconds - before)
+            self.seconds += own
+            self.seconds_by_task[what] += own
+
+    def bad_input(self, what: str, error: Exception, step: int | None = None) -> None:
+        """The user's input for `what` could not be used."""
+        if self.is_strict:
+            raise error
+        self.failed(what, error, step)
+
+    def failed(self, what: str, error: Exception, step: int | None = None) -> None:
+        """`what` could not be recorded at `step`, by default the open one. Warns once."""
+        if signals.is_interrupt(error):
+            raise error
+        step = self._position.open_step if step is None else step
+        key, reason = (what, type(error).__name__), str(error) or type(error).__name__
+        self._counts[key] += 1
+        if self._counts[key] <= _SEPARATE_GAPS:
+            self._emit(Entry(step, "gap", {"what": what, "reason": reason, "last_step": step}))
+        else:
+            first = self._unwritten[key].step if key in self._unwritten else step
+            data = {"what": what, "reason": f"At some or all steps: {reason}", "last_step": step}
+            self._unwritten[key] = Entry(first, "gap", data)
+        if self._counts[key] == 1:
+            cause = self._redactor.text(reason.rstrip("."))
+            warn(
+                f"Step {step}: could not record {what}: {cause}. Training goes on; "
+                "run.gaps lists any repeats."
+            )
+
+    def unavailable(self, what: str, reason: str, *, loudly: bool = False) -> None:
+        """`what` cannot be had from now on, through nobody's fault. Said once."""
+        if self._say_once("gap", what=what, reason=reason) and loudly:
+            warn(f"Not recording {what}: {self._redactor.text(reason)}.")
+
+    def label(self, about: str, text: str) -> None:
+        """Qualify what is recorded. Said once."""
+        self._say_once("label", about=about, text=text)
+
+    def write_repeats(self) -> None:
+        """Record the gaps that share an entry."""
+        while self._unwritten:
+            self._emit(self._unwritten.popitem()[1])
+
+    def _say_once(self, topic: Topic, **data: str) -> bool:
+        if is_new := (*data.values(),) not in self._said:
+            self._said.add((*data.values(),))
+            self._emit(Entry(self._position.open_step, topic, data))
+        return is_new

@@ -1,0 +1,165 @@
+"""Chooses and opens a session's file, and reads where the run left off."""
+
+import contextlib
+import functools
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from nbmonitor.errors import NbmonitorError
+from nbmonitor.records import NO_EPOCH, Finding
+from nbmonitor.schema import TRAIN_EPOCH, Schema
+from nbmonitor.session.destination import Destination
+from nbmonitor.session.rows import Totals
+from nbmonitor.store.modes import Shapes
+from nbmonitor.store.names import settled
+from nbmonitor.store.projects import bring_run
+from nbmonitor.store.provisional import ProvisionalWriter
+from nbmonitor.store.reader import RunReader
+from nbmonitor.store.writer import RunWriter, fresh_path, open_writer, save_waiting
+
+Writer = RunWriter | ProvisionalWriter
+
+# They know where each model's run is, also once it has moved.
+_last_writers: "weakref.WeakKeyDictionary[Any, RunWriter]" = weakref.WeakKeyDictionary()
+
+
+class ModelIdentity(NamedTuple):
+    """What tells whether a run is this model's. The defaults stand for no model."""
+
+    name: str = "run"
+    objects: Sequence[Any] = ()
+    shapes: Shapes = MappingProxyType({})
+    fingerprint: Callable[[], str] = str
+    has_optimizer: bool = True
+
+
+@dataclass
+class Start:
+    """Where a session begins. Every rank gets the same."""
+
+    path: Path
+    run_id: str
+    step: int
+    last_epoch: int = NO_EPOCH
+    continued: bool = False
+    # Unlike the run's id, it differs after a job has restarted.
+    session_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # The last "status" entry of a run that is continued.
+    ending: Mapping[str, Any] = field(default_factory=dict)
+    schema: Schema = field(default_factory=dict)
+    totals: Totals = field(default_factory=Totals)
+    totals_step: int = 0
+    seconds: float = 0.0
+    loss_curve: dict[str, list[float]] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def open_file(destination: Destination, model: ModelIdentity) -> Writer:
+    """Create or continue the run, as docs/run-files.md describes."""
+    last = _last_writers.get(model.objects[0]) if model.objects else None
+    new_id, weights = uuid.uuid4().hex, functools.cache(model.fingerprint)
+    if destination.saved_path and destination.path and destination.run_id:
+        bring_run(destination.saved_path, destination.path, destination.run_id)
+    path = destination.path or (last.path if last else None)
+    earlier = _run_at(path) if path and destination.mode != "create" else None
+    same_model = bool(earlier and last and earlier.run_id == last.run_id)
+    by_weights = destination.mode == "auto" and destination.resume is None
+    continues = earlier is not None and (not by_weights or _last_weights(earlier) == weights())
+    if path is None or not (destination.path or continues):
+        path = fresh_path(settled("runs"), model.name)
+
+    def open_at(target: Path, mode: str) -> RunWriter:
+        writer = open_writer(
+            target,
+            mode=mode,
+            resume=destination.resume,
+            run_id=destination.run_id,
+            shapes=model.shapes,
+            fingerprint=weights,
+            first_step=destination.first_step,
+            new_id=new_id,
+            same_model=same_model,
+        )
+        _last_writers.update(dict.fromkeys(model.objects, writer))
+        if writer.renamed_to is not None:
+            why = "never moved these weights" if continues else "did not end with these weights"
+            name, now = writer.path.name, writer.renamed_to.name
+            print(f"nbmonitor: {name} {why}, so it is now {now} and a new run starts.")
+        return writer
+
+    # Without a path, `monitor.path` has to be right from the start for a model that may train.
+    if earlier and not continues and (destination.path or not model.has_optimizer):
+        step = _step_with(earlier, weights())
+        is_known = same_model or step is not None
+        # Without an optimizer, a model of the same shapes is taken for the run's, built anew.
+        belongs = (is_known or not model.has_optimizer) and earlier.last_step()
+        if belongs and earlier.shapes_match(model.shapes):
+            may_train = model.has_optimizer or not is_known
+            return ProvisionalWriter(
+                open_at(earlier.path, "append"),
+                functools.partial(open_at, path, "auto"),
+                run_id=new_id,
+                first_step=destination.first_step,
+                weights_step=step,
+                guarded=functools.partial(_is_curve, earlier) if may_train else None,
+            )
+    return open_at(path, destination.mode)
+
+
+def read_start(writer: Writer, destination: Destination) -> Start:
+    """What a session takes over from the run that it continues."""
+    start = Start(writer.path, writer.run_id, writer.last_step, writer.last_epoch, writer.continued)
+    if not writer.continued:
+        return start
+    reader = RunReader(writer.path)
+    if status := reader.latest("status"):
+        # After a resume, "running" is only what the run said at that step.
+        unended = {"status": "killed" if destination.resume is None else "finished"}
+        start.ending = unended if status.data.get("status") == "running" else status.data
+    start.schema, start.findings = reader.schema(), reader.findings()
+
+    def last_point(name: str) -> tuple[int, float]:
+        if name in start.schema and len((points := reader.series(name)).steps):
+            return int(points.steps[-1]), float(points.values[-1])
+        return 0, 0.0
+
+    start.totals_step, batches = last_point("system/total_batches")
+    start.totals = Totals(last_point("system/total_examples")[1], batches)
+    start.seconds = last_point("system/run_seconds")[1]
+    for name, info in start.schema.items():
+        if (info.role, info.phase) == ("loss", TRAIN_EPOCH):
+            part = info.quantity.partition("/")[2] or "total"
+            start.loss_curve[part] = reader.series(name).values.tolist()
+    return start
+
+
+def _run_at(path: Path) -> RunReader | None:
+    """Whatever is wrong with the file, opening it for writing will say."""
+    # A closed monitor's last records may still wait for the disk.
+    save_waiting(path)
+    with contextlib.suppress(OSError, NbmonitorError):
+        return RunReader(path)
+    return None
+
+
+def _last_weights(reader: RunReader) -> str | None:
+    status = reader.latest("status")
+    return status.data.get("fingerprint") if status else None
+
+
+def _is_curve(reader: RunReader, name: str) -> bool:
+    """Whether the series was recorded during training, unlike a test's result at its end."""
+    with contextlib.suppress(KeyError, OSError, NbmonitorError):
+        return bool(len(reader.series(name, last=reader.last_step() - 1).steps))
+    return False
+
+
+def _step_with(reader: RunReader, weights: str) -> int | None:
+    """The step at which the run noted these weights, if it did."""
+    steps = [e.step for e in reader.entries("weights") if e.data.get("fingerprint") == weights]
+    return steps[-1] if steps else None

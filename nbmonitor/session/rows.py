@@ -1,0 +1,212 @@
+"""What waits in the record queue, and how it becomes records.
+
+A row's values are anything that `float` takes, such as a tensor on its way from a device.
+Resolving rows changes nothing outside the `Resolver`, so it can be interrupted and done again.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsFloat
+
+import numpy as np
+
+from nbmonitor.records import NO_EPOCH, Clock, Points, Record, Scalars
+from nbmonitor.schedule import is_due
+from nbmonitor.schema import TRAIN, loss_series
+from nbmonitor.session.losses import Batch, LossSum, add_batches, count_examples, mean_losses
+
+Values = Mapping[str, SupportsFloat]
+# A finished step: number, Unix time, epoch, values, batches, and whether it counts for throughput.
+# A plain tuple is the quickest to make.
+StepRow = tuple[int, float, int, Values, list[Batch], bool]
+
+
+class BatchesRow(NamedTuple):
+    """The batches of all ranks in a step, whose own row had none."""
+
+    step: int
+    epoch: int
+    batches: list[Batch]
+    timed: bool
+
+
+class ValuesRow(NamedTuple):
+    """Points of any series."""
+
+    step: int
+    values: Values
+
+
+class MetricsRow(NamedTuple):
+    """Points that are computed once their counts have arrived. Those before an error are kept."""
+
+    step: int
+    compute: Callable[[], Iterable[tuple[str, float]]]
+
+
+class ThroughputRow(NamedTuple):
+    """Asks for the totals, and the throughput over the training `seconds` since the last one."""
+
+    step: int
+    seconds: float
+
+
+class EpochRow:
+    """An epoch begins, and its loss sums start again."""
+
+
+class RecordRow(NamedTuple):
+    """A record, for everyone but the listeners with these `tensor_stats_every` values.
+
+    A `private` one is for those listeners alone, and is not stored.
+    """
+
+    record: Record
+    intervals: frozenset[int] = frozenset()
+    private: bool = False
+
+
+Row = StepRow | BatchesRow | ValuesRow | MetricsRow | ThroughputRow | EpochRow | RecordRow
+
+
+class Totals(NamedTuple):
+    """What the steps resolved so far add up to. The timed ones are since the last throughput."""
+
+    examples: float = 0.0
+    batches: float = 0.0
+    timed_examples: float = 0.0
+    timed_batches: float = 0.0
+    epoch_losses: Mapping[str, LossSum] = {}
+
+
+class Resolver:
+    """Turns rows into `records()`, new `totals` and `errors`."""
+
+    def __init__(self, totals: Totals, loss_every: int) -> None:
+        self.totals, self._loss_every = totals, loss_every
+        self.errors: list[tuple[str, Exception]] = []
+        self._clock: list[list[Any]] = [[], [], []]
+        # A second value for a step starts a new table, whose record supersedes the first.
+        self._tables: list[dict[str, tuple[list[int], list[float]]]] = [{}]
+        self._finished: list[RecordRow] = []
+
+    def add(self, rows: Iterable[Row]) -> None:
+        """Resolve rows whose values have arrived."""
+        for kind, group in itertools.groupby(rows, type):
+            # Steps go in column by column, as there may be thousands.
+            for row in [list(group)] if kind is tuple else group:
+                try:
+                    self._add(row)
+                except Exception as error:
+                    self.errors.append(("metrics" if kind is MetricsRow else "values", error))
+
+    def records(self) -> list[RecordRow]:
+        """The series' descriptions, the clock, the points, and then the other records."""
+        steps, times, epochs = self._clock
+        made: list[Record] = []
+        if steps:
+            made.append(
+                Clock(np.array(steps, np.int64), np.array(times), np.array(epochs, np.int64))
+            )
+        for table in filter(None, self._tables):
+            series = {
+                name: Points(np.array(at, np.int64), np.array(values, np.float64))
+                for name, (at, values) in table.items()
+            }
+            made.append(Scalars(series))
+        rows = [*map(RecordRow, made), *self._finished]
+        return sorted(rows, key=lambda row: getattr(row.record, "topic", None) != "series")
+
+    def _add(self, row: Any) -> None:
+        match row:
+            case RecordRow():
+                self._finished.append(row)
+            case list():
+                steps, times, epochs, values, batches, timed = zip(*row, strict=True)
+                for column, more in zip(self._clock, (steps, times, epochs), strict=True):
+                    column.extend(more)
+                self._add_points(steps, values)
+                self._add_batches(steps, epochs, batches, timed)
+            case BatchesRow(step, epoch, batches, timed):
+                self._add_batches([step], [epoch], [batches], [timed])
+            case ValuesRow(step, values):
+                self._add_points([step], [values])
+            case MetricsRow(step, compute):
+                for name, value in compute():
+                    self._extend(name, [step], [value])
+            case ThroughputRow(step, seconds):
+                self._add_points([step], [self._take_throughput(seconds)])
+            case EpochRow():
+                self.totals = self.totals._replace(epoch_losses={})
+
+    def _add_batches(
+        self,
+        steps: Sequence[int],
+        epochs: Sequence[int],
+        batches: Sequence[list[Batch]],
+        timed: Sequence[bool],
+    ) -> None:
+        totals, every = self.totals, self._loss_every
+        everything, timed_ones = _joined(batches), _joined(itertools.compress(batches, timed))
+        in_epoch = itertools.compress(batches, map(NO_EPOCH.__ne__, epochs))
+        self.totals = Totals(
+            totals.examples + count_examples(everything),
+            totals.batches + len(everything),
+            totals.timed_examples + count_examples(timed_ones),
+            totals.timed_batches + len(timed_ones),
+            add_batches(totals.epoch_losses, _joined(in_epoch)),
+        )
+        if every != 1:
+            due = [is_due(every, step) for step in steps]
+            steps, batches = [*itertools.compress(steps, due)], [*itertools.compress(batches, due)]
+        losses = [
+            its[0][0] if len(its) == 1 and "total" in its[0][0] else its and mean_losses(its)
+            for its in batches
+        ]
+        self._add_points(steps, losses, lambda part: loss_series(TRAIN, part).name)
+
+    def _take_throughput(self, seconds: float) -> dict[str, float]:
+        totals = self.totals
+        self.totals = totals._replace(timed_examples=0.0, timed_batches=0.0)
+        values = {
+            "system/total_examples": totals.examples,
+            "system/batches_per_second": seconds and totals.timed_batches / seconds,
+            "system/examples_per_second": seconds and totals.timed_examples / seconds,
+        }
+        known = {name: value for name, value in values.items() if value > 0}
+        return {"system/total_batches": totals.batches, **known}
+
+    def _add_points(
+        self, steps: Sequence[int], values: Sequence[Any], series_of: Callable[[str], str] = str
+    ) -> None:
+        for key in dict.fromkeys(itertools.chain.from_iterable(values)):
+            present = [key in each for each in values]
+            numbers = [float(each[key]) for each in itertools.compress(values, present)]
+            self._extend(series_of(key), list(itertools.compress(steps, present)), numbers)
+
+    def _extend(self, name: str, steps: list[int], values: list[float]) -> None:
+        if name in self._tables[-1] and steps[0] <= self._tables[-1][name][0][-1]:
+            self._tables.append({})
+        known_steps, known_values = self._tables[-1].setdefault(name, ([], []))
+        known_steps += steps
+        known_values += values
+
+
+def without_device_values(row: Any) -> Any:
+    """What is left of a row once the device that was to send its values has failed."""
+
+    def plain(values: Values) -> Values:
+        return {name: value for name, value in values.items() if isinstance(value, float)}
+
+    if type(row) is tuple:
+        step, time, epoch, values, batches, timed = row
+        numbers = (each for losses, size in batches for each in (*losses.values(), size))
+        whole = all(isinstance(each, float | int | None) for each in numbers)
+        return step, time, epoch, plain(values), batches if whole else [], timed
+    if isinstance(row, ValuesRow | MetricsRow):
+        return ValuesRow(row.step, plain(getattr(row, "values", {})))
+    return row
+
+
+def _joined(batches: Iterable[list[Batch]]) -> list[Batch]:
+    return list(itertools.chain.from_iterable(batches))

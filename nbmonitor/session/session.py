@@ -1,0 +1,202 @@
+"""An open run: takes records, gives them to the file and the listeners, and holds the status."""
+
+import functools
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nbmonitor import exits, signals
+from nbmonitor.diagnosis import RULES, Diagnosis
+from nbmonitor.errors import warn
+from nbmonitor.listener import Listener
+from nbmonitor.records import Entry, Finding, Record, Status
+from nbmonitor.redaction import Redactor
+from nbmonitor.session.guard import Guard
+from nbmonitor.session.listeners import Listeners
+from nbmonitor.session.opening import Start, Writer
+from nbmonitor.session.position import Position
+from nbmonitor.session.queue import RecordQueue
+from nbmonitor.session.rows import RecordRow
+from nbmonitor.session.series import SeriesRegistry
+from nbmonitor.store.provisional import ProvisionalWriter
+from nbmonitor.view.live import LiveView
+
+_ERROR_LENGTH = 1000
+
+
+class Session:
+    """Only one rank has a `writer`. Between a notebook's cells, the run is not `running`."""
+
+    def __init__(
+        self,
+        writer: Writer | None,
+        start: Start,
+        *,
+        config: Mapping[str, Any] | None = None,
+        listeners: Sequence[Listener] = (),
+        silenced: Collection[str] = (),
+        loss_every: int = 1,
+    ) -> None:
+        self.writer, self.start, self._silenced = writer, start, frozenset(silenced)
+        self.position, self.redactor = Position(start.step), Redactor(config)
+        self.queue = RecordQueue(writer.write if writer else _discard, start.totals, loss_every)
+        self.guard = Guard(self.emit, self.position, self.redactor)
+        self.series = SeriesRegistry(start.schema, self.emit)
+        self.listeners = Listeners(listeners, self.position, self.guard)
+        self.findings = list(start.findings)
+        self.diagnoses = writer is not None and not self._silenced.issuperset(RULES)
+        self.view: LiveView | None = None
+        self.running = False
+        self.writer_seconds = 0.0
+
+    @property
+    def path(self) -> Path:
+        """Where the run is now."""
+        return (self.writer or self.start).path
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether a step has ended in this session."""
+        return self.position.step > self.start.step
+
+    def open(self, *, show: bool | None) -> None:
+        """Set up the display and the diagnosis, and mark the run as running."""
+        if self.writer is not None:
+            with self.guard("the display"):
+                locate = functools.partial(getattr, self.writer, "path")
+                self.view = LiveView(locate, show=show, continued=self.start.continued)
+                self.listeners.own["the display"] = self.view
+        if self.diagnoses:
+            self.listeners.own["findings"] = Diagnosis(self.add_finding, self.start.findings)
+        self.set_running()
+
+    def start_polling(self, on_poll: Callable[[], None]) -> None:
+        """Have the writer's thread call `on_poll` and drain the queue before each commit."""
+
+        def collect() -> None:
+            on_poll()
+            self.queue.drain(wait=False)
+            self.writer_seconds = time.thread_time()
+
+        if self.writer is not None:
+            self.writer.start(collect)
+
+    def emit(self, record: Record) -> None:
+        """Queue a finished record. All collected text comes this way, and is redacted here."""
+        self.queue.put(RecordRow(self.redactor.record(record)))
+
+    def add_finding(self, finding: Finding) -> None:
+        """Record a finding, unless an earlier session of the run has made the same."""
+        made = {(each.rule, each.message) for each in self.findings}
+        if (finding.rule, finding.message) not in made and finding.rule not in self._silenced:
+            self.findings.append(finding)
+            self.emit(finding)
+
+    def set_running(self) -> None:
+        """Training begins, or goes on in another cell."""
+        data = {"status": "running", "fingerprint": None, "error": None}
+        self.running = True
+        self.emit(Entry(self.position.step, "status", data))
+
+    def set_ended(self, error: BaseException | None, fingerprint: str | None) -> None:
+        """Training has ended, at least for now, with these weights."""
+        data = {**ending(error, self.redactor), "fingerprint": fingerprint}
+        if data["status"] == "finished" and not self.has_stepped:
+            # Evaluating a run that failed does not finish it.
+            data |= {key: self.start.ending.get(key, data[key]) for key in ("status", "error")}
+        self.emit(Entry(self.position.step, "status", data))
+        self.running = False
+
+    def repeat_ending(self, entries: Sequence[Entry]) -> None:
+        """Leave the run described by an earlier session's entries, which include its status."""
+        for entry in entries:
+            self.emit(Entry(self.position.step, entry.topic, entry.data))
+            self.running = False
+
+    def claim_run(self) -> None:
+        """If the records have been waiting to see whose they are, they are a new run's."""
+        if isinstance(self.writer, ProvisionalWriter):
+            with signals.deferred():
+                # Closing waits for the writer's thread, which may be waiting for the lock.
+                if self.writer.leave_earlier():
+                    with self.queue.lock:
+                        self.writer.begin_run()
+
+    def deliver(self) -> None:
+        """Give listeners the records made so far, and warn of what other threads met."""
+        while self.queue.errors:
+            self.guard.failed(*self.queue.errors.popleft())
+        self._warn_of_file()
+        self.listeners.deliver(self.queue.undelivered)
+
+    def refresh_view(self) -> None:
+        """Draw what has been delivered."""
+        if self.view is not None and self.running and self.has_stepped:
+            with self.guard("the display"):
+                self.view.refresh()
+
+    def settle_view(self) -> None:
+        """Leave a display that needs no process."""
+        if self.view is not None:
+            with self.guard("the display"):
+                self.view.settle()
+
+    def flush(self, *, closing: bool = False) -> None:
+        """Return once everything recorded is committed, and the listeners have had it."""
+        self.guard.write_repeats()
+        self.queue.drain(wait=True)
+        try:
+            self.deliver()
+        finally:
+            # Listeners may have recorded more.
+            self.queue.drain(wait=True)
+            if (
+                isinstance(self.writer, ProvisionalWriter)
+                and self.writer.is_in_doubt
+                and not closing
+            ):
+                self.claim_run()
+            self.commit()
+        self.deliver()
+
+    def commit(self) -> None:
+        """Commit what needs no wait for a device. Any thread may call this."""
+        self.queue.drain(wait=False)
+        if self.writer is not None:
+            self.writer.flush()
+
+    def close(self) -> None:
+        """Commit the rest and let go of the file. No listener is called. It may be repeated."""
+        try:
+            self.queue.drain(wait=True)
+        finally:
+            if self.writer is not None:
+                self.writer.close()
+        self._warn_of_file()
+        self.settle_view()
+        self.view = None
+        self.listeners.clear()
+
+    def _warn_of_file(self) -> None:
+        for message in self.writer.take_problems() if self.writer else ():
+            warn(message)
+
+
+def status_after(error: BaseException | None) -> Status:
+    """The status of a run that `error` has ended."""
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    return "failed" if isinstance(error, Exception | SystemExit) else "interrupted"
+
+
+def ending(error: BaseException | None, redactor: Redactor) -> dict[str, Any]:
+    """The "status" and "error" of a run that `error` has ended."""
+    status = status_after(error)
+    text = exits.describe(error) if error and status == "failed" else None
+    # Redacted before it is cut, which could leave half of a credential.
+    return {"status": status, "error": text and redactor.text(text)[:_ERROR_LENGTH]}
+
+
+def _discard(_: Record) -> None:
+    """What ranks without the file do with a record."""

@@ -1,0 +1,1 @@
+"""Statistics and histograms of tensors, computed on their own device."""

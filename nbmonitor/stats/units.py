@@ -1,0 +1,89 @@
+"""Dead and saturated units: which layers can have them, and how many they have."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from nbmonitor.torch_utils import internals
+
+Function = Literal["relu", "tanh", "sigmoid"]
+
+_RELU_LIKE = (
+    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU),
+    *(nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish),
+)
+_BACKWARD_NODES: dict[str, Function] = {
+    **dict.fromkeys(("Relu", "LeakyRelu", "Elu", "Gelu", "Silu", "Mish", "Hardswish"), "relu"),
+    "Tanh": "tanh",
+    "Sigmoid": "sigmoid",
+}
+# What usually stands between an activation function and the next layer.
+_PASSED_THROUGH = ("View", "Reshape", "Mul", "NativeDropout", "MaxPool", "AvgPool", "ToCopy")
+_CHANNELS_FIRST = (internals.CONVOLUTION, internals.BATCH_NORM, nn.GroupNorm)
+_FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
+
+# Outputs within 0.01 of either end of the function's range, and the inputs that give them.
+_OUTPUT_LIMITS = {"tanh": (-0.99, 0.99), "sigmoid": (0.01, 0.99)}
+_INPUT_LIMITS = {
+    "tanh": (-math.atanh(0.99), math.atanh(0.99)),
+    "sigmoid": (-math.log(99), math.log(99)),
+}
+
+LAYER_KEY = "nbmonitor.layer"
+
+
+def function_of(module: nn.Module) -> Function | None:
+    """The family of an activation module."""
+    if isinstance(module, _RELU_LIKE) or type(module).__name__.endswith(
+        ("GELUActivation", "SiLUActivation")
+    ):
+        return "relu"
+    if isinstance(module, nn.Tanh):
+        return "tanh"
+    return "sigmoid" if isinstance(module, nn.Sigmoid) else None
+
+
+def unit_axis(module: nn.Module) -> int | None:
+    """The axis of the units that this layer makes, if its type tells."""
+    if isinstance(module, _CHANNELS_FIRST):
+        return 1
+    return -1 if isinstance(module, _FEATURES_LAST) else None
+
+
+def function_behind(tensor: Tensor) -> tuple[str, Function] | None:
+    """The layer whose output became `tensor` through a call such as `F.relu`, and that function.
+
+    Hooks do not see such calls, but the autograd graph does. Layers' nodes carry `LAYER_KEY`.
+    """
+    node: Any = tensor.grad_fn
+    for _ in range(4):
+        if node is None or LAYER_KEY in node.metadata or not node.next_functions:
+            return None
+        kind, node = node.name().partition("Backward")[0], node.next_functions[0][0]
+        if kind in _BACKWARD_NODES:
+            layer = None if node is None else node.metadata.get(LAYER_KEY)
+            return (layer, _BACKWARD_NODES[kind]) if layer else None
+        if not kind.startswith(_PASSED_THROUGH):
+            return None
+    return None
+
+
+def unit_fractions(values: Tensor, function: Function, axis: int, *, applied: bool) -> Tensor:
+    """The shares of dead and of saturated units, NaN for the one that the function cannot have.
+
+    A unit is dead if it is never positive in the batch, and saturated if it is at an end of its
+    range more often than not. `applied` says whether `values` are the function's outputs.
+    """
+    values = torch.atleast_2d(values)
+    others = [other for other in range(values.ndim) if other != axis % values.ndim]
+    if function == "relu":
+        affected = values.amax(others) <= 0
+    else:
+        low, high = (_OUTPUT_LIMITS if applied else _INPUT_LIMITS)[function]
+        at_an_end = ((values < low) | (values > high)).sum(others)
+        affected = at_an_end * 2 > values.numel() // values.shape[axis]
+    fractions = values.new_full((1, 2), math.nan, dtype=torch.float64)
+    fractions[0, int(function != "relu")] = affected.sum(dtype=torch.float64) / len(affected)
+    return fractions

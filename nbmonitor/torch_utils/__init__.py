@@ -1,0 +1,1 @@
+"""Helpers over torch: the watched models, hooks, devices and ranks."""

@@ -1,0 +1,110 @@
+"""What differs between devices: counting, float64, and getting values to the host."""
+
+import operator
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbmonitor.records import Floats
+
+# Whether reading a tensor's values is free of any wait. A step asks this, so it is no Python call.
+on_host: Callable[[Tensor], bool] = operator.attrgetter("is_cpu")
+
+
+def is_capturing() -> bool:
+    """Whether operators are being recorded into a CUDA graph, where ours have no place."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def stream_of(tensor: Tensor) -> object:
+    """Work under different results may run at the same time, and so can share no memory."""
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else tensor.device
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This process's shard of a distributed tensor, or else the tensor, detached."""
+    detached = tensor.detach() if tensor.requires_grad else tensor
+    to_local = getattr(detached, "to_local", None)
+    return to_local() if to_local else detached
+
+
+def float64_capable(tensor: Tensor) -> Tensor:
+    """The tensor on a device that has float64, which Apple's MPS lacks."""
+    return tensor.cpu() if tensor.device.type == "mps" else tensor
+
+
+def count_indices(indices: Tensor, size: int) -> Tensor:
+    """How often each of 0..size-1 occurs, in int64."""
+    indices = indices if indices.ndim == 1 else indices.reshape(-1)
+    if on_host(indices):
+        return torch.bincount(indices, minlength=size)
+    # bincount would wait for the device, to size its output from the data.
+    counts = torch.zeros(size, dtype=torch.int64, device=indices.device)
+    return counts.scatter_add_(0, indices.long(), counts.new_ones(1).expand(len(indices)))
+
+
+def rows_to_host(blocks: Sequence[Tensor]) -> Floats:
+    """Matrices of one width, stacked in order, with one transfer for each device."""
+    starts = np.cumsum([0, *map(len, blocks)])
+    rows = np.empty((starts[-1], blocks[0].shape[1]))
+    for device in {block.device for block in blocks}:
+        here = [index for index, block in enumerate(blocks) if block.device == device]
+        places = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in here])
+        rows[places] = torch.cat([blocks[index] for index in here]).cpu().numpy()
+    return rows
+
+
+class _Unfenced:
+    """Stands for an event on devices where only waiting tells that a value is there."""
+
+    def query(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        """Reading the value waits."""
+
+
+class Transfers:
+    """Sends values towards the host. `on_send` gets the event after which one may be read."""
+
+    # How often devices without events are waited for.
+    _WAIT_SECONDS = 1.0
+
+    def __init__(self, on_send: Callable[[Any], None]) -> None:
+        self.on_send = on_send
+        self._latest: dict[object, Any] = {}
+        self._unfenced_since: float | None = None
+
+    def number(self, tensor: Tensor) -> float | Tensor:
+        """A one-element tensor, as something that `float` takes later."""
+        return float(tensor.item()) if on_host(tensor) else self.send(tensor.detach())
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """A copy that later changes to `tensor` do not reach; on the host, `tensor` itself."""
+        if on_host(tensor):
+            return tensor
+        if not tensor.is_cuda:
+            self._unfenced_since = self._unfenced_since or time.perf_counter()
+            self.on_send(_Unfenced())
+            return tensor.clone()
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        pinned.copy_(tensor, non_blocking=True)
+        stream = torch.cuda.current_stream(tensor.device)
+        self._latest[stream] = stream.record_event()
+        self.on_send(self._latest[stream])
+        return pinned
+
+    def latest_events(self) -> list[Any]:
+        """Once these have completed, all that was sent has arrived."""
+        return list(self._latest.values())
+
+    def wait_is_due(self, now: float) -> bool:
+        """Whether the training thread should now wait for a device without events."""
+        if self._unfenced_since is None or now - self._unfenced_since < self._WAIT_SECONDS:
+            return False
+        self._unfenced_since = None
+        return True

@@ -1,0 +1,178 @@
+"""Every use of torch's private parts. tests/test_torch_internals.py fails if torch changes one."""
+
+import gc
+import operator
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.autograd import profiler
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import _disable_current_modes
+
+T = TypeVar("T")
+
+DROPOUT = nn.modules.dropout._DropoutNd
+BATCH_NORM = nn.modules.batchnorm._NormBase
+CONVOLUTION = nn.modules.conv._ConvNd
+
+# The child that torch.compile's wrapper holds, and what each wrapper adds to a module's name.
+COMPILED_CHILD = "_orig_mod"
+WRAPPER_NAMES = re.compile(
+    r"(?:^|\.)(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b"
+)
+# A recurrent layer's second reference to its parameters.
+RNN_WEIGHTS = "_flat_weights"
+
+# A counter that every change in place raises, and the tensor that a view is of.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+# A module's own, by name. Unlike `named_parameters`, these can be written to.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+# Selective checkpointing matches operators between a forward pass and its repeat: hide ours.
+outside_dispatch_modes = _disable_current_modes
+
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def calling_instance(kind: type[T], method: str | None = None) -> T | None:
+    """The innermost object of this class that has a method, or this one, on the stack."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if code.co_argcount and method in (None, code.co_name):
+            owner = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(owner, kind):
+                return owner
+    return None
+
+
+def step_depth(optimizer: Optimizer) -> int:
+    """How many calls of `optimizer.step` are running their hooks: more after `super().step()`."""
+    frames = (f for f, _ in traceback.walk_stack(sys._getframe()) if f.f_code is _STEP_WRAPPER)
+    return sum(frame.f_locals["args"][0] is optimizer for frame in frames)
+
+
+def loss_scale(scaler: GradScaler) -> Tensor | None:
+    """The scale, without `get_scale`'s wait for the device. None until its first use."""
+    return scaler._scale
+
+
+def initial_scale(scaler: GradScaler) -> float:
+    """The scale at its first use."""
+    return float(scaler._init_scale)
+
+
+def fused_step_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
+    """During a fused optimizer's step: what it divides by, and whether the gradients overflowed."""
+    return getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+
+
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Whether `torch.compile(module)` made this. By name, as importing the class is slow."""
+    return type(module).__name__ == "OptimizedModule"
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None
+
+
+def compiler_is_loaded() -> bool:
+    """If not, nothing is compiled. Loading it takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+def anything_compiled() -> bool:
+    """Whether torch.compile has made a graph in this process."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters.get("stats"))
+
+
+def compile_callbacks() -> Any:
+    """The registry of functions to call around each compilation, if the compiler is loaded."""
+    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+
+
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace`, or a transform such as `vmap`, is following the operators."""
+    transform = torch._C._functorch.peek_interpreter_stack()
+    return bool(torch._C._get_tracing_state()) or transform is not None
+
+
+def is_recomputation() -> bool:
+    """Whether this forward call is a checkpoint's, inside a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def profiler_is_active() -> bool:
+    """Whether any profiler has started. During a scheduled warm-up, neither flag is set."""
+    flagged = torch._C._autograd._profiler_enabled() or profiler._is_profiler_enabled
+    return flagged or any(
+        type(item) is profiler.profile and item.entered and item.kineto_results is None
+        for item in gc.get_objects()
+    )
+
+
+def before_any_profiler(action: Callable[[], None]) -> Callable[[], None]:
+    """Call `action` when a profiler is about to start. Returns a function that undoes this."""
+    prepare: Any = profiler.profile._prepare_trace
+
+    def act_and_prepare(other: profiler.profile) -> Any:
+        action()
+        return prepare(other)
+
+    profiler.profile._prepare_trace = act_and_prepare  # type: ignore[method-assign]
+    return lambda: setattr(profiler.profile, "_prepare_trace", prepare)
+
+
+def job_store(prefix: str) -> Any:
+    """A part of the key-value store through which the ranks found each other."""
+    store = dist.distributed_c10d._get_default_store()
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+
+def group_exists(group: Any) -> bool:
+    """False once `destroy_process_group` has taken it."""
+    return group in dist.distributed_c10d._world.pg_map
+
+
+def is_joining(model: nn.Module) -> bool:
+    """Whether DDP's `join()` is letting the ranks take different numbers of steps."""
+    return bool(getattr(getattr(model, "_join_config", None), "enable", False))
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """A distributed tensor's own shard, outside autograd; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """A sparse COO tensor's values, without coalescing it."""
+    return tensor._values()
+
+
+def is_flat_parameter(tensor: Tensor) -> bool:
+    """Whether this is the first FSDP's concatenation of other parameters."""
+    return bool(getattr(tensor, "_is_flat_param", False))
+
+
+def gathered_parameters(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each whole parameter that FSDP2 has gathered for this module, with its shard."""
+    state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+        for managed in getattr(group, "fsdp_params", ()):
+            if (gathered := getattr(managed, "_unsharded_param", None)) is not None:
+                yield gathered, managed.sharded_param
+
+
+def script_object(module: Any) -> Any:
+    """What holds a TorchScript module's state, with `hasattr`, `getattr` and `setattr`."""
+    return module._c

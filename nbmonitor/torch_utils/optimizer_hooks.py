@@ -1,0 +1,142 @@
+"""Hooks that tell when an optimizer really updates, and with what."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from nbmonitor.torch_utils import devices, internals
+from nbmonitor.torch_utils.models import WatchedModels
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+# Asking costs two calls in every step.
+_HAS_CUDA = torch.backends.cuda.is_built()
+
+
+class UpdateObserver(Protocol):
+    """Called in this order, once for each `optimizer.step()`."""
+
+    def before_update(self, hooked: "OptimizerHooks") -> bool:
+        """Parameters still have their old values. Return whether the other two calls matter."""
+
+    def update_captured(self) -> None:
+        """In place of the other three: the step goes into a CUDA graph, which runs no hooks."""
+
+    def gradients_ready(self, hooked: "OptimizerHooks") -> None:
+        """The gradients are those that the update applies."""
+
+    def after_update(self, hooked: "OptimizerHooks") -> None:
+        """Parameters have their new values."""
+
+
+class OptimizerHooks:
+    """Passes one optimizer's steps on to an observer."""
+
+    def __init__(self, key: str, optimizer: Optimizer, prefix: str) -> None:
+        self.key, self.optimizer, self._prefix = key, optimizer, prefix
+        self._observer: UpdateObserver | None = None
+        self._handles: list[Any] = []
+        self._followed = False
+        # A subclass that calls super().step() fires the hooks once for each class.
+        self._may_nest = sum("step" in vars(base) for base in type(optimizer).__mro__) > 2
+
+    def attach(self, observer: UpdateObserver) -> None:
+        """Start passing steps on."""
+        self._observer = observer
+        self._handles = [
+            self.optimizer.register_step_pre_hook(self._before),
+            self.optimizer.register_step_post_hook(self._after),
+        ]
+
+    def detach(self) -> None:
+        """Leave the optimizer as it was."""
+        for handle in self._handles:
+            handle.remove()
+        self._handles, self._observer = [], None
+
+    def group_names(self) -> list[str]:
+        """Each group's "name" or index, behind the optimizer's key if there are several."""
+        names: list[str] = []
+        for index, group in enumerate(self.optimizer.param_groups):
+            name = f"{self._prefix}{group.get('name', index)}"
+            names.append(f"{name}#{index}" if name in names else name)
+        return names
+
+    def overflowed(self) -> bool:
+        """Whether a GradScaler has told a fused optimizer to skip the step under way."""
+        _, found_inf = internals.fused_step_scaling(self.optimizer)
+        return found_inf is not None and bool(found_inf)
+
+    def gradient_scale(self) -> float:
+        """What a fused optimizer will divide the gradients by, in the step under way."""
+        scale, _ = internals.fused_step_scaling(self.optimizer)
+        return 1.0 if scale is None else float(scale)
+
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        if torch.compiler.is_compiling():
+            return _uncompiled(self._before)(optimizer, args, kwargs)
+        if self._observer is None or (self._may_nest and internals.step_depth(optimizer) > 1):
+            return None
+        if _HAS_CUDA and devices.is_capturing():
+            self._followed = False
+            self._observer.update_captured()
+            return None
+        self._followed = self._observer.before_update(self)
+        if not self._followed:
+            return None
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._after_first_call(args[1]), *args[2:]), kwargs
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._after_first_call(kwargs["closure"])}
+        self._observer.gradients_ready(self)
+        return None
+
+    def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._followed:
+            return
+        if torch.compiler.is_compiling():
+            _uncompiled(self._after)(optimizer, args, kwargs)
+        elif self._observer and not (self._may_nest and internals.step_depth(optimizer) > 1):
+            self._followed = False
+            self._observer.after_update(self)
+
+    def _after_first_call(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """With a closure, backward runs inside the step."""
+        waiting = [self._observer]
+
+        def closure_then_read() -> Any:
+            loss = closure()
+            if waiting and (observer := waiting.pop()):
+                observer.gradients_ready(self)
+            return loss
+
+        return closure_then_read
+
+
+ParametersByOptimizer = dict[OptimizerHooks | None, dict[str, nn.Parameter]]
+
+
+def parameters_by_optimizer(
+    models: WatchedModels, hooks: Sequence[OptimizerHooks]
+) -> ParametersByOptimizer:
+    """Each readable parameter under the first optimizer that holds it, or under None."""
+    holder = {
+        id(parameter): hooked
+        for hooked in reversed(hooks)
+        for group in hooked.optimizer.param_groups
+        for parameter in group["params"]
+    }
+    found: ParametersByOptimizer = {hooked: {} for hooked in (*hooks, None)}
+    for name, parameter in models.readable_parameters().items():
+        found[holder.get(id(parameter))][name] = parameter
+    return found
+
+
+def _uncompiled(hook: Callable[..., Arguments | None]) -> Callable[..., Arguments | None]:
+    disabled: Callable[..., Arguments | None] = torch.compiler.disable(hook)
+    return disabled

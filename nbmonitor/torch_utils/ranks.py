@@ -1,0 +1,101 @@
+"""The monitors of one distributed job, talking over a channel of their own.
+
+A gloo group apart from training's means that a mistake here cannot be taken for a gradient, and
+that a missing rank costs a time-out, not the job.
+"""
+
+import datetime
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbmonitor.errors import warn
+from nbmonitor.torch_utils import internals
+
+# Long enough for rank 0 to validate alone, and shorter than NCCL's own ten minutes.
+_TIME_OUT = datetime.timedelta(minutes=9)
+
+
+class Ranks:
+    """`connected` is false for a lone process, and after a `failure` to reach the others."""
+
+    def __init__(self, distributed: bool) -> None:
+        in_job = dist.is_available() and dist.is_initialized()
+        self.rank: int = dist.get_rank() if in_job else 0
+        self.size: int = dist.get_world_size() if in_job and distributed else 1
+        self.writes = self.size == 1 or self.rank == 0
+        self.connected = self.size > 1
+        self.failure: str | None = None
+        self._group: Any = None
+        self._store: Any = None
+        if self.connected:
+            self._group = dist.new_group(backend="gloo", timeout=_TIME_OUT)
+
+    def open_store(self, session: str) -> None:
+        """Take a part of the job's store, which works without the other ranks' taking part."""
+        if self.size > 1:
+            self._store = internals.job_store(f"nbmonitor/{session}")
+
+    @property
+    def has_store(self) -> bool:
+        """False once the process that serves the store has gone."""
+        return self._store is not None
+
+    def post(self, key: str, payload: Any) -> None:
+        """Leave a payload for any rank to `read`."""
+        self._with_store(lambda store: store.set(key, pickle.dumps(payload)))
+
+    def read(self, key: str) -> Any:
+        """What has been posted under `key`, or None. It does not wait for it."""
+        return self._with_store(lambda store: store.check([key]) and pickle.loads(store.get(key)))
+
+    def exchange(self, occasion: str, payload: Any) -> list[Any]:
+        """Every rank's payload, in rank order; only this rank's once disconnected."""
+        if not self.connected:
+            return [payload]
+        try:
+            answers = [pickle.loads(m) for m in self._gather(pickle.dumps((occasion, payload)))]
+        except (RuntimeError, ValueError) as error:
+            reason = f"a rank did not answer at {occasion} ({str(error).splitlines()[0]})"
+        else:
+            occasions = sorted({theirs for theirs, _ in answers})
+            if len(occasions) <= 1:
+                return [theirs for _, theirs in answers]
+            reason = f"the ranks are at different points ({'; '.join(occasions)})"
+        self.give_up(reason)
+        return [payload]
+
+    def give_up(self, reason: str) -> None:
+        """Go on alone."""
+        self.failure = reason
+        self.disconnect()
+        if self.writes:
+            warn(f"From here on, rank 0 records its own values only: {reason}.")
+
+    def disconnect(self) -> None:
+        """Close the channel, so that a rank that still waits on it hears at once."""
+        group, self._group, self.connected = self._group, None, False
+        if group is not None and internals.group_exists(group):
+            dist.destroy_process_group(group)
+
+    def _with_store(self, action: Callable[[Any], Any]) -> Any:
+        try:
+            return (action(store) or None) if (store := self._store) is not None else None
+        except RuntimeError:
+            self._store = None
+            return None
+
+    def _gather(self, message: bytes) -> list[bytes]:
+        # Not all_gather_object, which follows the default device and the current one.
+        if not dist.is_initialized():
+            raise RuntimeError("the process group was destroyed")
+        sizes = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in range(self.size)]
+        dist.all_gather(sizes, torch.tensor([len(message)], device="cpu"), group=self._group)
+        padded = bytearray(message.ljust(max(map(int, sizes)), b"\0"))
+        own = torch.frombuffer(padded, dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own, group=self._group)
+        return [part.numpy().tobytes() for part in parts]
