@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 
 from nbmonitor.records import Clock, Entry, Points, Record, Scalars, TensorStats
-from nbmonitor.schema import KINDS, STATISTICS
+from nbmonitor.schema import KINDS, STATISTICS, completed, to_entry
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.history import History
 from nbmonitor.view.widget import Dashboard
@@ -41,7 +41,10 @@ def simulate(steps: int, per_refresh: int, per_kind: int) -> Iterator[list[Recor
     random = np.random.default_rng(0)
     names = tensor_names(per_kind)
     parameters = [{"name": name, "shape": [256, 256], "count": 65_536} for name in names]
-    yield [Entry(0, "model", {"class": "Simulated", "parameters": parameters})]
+    yield [
+        Entry(0, "model", {"class": "Simulated", "parameters": parameters}),
+        Entry(0, "series", to_entry(completed([*SERIES, *SYSTEM_SERIES], {}).values())),
+    ]
     bell = np.exp(-(np.linspace(-4, 4, 64) ** 2) / 2)
     counts = [random.poisson(3_000 * bell, (per_kind, 64)) for _ in range(7)]
     for refresh, first in enumerate(range(1, steps + 1, per_refresh)):

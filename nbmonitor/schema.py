@@ -58,6 +58,8 @@ Role = Literal["loss", "metric", "learning_rate", "gradient_norm", "loss_scale",
 
 # The phases that are not evaluation passes: steps, and the means over an epoch's steps.
 TRAIN, TRAIN_EPOCH = "train", "train_epoch"
+# The pass that is shown first, and that runs are ranked by.
+VALIDATION = "validation"
 TRAINING_LOSS = "loss/total"
 LOSS_SCALE, SKIPPED_STEPS = "amp/loss_scale", "amp/skipped"
 PASS_SECONDS = "system/pass_seconds/"
@@ -65,7 +67,7 @@ PASS_SECONDS = "system/pass_seconds/"
 RESERVED_PREFIXES = (TRAIN, TRAIN_EPOCH, "loss", "learning_rate", "system", "amp", "gradient_norm")
 
 # What people call a pass when they log its results themselves.
-_USUAL_PASSES = ("validation", "val", "valid", "eval", "evaluation", "dev", "test")
+_USUAL_PASSES = (VALIDATION, "val", "valid", "eval", "evaluation", "dev", "test")
 _LOWER_IS_BETTER = ("mse", "error", "perplexity")
 _GROUPS: Mapping[Role, str] = {"learning_rate": "Learning rate", "gradient_norm": "Gradient norm"}
 _AMP_TITLES = {LOSS_SCALE: "Loss scale", SKIPPED_STEPS: "Skipped steps"}
@@ -95,6 +97,11 @@ class SeriesInfo(NamedTuple):
     def is_total_loss(self) -> bool:
         """Whether it is the whole loss of its phase, and not a named part."""
         return self.role == "loss" and self.quantity == "loss"
+
+    @property
+    def group(self) -> str:
+        """The parameter group or optimizer of a `group_series`."""
+        return self.name.removeprefix(f"{self.quantity}/")
 
 
 Schema = Mapping[str, SeriesInfo]
@@ -129,9 +136,14 @@ def system_series(name: str) -> SeriesInfo:
     return SeriesInfo(name, "system", name, name)
 
 
+def other_series(name: str) -> SeriesInfo:
+    """A series of which nothing is known but its name."""
+    return SeriesInfo(name, "other", name, name, logged=True)
+
+
 def logged_series(name: str, passes: Collection[str] = ()) -> SeriesInfo:
     """A value that the user logs. One named as the monitor names its own is drawn beside those."""
-    return _by_convention(name, (*passes, *_USUAL_PASSES))._replace(logged=True)
+    return _by_convention(name, {*passes, *_USUAL_PASSES})._replace(logged=True)
 
 
 def to_entry(series: Iterable[SeriesInfo]) -> dict[str, Any]:
@@ -140,30 +152,51 @@ def to_entry(series: Iterable[SeriesInfo]) -> dict[str, Any]:
 
 
 def from_entry(data: Mapping[str, Any]) -> dict[str, SeriesInfo]:
-    """The series that a "series" entry describes. A later version may have stored more fields."""
-    return {
-        name: SeriesInfo(name, **{key: fields[key] for key in SeriesInfo._fields[1:]})
-        for name, fields in data.items()
-    }
+    """The series that a "series" entry describes. What this version does not know is left out."""
+    return {name: _from_fields(name, fields) for name, fields in data.items()}
 
 
 def completed(names: Collection[str], stored: Schema) -> dict[str, SeriesInfo]:
     """The schema of a file, with guesses for the series that an earlier version recorded."""
-    passes = [name.removeprefix(PASS_SECONDS) for name in names if name.startswith(PASS_SECONDS)]
+    timed = {name.removeprefix(PASS_SECONDS) for name in names if name.startswith(PASS_SECONDS)}
     undescribed = [name for name in names if name not in stored]
-    unproven = [*_USUAL_PASSES]
+    passes = {*timed, *_USUAL_PASSES}
     if not any(name.startswith("system/") for name in names):
         # Under Every(system=0), a pass left no other trace.
-        unproven += [name[:-5] for name in undescribed if name.endswith("/loss")]
-    schema = {name: stored[name] for name in names if name in stored}
+        passes |= {name.removesuffix("/loss") for name in undescribed if name.endswith("/loss")}
+    schema = dict(stored)
     for name in undescribed:
-        info = _by_convention(name, (*passes, *unproven))
-        is_own = info.role != "other" and (not info.is_pass or info.phase in passes)
+        info = _by_convention(name, passes)
+        is_own = info.role != "other" and (not info.is_pass or info.phase in timed)
         schema[name] = info._replace(logged=not is_own)
     return {name: schema[name] for name in names}
 
 
-def _by_convention(name: str, passes: Iterable[str]) -> SeriesInfo:
+def _from_fields(name: str, fields: object) -> SeriesInfo:
+    given = fields if isinstance(fields, Mapping) else {}
+    text: dict[str, Any] = {key: value for key, value in given.items() if isinstance(value, str)}
+    quantity = text.get("quantity", name)
+    return SeriesInfo(
+        name,
+        text["role"] if text.get("role") in get_args(Role) else "other",
+        quantity,
+        text.get("title", quantity),
+        text.get("phase"),
+        text["direction"] if text.get("direction") in get_args(Direction) else None,
+        bool(given.get("logged")),
+    )
+
+
+def _phase_in(name: str, passes: Collection[str]) -> str | None:
+    """The longest phase that `name` begins with. A pass's own name may hold slashes."""
+    while "/" in name:
+        name = name.rpartition("/")[0]
+        if name in (TRAIN, TRAIN_EPOCH) or (name in passes and name not in RESERVED_PREFIXES):
+            return name
+    return None
+
+
+def _by_convention(name: str, passes: Collection[str]) -> SeriesInfo:
     prefix, _, rest = name.partition("/")
     if rest and prefix == "loss":
         return loss_series(TRAIN, rest)
@@ -174,8 +207,7 @@ def _by_convention(name: str, passes: Iterable[str]) -> SeriesInfo:
         return system_series(name)
     if name in _AMP_TITLES:
         return amp_series(name)
-    phases = (TRAIN, TRAIN_EPOCH, *(p for p in passes if p not in RESERVED_PREFIXES))
-    phase = max((each for each in phases if name.startswith(f"{each}/")), key=len, default=None)
+    phase = _phase_in(name, passes)
     quantity = name if phase is None else name[len(phase) + 1 :]
     head, _, last = quantity.rpartition("/")
     if quantity.partition("/")[0] == "loss":

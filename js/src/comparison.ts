@@ -4,6 +4,7 @@ import { ChartGrid, type GridItem } from "./charts/chart-grid";
 import type { Line } from "./charts/line-chart";
 import { type Comparison, type Entrant, winner } from "./data/comparison";
 import { type Group, groupSeries, type Member } from "./data/grouping";
+import { isPass, shortPhase } from "./data/schema";
 import { inUnit, literal, plural } from "./format";
 import { isShown, ResultsTable } from "./panels/results-table";
 import { isNoisy, scaleOf } from "./panels/series-style";
@@ -34,7 +35,8 @@ export function comparisonView(comparison: Comparison): View {
 }
 
 /** Says which run or group was best, what set it apart, and what it reached. */
-function header(stage: Stage, { runs, groups, keys, measures, ranking }: Comparison): Part {
+function header(stage: Stage, comparison: Comparison): Part {
+  const { runs, groups, keys, measures, ranking, schema } = comparison;
   const [verdict, tiles] = [el("div", "position clip"), el("div", "tiles")];
   const title = el("div", "title", el("h2", "clip", `${plural(runs.length, "run")} compared`));
   const update = () => {
@@ -47,10 +49,9 @@ function header(stage: Stage, { runs, groups, keys, measures, ranking }: Compari
     setText(set(verdict, { title: text }), text);
     const reached = measures.flatMap(({ which, series }, index) => {
       if (!best || which !== measures[ranking ?? -1]?.which) return [];
-      const caption = tile(
-        `Its ${series.replace("validation/", "val. ")}`,
-        inUnit(best.values[index]),
-      );
+      const { phase, quantity } = schema.of(series);
+      const short = phase === "validation" ? `${shortPhase(phase)} ${quantity}` : series;
+      const caption = tile(`Its ${short}`, inUnit(best.values[index]));
       return [set(caption, { title: `The ${which} ${series} of ${best.name}` })];
     });
     refill(tiles, ...reached.slice(0, MAX_TILES));
@@ -72,12 +73,11 @@ class Overlay implements Part {
     this.#table = new ResultsTable(stage, comparison, entrants);
     this.#grid = new ChartGrid(stage);
     const names = new Set(entrants.flatMap(({ series }) => [...series.keys()]));
-    const charts = groupSeries([...names]).flatMap((group) =>
+    const charts = groupSeries(comparison.schema.all(names)).flatMap((group) =>
       group.members.map((member) => ({ group, member })),
     );
     // What was measured on held-out data matters most.
-    const place = ({ phase = "train" }: Member) =>
-      phase === "train" ? 1 : phase === "train_epoch" ? 2 : 0;
+    const place = ({ phase }: Member) => (isPass(phase) ? 0 : phase === "train_epoch" ? 2 : 1);
     this.#items = charts
       .sort((a, b) => place(a.member) - place(b.member))
       .map(({ group, member }) => this.#item(group, member));

@@ -2,31 +2,7 @@ import { expect, test } from "vitest";
 import { blocksOf, labelled } from "../src/charts/heatmap-rows";
 import { sortedBy } from "../src/data/comparison";
 import { toCsv } from "../src/data/csv";
-import { groupSeries } from "../src/data/grouping";
 import { buildTree, flatten, matcher } from "../src/data/tree";
-
-test("training and every pass share a chart, and every series is on one", () => {
-  const names = [
-    ...["mine/x", "validation/f1", "test/loss", "loss/total", "validation/loss", "train/accuracy"],
-    ...["loss/kl", "validation/loss/kl", "learning_rate/0", "learning_rate/head", "system/gc/0"],
-    ...["perplexity", "validation/perplexity", "accuracy", "validation/age/rmse", "__proto__"],
-  ];
-  const charts = groupSeries(names).map(({ title, members }) => [
-    title,
-    ...members.map(({ label }) => label),
-  ]);
-  expect(charts).toEqual([
-    ["Loss", "train", "validation", "test"],
-    ["Accuracy", "train", "accuracy"],
-    ["F1", "validation"],
-    ["RMSE · age", "validation"],
-    ["Loss · kl", "train", "validation"],
-    ["Learning rate", "group 0", "head"],
-    ["mine/x", "mine/x"],
-    ["perplexity", "train", "validation"],
-    ["__proto__", "__proto__"],
-  ]);
-});
 
 test("the tree is in execution order, with each module's tensors under it", () => {
   const modules = [

@@ -1,6 +1,7 @@
 import { readFileSync } from "node:fs";
 import { deflateSync } from "node:zlib";
 import { expect, test, vi } from "vitest";
+import { groupSeries } from "../src/data/grouping";
 import { Kernel, type Query } from "../src/data/kernel";
 import { Run } from "../src/data/run";
 import { smooth } from "../src/data/series";
@@ -30,6 +31,26 @@ test("frames at an odd offset keep NaN, infinity and doubles, and the tail super
   expect([...odd.steps]).toEqual([1, 2, 3, 4, 5]);
   expect([...odd.values]).toEqual([0.1, Number.NaN, Number.POSITIVE_INFINITY, -4, 5]);
   expect(odd.thinned).toBe(false);
+});
+
+test("training and every pass share a chart, by the latest description of each series", () => {
+  const charts = groupSeries(load().seriesInfo).map(({ title, members }) => [
+    title,
+    ...members.map(({ label }) => label),
+  ]);
+  expect(charts).toEqual([
+    ["Loss", "train", "validation", "test", "a/b"],
+    ["Accuracy", "train", "accuracy"],
+    ["F1", "validation", "test"],
+    ["RMSE · age", "validation"],
+    ["Loss · kl", "train", "validation"],
+    ["Learning rate", "group 0", "head"],
+    ...["saw", "odd", "mine/x"].map((name) => [name, name]),
+    ["perplexity", "train", "validation"],
+    ...["__proto__", "regulariser/loss"].map((name) => [name, name]),
+    ["Gradient norm", "total"],
+    ["Skipped steps", "amp/skipped"],
+  ]);
 });
 
 test("a saved copy inflates to the same bytes", async () => {

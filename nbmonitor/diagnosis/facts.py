@@ -87,13 +87,17 @@ class Sample:
 
 
 class Facts:
-    """`step` is how far the rules have got, and `series` has the points new at this check."""
+    """`step` is how far the rules have got.
+
+    `series` and `pass_losses` have the points that are new at this check, by series name.
+    """
 
     def __init__(self) -> None:
         self.model = Model({})
         self.loss = LossCurve()
         self.rates = Rates()
         self.series: dict[str, Points] = {}
+        self.pass_losses: dict[str, Points] = {}
         self.metadata: dict[int, list[Any]] = {}
         self.first_step = self.step = 0
         self.continued = self.named_losses = self.scaled = self.ending = False

@@ -7,6 +7,7 @@ from nbmonitor.diagnosis.curves import LEVEL_POINTS, Level
 from nbmonitor.diagnosis.facts import Facts, Rule
 from nbmonitor.diagnosis.wording import batch_sentence
 from nbmonitor.records import Finding
+from nbmonitor.schema import TRAINING_LOSS
 
 _RUNAWAY = 1_000.0
 _GROWTH = 10.0
@@ -34,7 +35,7 @@ class Diverging(Rule):
     def on_check(self) -> Finding | None:
         """Judge the latest level."""
         facts, loss = self.facts, self.facts.loss
-        if "loss/total" not in facts.series or not loss.levels:
+        if TRAINING_LOSS not in facts.series or not loss.levels:
             return None
         level = loss.levels[-1]
         if self._has_run_away():
@@ -53,7 +54,7 @@ class Diverging(Rule):
         if loss.levels[-1].most <= limit:
             return False
         latest = loss.recent[-3:].tolist()
-        if not facts.scaled and not math.isfinite(facts.series["loss/total"].values[-1]):
+        if not facts.scaled and not math.isfinite(facts.series[TRAINING_LOSS].values[-1]):
             return bool(latest[-1] > limit)
         # One huge point is a spike, and a loss that is coming back is not running away.
         if len(latest) < 3 or latest[-1] < 0.01 * loss.levels[-1].most:
@@ -85,7 +86,7 @@ class Diverging(Rule):
             "diverging",
             "error",
             since,
-            "loss/total",
+            TRAINING_LOSS,
             f"{what} by step {facts.step}{facts.rates.phrase()}.",
             "Divide the learning rate by 10, add a warm-up or clip the gradients. If it rises at "
             "any rate, check the sign of the loss.",
@@ -126,7 +127,7 @@ class LossSpike(Rule):
             "loss_spike",
             "note",
             step,
-            "loss/total",
+            TRAINING_LOSS,
             f"The loss jumped from about {before.median:.3g} to {values[index]:.3g} at step "
             f"{step}, and recovered.{batch_sentence(self.facts.metadata.get(step))}",
             "Look at that batch for corrupt inputs or labels; step(metadata=...) identifies "
@@ -162,7 +163,7 @@ class Plateau(Rule):
             "plateau",
             "note",
             earlier[0].step,
-            "loss/total",
+            TRAINING_LOSS,
             f"The loss has stayed at about {after:.3g} from step {earlier[0].step} to "
             f"{facts.step}{facts.rates.phrase()}. It began at {loss.start:.3g}.",
             "If it hardly fell at all, check that inputs and targets belong together, and try to "
@@ -200,9 +201,7 @@ class Overfitting(Rule):
         if not facts.loss.levels or facts.adversarial:
             return None
         training = facts.loss.levels[-1].mean
-        for name, points in facts.series.items():
-            if not name.endswith("/loss"):
-                continue
+        for name, points in facts.pass_losses.items():
             latest = self._latest.setdefault(name, deque(maxlen=_WORSE_PASSES))
             for step, value in zip(points.steps.tolist(), points.values.tolist(), strict=True):
                 latest.append(value)

@@ -5,6 +5,7 @@ import numpy as np
 from nbmonitor.diagnosis.facts import Facts, Rule, Sample
 from nbmonitor.diagnosis.wording import batch_sentence
 from nbmonitor.records import Finding, Points
+from nbmonitor.schema import LOSS_SCALE, TRAINING_LOSS
 from nbmonitor.text import counted, name_list
 
 # A GradScaler halves its scale at each skip: this is 30 more skips than growths.
@@ -36,7 +37,7 @@ class NonFinite(Rule):
         """Called at the very step of a non-finite loss or sample."""
         facts = self.facts
         # With a scaler, a loss that overflows only makes it skip the update.
-        if not facts.scaled and (bad := _first_bad(facts.series.get("loss/total"))):
+        if not facts.scaled and (bad := _first_bad(facts.series.get(TRAINING_LOSS))):
             return self._of_loss(*bad)
         if self._sample.step == facts.step and self._poisoned(self._sample):
             return self._of_tensors(self._sample)
@@ -51,7 +52,7 @@ class NonFinite(Rule):
         before = self.facts.loss.recent
         message += f", after {before[-1]:.3g}." if len(before) else "."
         message += batch_sentence(self.facts.metadata.get(step))
-        subject, advice = "loss/total", f"{_CAUSES} {_HOW_TO_LOCATE}"
+        subject, advice = TRAINING_LOSS, f"{_CAUSES} {_HOW_TO_LOCATE}"
         sample = self._sample
         if sample.step != step:
             message += " That step was not sampled, so the layer is not known."
@@ -96,7 +97,7 @@ class NonFinite(Rule):
         return Finding("non_finite", "error", step, subject, message, advice)
 
     def _of_scaler(self) -> Finding | None:
-        scale = self.facts.series.get("amp/loss_scale")
+        scale = self.facts.series.get(LOSS_SCALE)
         if scale is None or not scale.values[-1] <= _COLLAPSED_SCALE:
             return None
         step = int(scale.steps[(scale.values <= _COLLAPSED_SCALE).argmax()])
@@ -105,11 +106,11 @@ class NonFinite(Rule):
             f"{scale.values[-1]:.2g}: the gradients are non-finite at any scale."
         )
         advice = f"If the forward pass overflows float16, use bfloat16. {_CAUSES}"
-        return Finding("non_finite", "error", step, "amp/loss_scale", message, advice)
+        return Finding("non_finite", "error", step, LOSS_SCALE, message, advice)
 
     def _of_passes(self) -> Finding | None:
-        for name, points in self.facts.series.items():
-            if name.endswith("/loss") and (bad := _first_bad(points)):
+        for name, points in self.facts.pass_losses.items():
+            if bad := _first_bad(points):
                 message = (
                     f"{name} is {bad[1]} at step {bad[0]}, though the training loss is finite."
                 )

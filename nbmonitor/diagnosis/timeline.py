@@ -7,22 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from nbmonitor import schema
 from nbmonitor.diagnosis.curves import NO_POINTS, PointQueue
 from nbmonitor.diagnosis.facts import Facts, Model, Sample
 from nbmonitor.diagnosis.non_finite import NonFinite
 from nbmonitor.diagnosis.verdicts import Verdicts, make_rules
 from nbmonitor.listener import Listener, RecordEvent
 from nbmonitor.records import Clock, Entry, Finding, Record, Scalars, TensorStats
+from nbmonitor.schema import LOSS_SCALE, TRAIN, TRAINING_LOSS, SeriesInfo
 
 # Checks begin every 10 steps, and thin out as the run grows.
 _MIN_GAP, _MAX_GAP = 10, 250
 _SAMPLE_GAP = 9
 # In a distributed job, losses come when the ranks meet. Without any, the rules wait this long.
 _MAX_LAG = 2_000
-_LOSS = "loss/total"
-_RATE_PREFIX = "learning_rate/"
+_TRAINING_ACCURACY = schema.metric_series(TRAIN, "accuracy").name
 _SERIES = frozenset(
-    {_LOSS, "train/accuracy", "amp/loss_scale"}
+    {TRAINING_LOSS, _TRAINING_ACCURACY, LOSS_SCALE}
     | {"system/data_wait_fraction", "system/data_wait_seconds"}
 )
 
@@ -34,7 +35,9 @@ class Diagnosis(Listener):
         self._facts = facts = Facts()
         self._verdicts = Verdicts(report, earlier)
         self._rules, self._non_finite = make_rules(facts), NonFinite(facts)
-        self._queues: dict[str, PointQueue | None] = {}
+        # Of the series that are needed for their role.
+        self._schema: dict[str, SeriesInfo] = {}
+        self._queues: dict[str, PointQueue] = {}
         self._moments: dict[int, tuple[Sample, list[Entry]]] = {}
         self._metadata: deque[Entry] = deque()
         self._next_check = _MIN_GAP
@@ -71,6 +74,8 @@ class Diagnosis(Listener):
             self._metadata.append(entry)
         elif topic in ("model", "evidence"):
             self._moment(entry.step)[1].append(entry)
+        elif topic == "series":
+            self._describe(schema.from_entry(entry.data))
         elif topic == "progress":
             self._advance(entry.step - 1)
         elif topic == "session":
@@ -81,13 +86,20 @@ class Diagnosis(Listener):
             self._run_until(entry.step)
             self._check(entry.step, ending=True)
 
+    def _describe(self, described: schema.Schema) -> None:
+        for name, info in described.items():
+            if _is_needed(info):
+                self._schema[name] = info
+            elif self._schema.pop(name, None):
+                self._queues.pop(name, None)
+
     def _add_scalars(self, record: Scalars) -> None:
         for name, points in record.series.items():
-            if name not in self._queues:
-                self._queues[name] = PointQueue() if _is_needed(name) else None
-            if queue := self._queues[name]:
+            if name not in self._queues and (name in _SERIES or name in self._schema):
+                self._queues[name] = PointQueue()
+            if queue := self._queues.get(name):
                 queue.add(points)
-        losses = record.series.get(_LOSS)
+        losses = record.series.get(TRAINING_LOSS)
         if losses and not self._had_bad_loss and not (finite := np.isfinite(losses.values)).all():
             self._had_bad_loss, self._bad_loss_step = True, int(losses.steps[finite.argmin()])
 
@@ -98,7 +110,7 @@ class Diagnosis(Listener):
 
     def _advance(self, complete: int) -> None:
         if self._losses_lag:
-            losses = self._queues.get(_LOSS)
+            losses = self._queues.get(TRAINING_LOSS)
             complete = max(min(complete, losses.last_step if losses else 0), complete - _MAX_LAG)
         self._run_until(complete)
 
@@ -153,20 +165,22 @@ class Diagnosis(Listener):
 
     def _gather(self, step: int) -> None:
         facts, rates = self._facts, {}
-        facts.series = {}
+        facts.series, facts.pass_losses = {}, {}
         for name, queue in self._queues.items():
-            if queue is None or not len((points := queue.take(step)).steps):
+            if not len((points := queue.take(step)).steps):
                 continue
-            if name.startswith(_RATE_PREFIX):
-                rates[name.removeprefix(_RATE_PREFIX)] = float(points.values[-1])
-            elif name.startswith("loss/") and name != _LOSS:
-                facts.named_losses = True
-            else:
+            if name in _SERIES:
                 facts.series[name] = points
+            elif (info := self._schema[name]).role == "learning_rate":
+                rates[info.group] = float(points.values[-1])
+            elif info.is_pass:
+                facts.pass_losses[name] = points
+            else:
+                facts.named_losses = True
         facts.rates.update(step, rates)
-        facts.loss.extend(facts.series.get(_LOSS, NO_POINTS))
-        facts.scaled |= "amp/loss_scale" in facts.series
-        if accuracy := facts.series.get("train/accuracy"):
+        facts.loss.extend(facts.series.get(TRAINING_LOSS, NO_POINTS))
+        facts.scaled |= LOSS_SCALE in facts.series
+        if accuracy := facts.series.get(_TRAINING_ACCURACY):
             facts.accuracy = float(accuracy.values[-1])
         metadata: dict[int, Any] = {}
         while self._metadata and self._metadata[0].step <= step:
@@ -175,6 +189,8 @@ class Diagnosis(Listener):
         facts.metadata = metadata
 
 
-def _is_needed(name: str) -> bool:
-    is_pass_loss = name.endswith("/loss") and not name.startswith("train")
-    return name in _SERIES or name.startswith((_RATE_PREFIX, "loss/")) or is_pass_loss
+def _is_needed(info: SeriesInfo) -> bool:
+    """Whether it is a learning rate, a pass's loss or a named part of the training loss."""
+    if info.role != "loss":
+        return info.role == "learning_rate"
+    return info.is_pass if info.is_total_loss else info.phase == TRAIN

@@ -37,6 +37,8 @@ class Keeper:
         self._file, self._mirror, self._report = file, copies, report
         self._last_step = last_step
         self._description: dict[str, Item] = {}
+        # Each of these entries describes other series, so none replaces the one before.
+        self._schema: list[Item] = []
         # Goes ahead of the next commit's records.
         self._preface: list[Item] = []
         self._sent = False
@@ -87,6 +89,8 @@ class Keeper:
                 self._last_step = int(item.clock["step"][-1])
             elif item.entry and item.entry[0] in _DESCRIPTION:
                 self._description[item.entry[0]] = item
+            elif item.entry and item.entry[0] == "series":
+                self._schema.append(item)
 
     def note_work(self, ended_at: float) -> None:
         """A step or a pass has ended at this Unix time."""
@@ -124,7 +128,7 @@ class Keeper:
         path, gap = self.path, self._lost(1, f"are in {self.path}, which took no more")
         for whole in (True, False):
             for target in _spare_places(path, whole=whole):
-                preface = self._preface if whole else [*self._description.values(), *gap]
+                preface = self._preface if whole else [*self._introduction(), *gap]
                 contents = self._file.contents() if whole else empty_run(uuid.uuid4().hex)
                 if file := self._try_to_save(contents, target, preface, items):
                     self._switch_to(file)
@@ -182,8 +186,9 @@ class Keeper:
             if file.identity.run_id == run_id:
                 stored = file.read(lambda tables: Section(tables).last_step())
                 otherwise.pop_all()
-                self._file, self._preface = file, self._lost(stored + 1, "were overwritten")
-                if self._preface:
+                gap = self._lost(stored + 1, "were overwritten")
+                self._file, self._preface = file, [*self._schema, *gap]
+                if gap:
                     message = f"{path} was overwritten with an earlier copy, up to step {stored}."
                     self._report("earlier copy", f"{message} The run goes on there.")
                 return
@@ -198,7 +203,7 @@ class Keeper:
         if self._mirror:
             self._mirror.note_base("")
         gap = self._lost(1, f"were in {path.name}, which {fate}")
-        self._preface = [*self._description.values(), *gap]
+        self._preface = [*self._introduction(), *gap]
         message = f"{path} {fate} in mid-run. The steps after {self._last_step} go to {self.path}."
         self._report(f"{fate} {self.path}", message)
 
@@ -211,6 +216,9 @@ class Keeper:
     def _switch_to(self, file: RunFile) -> None:
         old, self._file, self._deleted_at = self._file, file, math.inf
         old.close()
+
+    def _introduction(self) -> list[Item]:
+        return [*self._description.values(), *self._schema]
 
     def _lost(self, first: int, fate: str) -> list[Item]:
         if first > self._last_step:

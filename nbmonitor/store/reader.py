@@ -94,13 +94,14 @@ class RunReader:
     def schema(self) -> dict[str, SeriesInfo]:
         """What each series is, in the order of `series_names`."""
         # Names first: a series is never committed before its description.
-        names, stored = self.series_names(), {}
-        try:
-            for entry in self.entries("series"):
-                stored.update(schema.from_entry(entry.data))
-        except (KeyError, TypeError):
-            raise RunFileError(f"{self.path} is damaged: a series has no description.") from None
-        return schema.completed(names, stored)
+        return schema.completed(self.series_names(), self.stored_schema())
+
+    def stored_schema(self) -> dict[str, SeriesInfo]:
+        """The descriptions in the file, those of series that have no point yet included."""
+        stored: dict[str, SeriesInfo] = {}
+        for entry in self.entries("series"):
+            stored |= schema.from_entry(entry.data)
+        return stored
 
     def series(
         self,

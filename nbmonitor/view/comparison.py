@@ -13,7 +13,7 @@ import numpy as np
 from nbmonitor.errors import unknown_name
 from nbmonitor.store.exports import exporting
 from nbmonitor.text import counted, to_json
-from nbmonitor.view import wire
+from nbmonitor.view import wire, wire_schema
 from nbmonitor.view.overlay import pack_curves
 from nbmonitor.view.page import embed, whole_page
 from nbmonitor.view.results import (
@@ -22,6 +22,7 @@ from nbmonitor.view.results import (
     differing_keys,
     direction,
     identity,
+    joint_schema,
     measures_of,
     ranking_of,
     read_results,
@@ -59,10 +60,11 @@ class Comparison:
             raise ValueError("A comparison needs at least one run.")
         if not isinstance(group_by, str | None):
             raise TypeError(f'group_by takes one config key, such as "lr", not {group_by!r}.')
-        self._results = read_results(readers)
+        self._schema = joint_schema(readers)
+        self._results = read_results(readers, self._schema)
         self._keys = differing_keys(self._results)
-        self._measures = measures_of(self._results)
-        self._ranking = ranking_of(self._measures)
+        self._measures = measures_of(self._results, self._schema)
+        self._ranking = ranking_of(self._measures, self._schema)
         self._group_by = group_by
         self._groups = [] if group_by is None else _groups(self._results, group_by)
 
@@ -76,7 +78,7 @@ class Comparison:
         table = self._group_table() if grouped else self._run_table()
         if self._ranking is None:
             return table
-        ascending = direction(self._ranking.series) < 0
+        ascending = direction(self._schema[self._ranking.series]) < 0
         return table.sort_values(str(self._ranking), ascending=ascending, kind="stable")
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
@@ -146,11 +148,14 @@ class Comparison:
             }
             for group in self._groups
         ]
+        drawn = (info for info in self._schema.values() if info.role != "system")
+        described = ((info.name, wire_schema.fields_of(info)) for info in drawn)
         data = {
             "view": "comparison",
+            "schema": wire_schema.to_json(pair for pair in described if pair[1]),
             "keys": self._keys,
             "measures": [
-                {**measure._asdict(), "direction": direction(measure.series)}
+                {**measure._asdict(), "direction": direction(self._schema[measure.series])}
                 for measure in self._measures
             ],
             "ranking": self._measures.index(self._ranking) if self._ranking else None,

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import Floats
+from nbmonitor.schema import TRAINING_LOSS, VALIDATION, loss_series
 
 # The dashboard's colour-blind-safe lines, from js/src/ui/theme.ts.
 PALETTE = (
@@ -15,7 +16,7 @@ PALETTE = (
     *("#5b3fa8", "#a39200", "#882255", "#3a4454", "#9c6644"),
 )
 
-_LOSSES = ("loss/total", "validation/loss")
+_LOSSES = (TRAINING_LOSS, loss_series(VALIDATION).name)
 
 
 def check_names(names: Sequence[object]) -> None:
@@ -54,7 +55,7 @@ def choose_recorded(names: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 def axis_title(names: Sequence[str]) -> str:
-    """What all the series measure, such as "accuracy", or nothing if they differ."""
+    """The parts that all the names share, such as "accuracy", or nothing if there are none."""
     if len(names) == 1:
         return names[0]
     shared = set.intersection(*(set(name.split("/")) for name in names)) if names else set()

@@ -2,13 +2,13 @@
 
 Each frame replaces the one before it under its name, so the latest frames are the whole state and
 a view that opens late misses nothing. Series travel as a `base`, which is seldom sent, and a small
-`tail` of the points since.
+`tail` of the points since. The base describes the series, and the tail those that have changed.
 """
 
 from collections.abc import Callable
 from time import monotonic
 
-from nbmonitor.view import wire
+from nbmonitor.view import wire, wire_schema
 from nbmonitor.view.history import History
 from nbmonitor.view.tensor_frames import pack_latest, pack_past
 from nbmonitor.view.thinning import EMPTY, is_thinned, merge, pack_table, thin
@@ -36,6 +36,9 @@ class Feed:
         self._sent: dict[str, object] = {}
         self._batch_count = 0
         self._tail = EMPTY
+        self._schema_revision = 0
+        self._schema: dict[str, wire_schema.Fields] = {}
+        self._base_schema: dict[str, wire_schema.Fields] = {}
 
     def frames(self, *, force: bool = False) -> dict[str, bytes]:
         """The frames that have changed and are due; with `force`, all that have changed."""
@@ -61,15 +64,25 @@ class Feed:
         batches = series.since(self._batch_count) if "base" in self._sent else None
         tail = merge([self._tail, *(batches or ())])
         frames = {}
+        if self._schema_revision != series.schema_revision:
+            self._schema = {name: wire_schema.fields_of(it) for name, it in series.schema.items()}
+            self._schema_revision = series.schema_revision
         if "base" in due and (batches is None or tail.size > _TAIL_POINTS or is_thinned(tail)):
             self._sent["base"], batches, tail = series.batch_count, [], EMPTY
-            frames["base"] = pack_table(series.table(), series.wire_names)
+            self._base_schema, schema = self._schema, self._schema_changes({})
+            frames["base"] = pack_table(series.table(), series.wire_names, schema=schema)
         if batches is None:
             return frames
         self._tail, self._batch_count = thin(tail, _TAIL_POINTS), series.batch_count
         pulse = self._history.pulse()
-        state = (series.batch_count, pulse)
+        state = (series.batch_count, series.schema_revision, pulse)
         if frames or ("tail" in due and self._sent.get("tail") != state):
             self._sent["tail"] = state
-            frames["tail"] = pack_table(self._tail, series.wire_names, pulse=pulse)
+            schema = self._schema_changes(self._base_schema)
+            frames["tail"] = pack_table(self._tail, series.wire_names, pulse=pulse, schema=schema)
         return frames
+
+    def _schema_changes(self, known: dict[str, wire_schema.Fields]) -> list[dict[str, object]]:
+        return wire_schema.to_json(
+            (name, fields) for name, fields in self._schema.items() if fields != known.get(name, ())
+        )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import Clock, Entry, Floats, Ints, Points, Record, Scalars, TensorStats
-from nbmonitor.schema import Kind
+from nbmonitor.schema import TRAINING_LOSS, Kind, from_entry
 from nbmonitor.view import wire
 from nbmonitor.view.facts import Facts
 from nbmonitor.view.replay import Replay
@@ -45,12 +45,14 @@ class History:
     def add(self, record: Record) -> None:
         if isinstance(record, Scalars):
             self.series.add(record.series)
-            if "loss/total" in record.series:
-                self.facts.add_loss(record.series["loss/total"])
+            if TRAINING_LOSS in record.series:
+                self.facts.add_loss(record.series[TRAINING_LOSS])
         elif isinstance(record, Clock):
             self.series.add_clock(record)
         elif isinstance(record, TensorStats):
             self.tensors.add(record)
+        elif isinstance(record, Entry) and record.topic == "series":
+            self.series.describe(from_entry(record.data))
         elif isinstance(record, Entry):
             self.facts.add(record)
             if begins_pause(record):

@@ -64,7 +64,7 @@ def mean_and_spread(series: Sequence[Points]) -> tuple[Points, Floats]:
 
 
 def _drawn(reader: RunReader) -> list[str]:
-    return [name for name in reader.series_names() if not name.startswith("system/")]
+    return [name for name, info in reader.schema().items() if info.role != "system"]
 
 
 def _with_clock(reader: RunReader, budget: int) -> SeriesHistory:

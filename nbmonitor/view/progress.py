@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from nbmonitor.records import Clock, Entry, Finding, Record, Scalars
 from nbmonitor.redaction import without_home
+from nbmonitor.schema import TRAIN, TRAINING_LOSS, VALIDATION, SeriesInfo, from_entry
 from nbmonitor.text import printable, run_name
 
 # Often enough to see that a job is alive, and under 3,000 lines a day.
@@ -20,8 +21,8 @@ LOG_INTERVAL_SECONDS = 30.0
 _METER = "{percentage:3.0f}%|{bar:10}| "
 _METER_WIDTH = len("100%|1234567890| ")
 _SEPARATOR = "  "
-# The series shown, in order, and what each prefix becomes on a line that is short of room.
-_PREFIXES = {"loss/total": "loss", "train/": "", "validation/": "val ", "test/": "test "}
+# The phases shown after the loss, in order, and their names on a line that is short of room.
+_PHASES: Mapping[str | None, str] = {TRAIN: "", VALIDATION: "val ", "test": "test "}
 
 
 class Progress:
@@ -35,6 +36,7 @@ class Progress:
         self._step = 0
         self._status = "running"
         self._progress: Mapping[str, Any] = {}
+        self._shown: dict[str, SeriesInfo] = {}
         self._latest: dict[str, float] = {}
 
     def add(self, record: Record) -> None:
@@ -43,8 +45,13 @@ class Progress:
             self._step = int(record.steps[-1])
         elif isinstance(record, Scalars):
             for name, points in record.series.items():
-                if name.startswith(tuple(_PREFIXES)) and len(points.values):
+                if (name == TRAINING_LOSS or name in self._shown) and len(points.values):
                     self._latest[name] = float(points.values[-1])
+        elif isinstance(record, Entry) and record.topic == "series":
+            for name, info in from_entry(record.data).items():
+                self._shown[name] = info
+                if not _is_shown(info):
+                    del self._shown[name]
         elif isinstance(record, Entry) and record.topic == "progress":
             self._progress = record.data
         elif isinstance(record, Entry) and record.topic == "status":
@@ -106,10 +113,17 @@ class Progress:
             yield f"{tqdm.format_interval(seconds)} left"
 
     def _values(self) -> Iterator[str]:
-        for prefix, short in _PREFIXES.items():
+        if TRAINING_LOSS in self._latest:
+            yield f"loss {self._latest[TRAINING_LOSS]:.4g}"
+        for phase, short in _PHASES.items():
             for name, value in self._latest.items():
-                if name.startswith(prefix):
-                    yield f"{short}{name.removeprefix(prefix)} {value:.4g}"
+                if (info := self._shown.get(name)) and info.phase == phase:
+                    yield f"{short}{info.quantity} {value:.4g}"
+
+
+def _is_shown(info: SeriesInfo) -> bool:
+    """Of the training's losses, the line has room for the total alone."""
+    return info.phase in _PHASES and not (info.phase == TRAIN and info.role == "loss")
 
 
 def print_finding(finding: Finding) -> None:

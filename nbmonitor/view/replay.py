@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nbmonitor import schema
 from nbmonitor.records import Entry, Ints, Record, Scalars, TensorStats, Topic
-from nbmonitor.schema import KINDS, Kind
+from nbmonitor.schema import KINDS, Kind, SeriesInfo
 from nbmonitor.view.tensor_history import Allowance, allowance
 from nbmonitor.view.thinning import spread_evenly
 
@@ -26,6 +27,7 @@ class Replay:
         self._reader = reader
         self._entry_counts: dict[Topic, int] = {}
         self._entry_steps: dict[Topic, int] = {}
+        self._schema: dict[str, SeriesInfo] = {}
         self._series_steps: dict[str, int] = {}
         self._tensor_steps: dict[Kind, int] = {}
         self._clock_step = 0
@@ -39,7 +41,9 @@ class Replay:
         if len(clock.steps):
             self._clock_step = int(clock.steps[-1])
             yield clock
-        for name in self._reader.series_names():
+        names = self._reader.series_names()
+        yield from self._descriptions(names)
+        for name in names:
             # From the last known step, whose value may have been superseded.
             points = self._reader.series(name, first=self._series_steps.get(name))
             if len(points.steps):
@@ -57,6 +61,13 @@ class Replay:
         latest = self._reader.latest("status")
         data = {**(latest.data if latest else {}), "status": status}
         return Entry(self._reader.last_step(), "status", data)
+
+    def _descriptions(self, names: list[str]) -> Iterator[Entry]:
+        """Also of series without points: a live view that starts here will not be told again."""
+        stored = self._reader.stored_schema()
+        known, self._schema = self._schema, stored | schema.completed(names, stored)
+        if changed := [info for name, info in self._schema.items() if info != known.get(name)]:
+            yield Entry(0, "series", schema.to_entry(changed))
 
     def _entries(self) -> Iterator[Entry]:
         few: tuple[Topic, ...] = ("session", "status", "gap", "label")

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from nbmonitor.redaction import Redactor, without_home
+from nbmonitor.schema import TRAIN, TRAIN_EPOCH, TRAINING_LOSS, VALIDATION, Schema, SeriesInfo
 from nbmonitor.text import run_name
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
 
-_LOWER_IS_BETTER = {"loss", "mae", "rmse", "mse", "error", "perplexity"}
-_HIGHER_IS_BETTER = {"accuracy", "f1", "precision", "recall", "g_measure", "mcc", "r2"}
-_NOT_RESULTS = ("system/", "learning_rate/", "gradient_norm/", "amp/")
+_RESULT_ROLES = ("loss", "metric", "other")
 
 
 class Measure(NamedTuple):
@@ -44,47 +43,53 @@ class Result:
     values: Mapping[Measure, float]
 
 
-def direction(series: str) -> int:
-    """1 if higher is better, -1 if lower is, and 0 if the name does not say."""
-    parts = series.split("/")
-    if "loss" in parts or parts[-1] in _LOWER_IS_BETTER:
-        return -1
-    return int(parts[-1] in _HIGHER_IS_BETTER)
+def direction(info: SeriesInfo) -> int:
+    """1 if higher is better, -1 if lower is, and 0 if neither is known to be."""
+    return {"max": 1, "min": -1, None: 0}[info.direction]
 
 
-def read_results(readers: Sequence[RunReader]) -> list[Result]:
+def joint_schema(readers: Sequence[RunReader]) -> dict[str, SeriesInfo]:
+    """What the runs' series are. Where runs disagree, the first one holds."""
+    joint: dict[str, SeriesInfo] = {}
+    for reader in readers:
+        joint |= {name: info for name, info in reader.schema().items() if name not in joint}
+    return joint
+
+
+def read_results(readers: Sequence[RunReader], schema: Schema) -> list[Result]:
     configs = [_config(reader) for reader in readers]
     if not any(configs):
         configs = [_set_up(reader) for reader in readers]
     names = _names([reader.path for reader in readers])
     return [
-        Result(name, reader, reader.status(), reader.last_step(), config, _values(reader))
+        Result(name, reader, reader.status(), reader.last_step(), config, _values(reader, schema))
         for name, reader, config in zip(names, readers, configs, strict=True)
     ]
 
 
-def measures_of(results: Sequence[Result]) -> list[Measure]:
+def measures_of(results: Sequence[Result], schema: Schema) -> list[Measure]:
     """The columns: validation before other passes and training, and each one's loss first."""
-    measures = list(dict.fromkeys(measure for result in results for measure in result.values))
-    series = list(dict.fromkeys(measure.series for measure in measures))
-    passes = [name.removesuffix("/loss") for name in series if name.endswith("/loss")]
-    passes = [name for name in passes if name != "train_epoch"]
-    prefixes = dict.fromkeys(["validation", *passes, "train_epoch", "loss", "train"])
+    passes = [info.phase for info in schema.values() if info.is_pass and info.is_total_loss]
+    ordered = dict.fromkeys([VALIDATION, *passes, TRAIN_EPOCH, TRAIN])
+    phases = {phase: at for at, phase in enumerate(ordered)}
+    positions = {name: at for at, name in enumerate(schema)}
 
-    def place(measure: Measure) -> tuple[int, bool, int, str]:
-        name = measure.series
-        found = (at for at, prefix in enumerate(prefixes) if name.startswith(f"{prefix}/"))
-        is_loss = name.endswith("/loss") or name == "loss/total"
-        return next(found, len(prefixes)), not is_loss, series.index(name), measure.which
+    def place(measure: Measure) -> tuple[int, bool, bool, int, str]:
+        info = schema[measure.series]
+        is_training = info.phase == TRAIN
+        is_first = info.name == TRAINING_LOSS if is_training else info.is_total_loss
+        is_second = is_training and info.role == "loss"
+        phase = phases.get(info.phase, len(phases))
+        return phase, not is_first, not is_second, positions[info.name], measure.which
 
-    return sorted(measures, key=place)
+    return sorted({measure for result in results for measure in result.values}, key=place)
 
 
-def ranking_of(measures: Sequence[Measure]) -> Measure | None:
+def ranking_of(measures: Sequence[Measure], schema: Schema) -> Measure | None:
     """The column to sort by."""
-    judged = [measure for measure in measures if direction(measure.series)]
+    judged = [measure for measure in measures if schema[measure.series].direction]
     # The lowest loss of any one batch is luck.
-    return next((each for each in judged if each != Measure("best", "loss/total")), None)
+    return next((each for each in judged if each != Measure("best", TRAINING_LOSS)), None)
 
 
 def differing_keys(results: Sequence[Result]) -> list[str]:
@@ -100,12 +105,15 @@ def identity(config: Mapping[str, Any], key: str) -> str:
     return json.dumps(value, sort_keys=True) if key in config else ""
 
 
-def _values(reader: RunReader) -> dict[Measure, float]:
+def _values(reader: RunReader, schema: Schema) -> dict[Measure, float]:
     found = {}
     for name in reader.series_names():
-        if name.startswith(_NOT_RESULTS) or not len(values := reader.series(name).values):
+        # A run that is still training may have gained a series since the schema was read.
+        if name not in schema or schema[name].role not in _RESULT_ROLES:
             continue
-        if sign := direction(name):
+        if not len(values := reader.series(name).values):
+            continue
+        if sign := direction(schema[name]):
             finite = sign * values[np.isfinite(values)]
             found[Measure("best", name)] = float(sign * finite.max()) if len(finite) else np.nan
         found[Measure("final", name)] = float(values[-1])

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from nbmonitor import schema
 from nbmonitor.records import NO_EPOCH, Clock, Points
+from nbmonitor.schema import VALIDATION, Schema, SeriesInfo
 from nbmonitor.view.thinning import EMPTY, MAX_POINTS, PointTable, merge, tabulate, thin
 
 # At up to 18 bytes a point, a frame of all series stays under 900 kB.
@@ -18,7 +20,12 @@ _RECENT_BATCHES = 64
 # The clock and the system's series are smooth or secondary, and get fewer points.
 _MINOR_SHARE = 0.25
 # These keep their detail however many series the user logs.
-_MAIN_SERIES, _MAIN_SHARE = ("loss/total", "validation/loss", "validation/accuracy"), 100.0
+MAIN_SERIES = (
+    schema.TRAINING_LOSS,
+    schema.loss_series(VALIDATION).name,
+    schema.metric_series(VALIDATION, "accuracy").name,
+)
+_MAIN_SHARE = 100.0
 
 # The clock travels as two series. Recorded names travel behind a slash, so none can collide.
 _SECONDS, _EPOCH_STARTS = 0, 1
@@ -30,6 +37,8 @@ class SeriesHistory:
     def __init__(self, budget: int = TOTAL_POINTS) -> None:
         self.numbers: dict[str, int] = {}
         self.wire_names = ["seconds", "epoch_starts"]
+        self.schema: dict[str, SeriesInfo] = {}
+        self.schema_revision = 0
         self.batch_count = 0
         self.last_step = 0
         self._budget = budget
@@ -42,6 +51,16 @@ class SeriesHistory:
         self._time: float | None = None
         self._seconds = 0.0
         self._epoch = NO_EPOCH
+
+    def describe(self, described: Schema) -> None:
+        """Take what some series are, which need have no points yet."""
+        self.schema.update(described)
+        self.schema_revision += 1
+        for name in described.keys() & self.numbers.keys():
+            self._shares[self.numbers[name]] = self._share(name)
+
+    def info(self, name: str) -> SeriesInfo:
+        return self.schema.get(name) or schema.other_series(name)
 
     def add(self, series: Mapping[str, Points]) -> None:
         self._append(tabulate([(self._number(name), points) for name, points in series.items()]))
@@ -95,9 +114,13 @@ class SeriesHistory:
         if name not in self.numbers:
             self.numbers[name] = len(self.wire_names)
             self.wire_names.append(f"/{name}")
-            usual = _MINOR_SHARE if name.startswith("system/") else 1.0
-            self._shares.append(_MAIN_SHARE if name in _MAIN_SERIES else usual)
+            self._shares.append(self._share(name))
         return self.numbers[name]
+
+    def _share(self, name: str) -> float:
+        if name in MAIN_SERIES:
+            return _MAIN_SHARE
+        return _MINOR_SHARE if self.info(name).role == "system" else 1.0
 
     def _append(self, batch: PointTable) -> None:
         if batch.size > _FOLD_POINTS:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import matplotlib.style
 import numpy as np
@@ -11,11 +11,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from nbmonitor.records import Floats, Points
-from nbmonitor.schema import STATISTICS
+from nbmonitor.schema import STATISTICS, TRAIN, TRAIN_EPOCH, TRAINING_LOSS, SeriesInfo
 from nbmonitor.text import counted, printable
 from nbmonitor.view import curves
 from nbmonitor.view.history import History
 from nbmonitor.view.plots import LITERAL, add_legend, draw_series
+from nbmonitor.view.series_history import MAIN_SERIES
 
 _FIRST = ("loss", "accuracy", "f1", "learning rate")
 _COLUMNS = 3
@@ -42,7 +43,8 @@ _LOG_RATIO = STATISTICS["updates"].index("log_ratio")
 def snapshot(history: History) -> bytes:
     """A PNG of the header and the first few charts, whatever the user's matplotlib style."""
     ratios = _update_ratios(history)
-    charts = list(_charts(history.series_names()).items())[: _MAX_CHARTS - bool(ratios)]
+    series = map(history.series.info, history.series_names())
+    charts = list(_charts(series).items())[: _MAX_CHARTS - bool(ratios)]
     count = len(charts) + bool(ratios)
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # Such as a glyph that the font lacks, which the user can do nothing about.
@@ -61,26 +63,28 @@ def snapshot(history: History) -> bytes:
         return _png(figure)
 
 
-def _charts(names: list[str]) -> dict[str, dict[str, str]]:
+def _charts(series: Iterable[SeriesInfo]) -> dict[str, dict[str, str]]:
     """Series names by chart title and label. Training and the passes share a metric's chart."""
-    passes = {"train", "validation", "test"}
-    passes |= {name.removesuffix("/loss") for name in names if name.endswith("/loss")}
     charts: dict[str, dict[str, str]] = {title: {} for title in _FIRST}
-    for name in sorted(names, key=lambda name: not name.startswith(("loss/total", "train/"))):
-        prefix, _, rest = name.partition("/")
-        if prefix in {"system", "train_epoch", "amp"}:
+    for info in sorted(series, key=_line_order):
+        if info.role in ("system", "loss_scale") or info.phase == TRAIN_EPOCH:
             continue
-        if prefix == "loss" and rest:
-            title, label = "loss", "train" if rest == "total" else rest
-        elif prefix == "learning_rate" and rest:
-            title, label = "learning rate", f"group {rest}"
-        elif prefix in passes and rest:
-            title, label = rest, prefix
+        if info.role == "loss" and info.phase == TRAIN:
+            title, label = "loss", info.quantity.partition("/")[2] or TRAIN
+        elif info.role == "learning_rate":
+            title, label = "learning rate", f"group {info.group}"
+        elif info.phase is not None:
+            title, label = info.quantity, info.phase
         else:
-            title, label = name, name
+            title, label = info.name, info.name
         chart = charts.setdefault(title, {})
-        chart[name if _clipped(label) in chart else _clipped(label)] = name
+        chart[info.name if _clipped(label) in chart else _clipped(label)] = info.name
     return {title: chart for title, chart in charts.items() if chart}
+
+
+def _line_order(info: SeriesInfo) -> tuple[bool, bool]:
+    """Training's line comes first on each chart, and so has the same colour on all."""
+    return info.name != TRAINING_LOSS, info.phase != TRAIN or info.role == "loss"
 
 
 def _update_ratios(history: History) -> dict[int, Floats]:
@@ -110,9 +114,10 @@ def _sheet(count: int) -> tuple[Figure, list[Axes]]:
 def _draw_header(figure: Figure, history: History) -> None:
     pulse = history.pulse()
     facts = [str(pulse["status"]), f"step {pulse['step']:,}"]
-    for name in ("loss/total", "validation/loss", "validation/accuracy"):
+    for name in MAIN_SERIES:
         if name in history.series_names() and len(values := history.points(name).values):
-            facts.append(f"{name.removesuffix('/total').replace('/', ' ')} {values[-1]:.4g}")
+            caption = "loss" if name == TRAINING_LOSS else name.replace("/", " ")
+            facts.append(f"{caption} {values[-1]:.4g}")
     if findings := history.facts.notes()["finding_count"]:
         facts.append(counted(findings, "finding"))
     place = {"transform": figure.dpi_scale_trans, "va": "baseline", **LITERAL}

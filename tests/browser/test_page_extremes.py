@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 import nbmonitor
+from nbmonitor import schema
 from nbmonitor.records import Entry, Finding
 from nbmonitor.view.history import History
 from nbmonitor.view.page import document, fragment
@@ -20,7 +21,7 @@ from tests.browser.page_runs import (
     rows_of,
     samples,
 )
-from tests.view.frames import clock, scalars, tensor_stats, write_run
+from tests.view.frames import clock, describe, described, scalars, tensor_stats, write_run
 
 TABS = ["Layers", "Model", "System", "Findings", "Overview"]
 HOSTILE = "</script><img src=x onerror=alert(1)>"
@@ -30,7 +31,7 @@ ALARM = "#cf2440"
 
 def history_of(records):
     history = History("run")
-    for record in records:
+    for record in described(records):
         history.add(record)
     return history
 
@@ -55,6 +56,33 @@ def test_empty_panels_say_which_code_would_fill_them(show):
     ]:
         dashboard.open(tab)
         expect(dashboard.root.get_by_role("tabpanel")).to_contain_text(code)
+
+
+def test_charts_follow_the_schema_in_a_run_and_in_a_comparison(page, monkeypatch):
+    metrics = {"auc": schema.Metric(HOSTILE, "max", "classification"), **schema.METRICS}
+    for module in ("nbmonitor.schema", "nbmonitor.view.wire_schema"):
+        monkeypatch.setattr(f"{module}.METRICS", metrics)
+    series = [
+        schema.logged_series("regulariser/loss"),
+        *(schema.metric_series("a/b", metric) for metric in ("accuracy", "auc")),
+        *map(schema.loss_series, ("train", "a/b")),
+    ]
+    points = {info.name: [at, at] for at, info in enumerate(series, start=1)}
+    write_run("run.h5", [describe(*series), clock([1, 2]), scalars([1, 2], **points)])
+
+    def charts(view):
+        each = view.root.locator("[data-chart]")
+        return each.evaluate_all("all => all.map((chart) => chart.dataset.chart)")
+
+    view = open_dashboard(page, nbmonitor.open_run("run.h5").to_html("run.html"))
+    assert view.value_range("loss") == [4, 5]
+    assert charts(view)[:4] == ["loss", "auc", "accuracy", "regulariser/loss"]
+    expect(view.root.locator("header")).to_contain_text(f"Loss4Loss, a/b5{HOSTILE}, a/b3")
+    expect(page.locator("img")).to_have_count(0)
+
+    view = open_dashboard(page, nbmonitor.compare("run.h5").to_html("runs.html"))
+    assert view.value_range("a/b/auc") == [3, 3]
+    assert charts(view) == ["a/b/loss", "a/b/auc", "a/b/accuracy", "loss/total", "regulariser/loss"]
 
 
 def test_a_lone_point_is_visible(show):

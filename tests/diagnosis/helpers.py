@@ -6,6 +6,7 @@ from torch.nn import functional as F
 import nbmonitor
 from nbmonitor.diagnosis import Diagnosis
 from nbmonitor.records import Clock, Entry, Points, Scalars
+from nbmonitor.schema import logged_series, to_entry
 
 # A fixed schedule, since "auto" samples less on a busy machine.
 EVERY = nbmonitor.Every(tensors=10)
@@ -69,6 +70,7 @@ def series_records(series, cut=100, first=0, session=None):
     """What a monitor delivers for series given as arrays over the steps; None is no point."""
     length = len(next(iter(series.values())))
     yield Entry(first, "session", session or {})
+    yield Entry(0, "series", to_entry(map(logged_series, series)))
     for start in range(0, length, cut):
         steps = np.arange(start, min(start + cut, length)) + first + 1
         yield Clock(steps, steps.astype(float), steps * 0)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from nbmonitor.diagnosis import Diagnosis
 from nbmonitor.records import Entry
+from nbmonitor.schema import logged_series, loss_series, other_series, to_entry
 from tests.diagnosis.helpers import diagnose, kinds, series_records
 
 STEPS = np.arange(1, 2001)
@@ -94,6 +95,29 @@ def test_healthy_curves(losses):
     assert diagnose(series_records({"loss/total": losses})) == []
 
 
+@pytest.mark.parametrize("fault", ["overfitting", "nan in a pass"])
+@pytest.mark.parametrize(
+    ("info", "is_pass"),
+    [
+        (loss_series("train_subset"), True),
+        (loss_series("a/b"), True),
+        (logged_series("val/loss"), True),
+        (loss_series("validation")._replace(name="held out"), True),
+        (logged_series("regulariser/loss"), False),
+        (loss_series("train_epoch"), False),
+        (loss_series("validation", "kl"), False),
+        (other_series("validation/loss"), False),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_the_description_says_what_is_a_pass(fault, info, is_pass):
+    series, rule, _ = FAULTS[fault]
+    training, held_out = series.values()
+    session, guess, *rest = series_records({"loss/total": training, info.name: held_out})
+    found = diagnose([session, guess, Entry(0, "series", to_entry([info])), *rest])
+    assert [(each.rule, each.subject) for each in found] == [(rule, info.name)] * is_pass
+
+
 def test_a_change_of_task_is_no_divergence():
     found = diagnose(series_records({"loss/total": np.resize(falling()[:700], len(STEPS))}))
     assert all(finding.severity == "note" for finding in found)
@@ -121,8 +145,8 @@ def test_a_continued_run_repeats_nothing():
 def test_losses_that_come_late_from_other_ranks_give_the_same_finding():
     series = FAULTS["growth"][0]
     records = list(series_records(series, session={"ranks": []}))
-    scalars = records[2:-1:3]
-    records[2:-1:3] = [Entry(0, "label", {})] * 2 + scalars[:-2]
+    scalars = records[3:-1:3]
+    records[3:-1:3] = [Entry(0, "label", {})] * 2 + scalars[:-2]
     late = [*records[:-1], *scalars[-2:], records[-1]]
     assert diagnose(late) == diagnose(series_records(series))
 

@@ -7,8 +7,8 @@ import zlib
 
 import numpy as np
 
-from nbmonitor.records import Clock, Points, Scalars, TensorStats
-from nbmonitor.schema import STATISTICS
+from nbmonitor.records import Clock, Entry, Points, Scalars, TensorStats
+from nbmonitor.schema import STATISTICS, logged_series, to_entry
 from nbmonitor.store.reader import RunReader
 from tests.store.helpers import writer_at
 
@@ -49,6 +49,20 @@ def shown_series(frames):
 def scalars(steps, **series):
     steps = np.asarray(steps, np.int64)
     return Scalars({name: Points(steps, np.array(got, float)) for name, got in series.items()})
+
+
+def describe(*series):
+    return Entry(0, "series", to_entry(series))
+
+
+def described(records):
+    """The records as a monitor gives them: each series is described before its first point."""
+    known = set()
+    for record in records:
+        if isinstance(record, Scalars) and (new := [n for n in record.series if n not in known]):
+            known.update(new)
+            yield describe(*map(logged_series, new))
+        yield record
 
 
 def clock(steps, epoch_length=100):

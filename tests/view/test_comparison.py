@@ -6,9 +6,10 @@ import pytest
 
 import nbmonitor
 from nbmonitor.records import Entry, Points
+from nbmonitor.schema import SeriesInfo, logged_series, loss_series
 from nbmonitor.view.overlay import mean_and_spread
 from tests.store.helpers import status
-from tests.view.frames import clock, scalars, unpack_page, unpack_table, write_run
+from tests.view.frames import clock, describe, scalars, unpack_page, unpack_table, write_run
 
 STEPS = [10, 20, 30]
 
@@ -84,6 +85,25 @@ def test_runs_that_diverged_or_lack_a_series_keep_their_place():
     assert "b/run" in comparison.to_html("page.html").read_text(encoding="utf-8")
     by_steps = nbmonitor.compare("*/run.h5", group_by="steps").to_pandas(grouped=True)
     assert by_steps["runs"].to_dict() == {1: 2, 2: 1}
+
+
+def test_runs_are_ranked_by_what_their_series_are():
+    cost = SeriesInfo("cost", "system", "cost", "Cost")
+    score = SeriesInfo("score", "other", "score", "Score", direction="max")
+    entry = describe(logged_series("aux/loss"), loss_series("train_subset"), cost, score)
+    for name, subset, aux in [("a", 2, 1), ("b", 1, 2)]:
+        series = {"aux/loss": [aux] * 3, "train_subset/loss": [subset] * 3, "score": [1, 3, 2]}
+        make_run(f"{name}.h5", {}, [entry], **series, cost=STEPS)
+    comparison = nbmonitor.compare("a.h5", "b.h5")
+    table = comparison.to_pandas()
+    assert list(table.index) == ["b", "a"]
+    assert table.loc["a"].to_dict() == {"status": "finished", "steps": 30} | {
+        f"{which} {name}": value
+        for name, values in [("train_subset/loss", (2, 2)), ("aux/loss", (1, 1)), ("score", (3, 2))]
+        for which, value in zip(("best", "final"), values, strict=True)
+    }
+    frames = unpack_page(comparison._repr_mimebundle_()["text/html"])[1]
+    assert "/cost" not in unpack_table(frames["run 0"])
 
 
 def test_without_configs_the_optimizers_tell_runs_apart():

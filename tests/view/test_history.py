@@ -11,6 +11,7 @@ from nbmonitor.view.history import History
 from nbmonitor.view.thinning import merge, tabulate, thin
 from tests.view.frames import (
     clock,
+    described,
     scalars,
     shown_series,
     tensor_stats,
@@ -21,7 +22,7 @@ from tests.view.frames import (
 
 def history_of(records):
     history = History("run")
-    for record in records:
+    for record in described(records):
         history.add(record)
     return history
 

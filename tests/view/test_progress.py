@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from nbmonitor.records import Clock, Entry, Finding, Points, Scalars
+from nbmonitor.schema import logged_series
 from nbmonitor.view import progress
 from nbmonitor.view.progress import Progress
+from tests.view.frames import describe
 
 FINDING = Finding("dead-units", "warning", 7, "relu", "Most units are dead.", "Lower the rate.")
 
@@ -18,6 +20,7 @@ def advance(view, step, values=None):
     steps = np.array([step])
     view.add(Clock(steps, np.array([0.0]), np.array([0])))
     values = {"loss/total": 1 / step} if values is None else values
+    view.add(describe(*map(logged_series, values)))
     view.add(Scalars({name: Points(steps, np.array([value])) for name, value in values.items()}))
     view.refresh()
 

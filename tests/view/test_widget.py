@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.dashboard_bounds import simulate, watch
 from nbmonitor.records import MAX_SERIES, Entry, Points, Scalars
-from nbmonitor.schema import KINDS
+from nbmonitor.schema import KINDS, logged_series
 from nbmonitor.store.reader import RunReader
 from nbmonitor.view.follow import Follower
 from nbmonitor.view.history import History
@@ -16,6 +16,7 @@ from nbmonitor.view.widget import Dashboard
 from tests.store.helpers import status, writer_at
 from tests.view.frames import (
     clock,
+    describe,
     scalars,
     shown_series,
     tensor_stats,
@@ -117,12 +118,16 @@ def test_the_bounds_hold_at_a_million_steps_and_thousands_of_tensors():
         assert unpack(latest[kind])[1]["histogram_tensors"].tolist() == list(range(1_000))
 
 
-def test_the_bounds_hold_for_the_most_series_that_a_run_can_have():
+@pytest.mark.parametrize("pattern", ["s{}", "validation/class {}/f1"])
+def test_the_bounds_hold_for_the_most_series_that_a_run_can_have(pattern):
+    names = [pattern.format(number) for number in range(MAX_SERIES)]
+
     def refreshes():
         random = np.random.default_rng(0)
+        yield [describe(*map(logged_series, names))]
         for first in range(0, 400, 20):
             steps = np.arange(first, first + 20)
-            yield [Scalars({f"s{n}": Points(steps, random.random(20)) for n in range(MAX_SERIES)})]
+            yield [Scalars({name: Points(steps, random.random(20)) for name in names})]
 
     traffic = watch(refreshes())
     assert max(traffic.sizes) < 2e6

@@ -4,12 +4,19 @@ from pathlib import Path
 
 import numpy as np
 
+from nbmonitor.schema import logged_series, loss_series, metric_series
 from nbmonitor.view import wire
 from nbmonitor.view.feed import Feed
 from nbmonitor.view.history import History
-from tests.view.frames import clock, scalars, tensor_stats
+from tests.view.frames import clock, describe, scalars, tensor_stats
 
 PATH = Path(__file__).parents[2] / "js/test/frames.bin"
+DESCRIBED = (
+    *("mine/x", "validation/f1", "test/loss", "loss/total", "validation/loss", "train/accuracy"),
+    *("gradient_norm/total", "loss/kl", "validation/loss/kl", "learning_rate/0"),
+    *("learning_rate/head", "system/gc/0", "amp/skipped", "perplexity", "validation/perplexity"),
+    *("accuracy", "validation/age/rmse", "__proto__", "regulariser/loss"),
+)
 
 
 def fixture():
@@ -23,7 +30,10 @@ def fixture():
         tensors = {"w": scale * np.array([0.0, 0, 0, 0, 0, 1, 2, 4])}
         tensors |= {"b": np.array([1.0, np.nan])} if step == 10 else {}
         history.add(tensor_stats(step, "gradients", tensors, bins=4))
+    history.add(describe(*map(logged_series, DESCRIBED), loss_series("a/b"), loss_series("later")))
     frames = feed.frames(force=True)
+    history.add(describe(metric_series("test", "f1")._replace(name="later/loss")))
+    history.add(scalars([1], **{name: [1] for name in (*DESCRIBED, "a/b/loss", "later/loss")}))
     history.add(scalars([4, 5], odd=[-4, 5]))
     return wire.nest(None, frames | feed.frames(force=True))
 

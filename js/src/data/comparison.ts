@@ -4,6 +4,7 @@ import { literal } from "../format";
 import { decode, type Frame } from "../wire";
 import type { Status } from "./facts";
 import { recorded } from "./run";
+import { Schema, type SentSchema } from "./schema";
 import { readTable, type Series } from "./series";
 import { Timeline } from "./timeline";
 
@@ -19,6 +20,7 @@ export interface Measure {
 
 export interface ComparisonHeader {
   view: "comparison";
+  schema: SentSchema;
   keys: string[];
   measures: Measure[];
   ranking: number | null;
@@ -51,7 +53,8 @@ export interface Entrant {
   band?: [low: Map<string, Series>, high: Map<string, Series>];
 }
 
-export interface Comparison extends Omit<ComparisonHeader, "runs" | "groups"> {
+export interface Comparison extends Omit<ComparisonHeader, "schema" | "runs" | "groups"> {
+  schema: Schema;
   runs: Entrant[];
   groups: Entrant[];
 }
@@ -103,7 +106,7 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
     const ranked = sortedBy(entrants, ({ values }) => values[index], descending);
     for (const [place, entrant] of ranked.entries()) entrant.color = place;
   }
-  return { ...data, runs, groups };
+  return { ...data, schema: new Schema(data.schema), runs, groups };
 }
 
 const COLLATOR = new Intl.Collator("en", { numeric: true });

@@ -4,12 +4,15 @@ import type { Range } from "../numbers";
 import { decode } from "../wire";
 import type { Batch, Notes, Pulse, Structure } from "./facts";
 import type { Kernel } from "./kernel";
+import { Schema, type SentSchema, type SeriesInfo } from "./schema";
 import { extendLazily, readTable, refine, type Series, type TableHeader } from "./series";
 import { KINDS, type Kind, readKinds, type Samples, Tensors } from "./tensors";
 import { Timeline } from "./timeline";
 
 export const FRAMES = ["base", "tail", "structure", "notes", "latest", "past"] as const;
 export type FrameName = (typeof FRAMES)[number];
+
+type SeriesHeader = TableHeader & { schema: SentSchema };
 
 /** The recorded series of a table, which travel behind a slash to stay apart from the clock. */
 export function recorded(table: Map<string, Series>): Map<string, Series> {
@@ -19,6 +22,9 @@ export function recorded(table: Map<string, Series>): Map<string, Series> {
 
 export class Run {
   series = new Map<string, Series>();
+  schema = new Schema();
+  /** What each of `series` is, in their order. */
+  seriesInfo: SeriesInfo[] = [];
   tensors = new Map<Kind, Tensors>();
   timeline = new Timeline(new Map());
   pulse: Pulse = { step: 0, status: "running", error: null, progress: {} };
@@ -38,6 +44,8 @@ export class Run {
 
   #base = new Map<string, Series>();
   #tail = new Map<string, Series>();
+  #baseSchema: SentSchema = [];
+  #tailSchema: SentSchema = [];
   #latest = new Map<string, Samples>();
   #past = new Map<string, Samples>();
 
@@ -50,10 +58,11 @@ export class Run {
     this.structure = read("structure", decode<Structure>)?.data ?? this.structure;
     this.notes = read("notes", decode<Notes>)?.data ?? this.notes;
 
-    const base = read("base", decode<TableHeader>);
-    const tail = read("tail", decode<TableHeader & { pulse: Pulse }>);
-    if (base) this.#base = readTable(base);
-    if (tail) [this.#tail, this.pulse] = [readTable(tail), tail.data.pulse];
+    const base = read("base", decode<SeriesHeader>);
+    const tail = read("tail", decode<SeriesHeader & { pulse: Pulse }>);
+    if (base) [this.#base, this.#baseSchema] = [readTable(base), base.data.schema];
+    if (tail) [this.#tail, this.#tailSchema] = [readTable(tail), tail.data.schema];
+    this.pulse = tail?.data.pulse ?? this.pulse;
     if (base || tail) this.#joinSeries();
 
     const [latest, past] = [read("latest", readKinds), read("past", readKinds)];
@@ -122,6 +131,8 @@ export class Run {
     const training = batch && batches && (phase ?? "train") === "train";
     this.timeline = new Timeline(table, parts, training ? batch / batches : undefined);
     this.series = recorded(table);
+    this.schema = new Schema([...this.#baseSchema, ...this.#tailSchema]);
+    this.seriesInfo = this.schema.all(this.series.keys());
   }
 
   #joinTensors(): void {

@@ -92,7 +92,7 @@ export class Findings implements Part {
       const tensor = within(kind) ?? stage.state.tensor;
       stage.change({ tab: "layers", kind, statistics, tensor, step, search: "", zoom: undefined });
     } else {
-      const system = rule === "data_loading_bound" || subject?.startsWith("system/");
+      const system = subject !== null && run.schema.of(subject).role === "system";
       stage.change({ tab: system ? "system" : "overview", filter: "" });
       zoomAround(run, stage, step);
     }

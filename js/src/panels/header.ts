@@ -1,8 +1,9 @@
 /** The run's name, how far it has come, and its latest numbers. */
 
 import type { Severity } from "../data/facts";
-import { groupSeries, RANKS } from "../data/grouping";
+import { groupSeries, isTotalLoss } from "../data/grouping";
 import type { Run } from "../data/run";
+import { isPass, shortPhase } from "../data/schema";
 import { duration, integer, number, plural, sentence } from "../format";
 import { last } from "../numbers";
 import { button } from "../ui/controls";
@@ -87,18 +88,20 @@ export class Header implements Part {
 
   /** Both losses, and each metric and named loss from the first pass that has it, or else from training. */
   #latestValues(): HTMLElement[] {
-    const { series } = this.run;
-    const groups = groupSeries([...series.keys()]).filter(({ rank }) => rank <= RANKS.namedLoss);
-    const shown = groups.flatMap(({ title, rank, members }) => {
-      const pass = members.find(({ phase }) => phase !== "train" && phase !== "train_epoch");
+    const { series, seriesInfo } = this.run;
+    const groups = groupSeries(seriesInfo).filter(
+      ({ role }) => role === "loss" || role === "metric",
+    );
+    const shown = groups.flatMap((group) => {
+      const { title, members } = group;
+      const pass = members.find(({ phase }) => isPass(phase));
       const train = members.find(({ phase }) => phase === "train");
-      const chosen = rank === RANKS.loss ? [train, pass] : [pass ?? train];
+      const chosen = isTotalLoss(group) ? [train, pass] : [pass ?? train];
       return chosen.flatMap((member) => (member ? [{ title, ...member }] : []));
     });
     return shown.slice(0, MAX_TILES).map(({ title, name, phase }) => {
       const value = last(series.get(name)?.values ?? []);
-      const caption =
-        phase === "train" ? title : `${title}, ${phase?.replace("validation", "val.")}`;
+      const caption = isPass(phase) ? `${title}, ${shortPhase(phase)}` : title;
       return set(tile(caption, number(value), !Number.isFinite(value)), { title: name });
     });
   }

@@ -5,8 +5,9 @@ import { ChartGrid, type GridItem } from "../charts/chart-grid";
 import { confusionChart } from "../charts/confusion";
 import type { Mark } from "../charts/marks";
 import { type Batch, type Confusion, remarksOn } from "../data/facts";
-import { type Group, groupSeries, passesAmong, RANKS } from "../data/grouping";
+import { type Group, groupSeries, isTotalLoss, passesAmong } from "../data/grouping";
 import type { Run } from "../data/run";
+import { type Role, SKIPPED_STEPS, TRAINING_LOSS } from "../data/schema";
 import type { Series } from "../data/series";
 import { USUAL_RATIOS } from "../data/statistics";
 import { integer, inUnit, plural } from "../format";
@@ -22,29 +23,31 @@ import { ratioLines } from "./update-ratios";
 
 const BY_EPOCH_COLOR = 4;
 /** What a gap calls the series of these charts. */
-const NOUNS = new Map([
-  [RANKS.metric, "metrics"],
-  [RANKS.user, "logged values"],
+const NOUNS = new Map<Role, string>([
+  ["metric", "metrics"],
+  ["other", "logged values"],
 ]);
+/** The charts that come before the update ratios. */
+const LEADING_ROLES: Role[] = ["loss", "metric", "learning_rate"];
 const UPDATES = ["updates", "tensors"];
 
 const HINTS = [
   {
-    rank: RANKS.loss,
+    isMetBy: isTotalLoss,
     id: "loss",
     title: "Loss",
-    subject: "loss/total",
+    subject: TRAINING_LOSS,
     code: "monitor.step(loss)",
   },
   {
-    rank: RANKS.metric,
+    isMetBy: ({ role }: Group) => role === "metric",
     id: "accuracy",
     title: "Metrics",
     subject: "metrics",
     code: "monitor.step(loss, outputs=logits, targets=y)",
   },
   {
-    rank: RANKS.rate,
+    isMetBy: ({ role }: Group) => role === "learning_rate",
     id: "learning_rate",
     title: "Learning rate",
     subject: "learning_rate/0",
@@ -79,10 +82,12 @@ export class Overview implements Part {
 
   update(): void {
     const grid = this.#grid;
-    const groups = groupSeries([...this.run.series.keys()]);
-    const ranked = (...ranks: number[]) =>
-      groups.filter(({ rank }) => ranks.includes(rank)).map((group) => this.#item(group));
-    const hints = HINTS.filter(({ rank }) => !groups.some((group) => group.rank === rank)).map(
+    const groups = groupSeries(this.run.seriesInfo);
+    const charts = (leading: boolean) =>
+      groups
+        .filter(({ role }) => LEADING_ROLES.includes(role) === leading)
+        .map((group) => this.#item(group));
+    const hints = HINTS.filter(({ isMetBy }) => !groups.some(isMetBy)).map(
       ({ id, title, subject, code }) =>
         grid.hint(id, title, remarksOn(this.run.notes, [subject]) || "Nothing recorded.", code),
     );
@@ -90,10 +95,10 @@ export class Overview implements Part {
     const ratios = [this.#ratios()];
     const hasRatios = this.run.tensors.has("updates");
     const items = [
-      ...ranked(RANKS.loss, RANKS.metric, RANKS.namedLoss, RANKS.rate),
+      ...charts(true),
       ...(hasRatios ? ratios : []),
       ...this.#confusionItem(),
-      ...ranked(RANKS.user, RANKS.norm, RANKS.other),
+      ...charts(false),
       ...this.#batchItem(),
       ...hints,
       ...(hasRatios ? [] : ratios),
@@ -106,8 +111,8 @@ export class Overview implements Part {
   #item(group: Group): GridItem {
     const { run, stage } = this;
     const names = group.members.map(({ name }) => name);
-    return this.#grid.lines(group.key, group.title, names, () => {
-      const phases = ["train", ...passesAmong([...run.series.keys()])];
+    return this.#grid.lines(group.quantity, group.title, names, () => {
+      const phases = ["train", ...passesAmong(run.seriesInfo)];
       const lines = group.members.flatMap((member, index) => {
         const series = this.#series.get(member.name);
         if (!series) return [];
@@ -121,13 +126,13 @@ export class Overview implements Part {
         const smooth = isNoisy(group, member);
         return [{ ...member, series, color, optional, smooth, timeline: run.timeline }];
       });
-      const noun = NOUNS.get(group.rank);
+      const noun = NOUNS.get(group.role);
       const subjects = noun ? [...names, noun] : names;
       const remark = [this.#skipped(group), remarksOn(run.notes, subjects)]
         .filter(Boolean)
         .join(" · ");
       const spec = { lines, remark, marks: marksFor(run, stage, subjects), ...scaleOf(group) };
-      if (group.rank !== RANKS.loss) return spec;
+      if (!isTotalLoss(group)) return spec;
       const marks = [...marksFor(run, stage, names, () => true), ...this.#batchMarks()];
       const onPick = (step: number) =>
         stage.change({ step: this.#isPicked(step) ? undefined : step });
@@ -142,7 +147,7 @@ export class Overview implements Part {
   }
 
   #skipped(group: Group): string {
-    const flags = group.key === "amp/skipped" && this.run.series.get(group.key);
+    const flags = group.quantity === SKIPPED_STEPS && this.run.series.get(SKIPPED_STEPS);
     if (!flags) return "";
     const count = flags.means.reduce((sum, mean, i) => sum + mean * (flags.weights[i] ?? 0), 0);
     return `${plural(Math.round(count), "step")} skipped`;
@@ -206,7 +211,7 @@ export class Overview implements Part {
     if (!batches.length) return [];
     const title = "Batches behind the loss";
     const lossAt = (step: number) => {
-      const loss = this.#series.get("loss/total");
+      const loss = this.#series.get(TRAINING_LOSS);
       const index = lowerBound(loss?.steps ?? [], step);
       return inUnit(loss?.steps[index] === step ? loss.values[index] : undefined);
     };

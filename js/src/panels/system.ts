@@ -3,6 +3,7 @@
 import { ChartGrid } from "../charts/chart-grid";
 import { remarksOn } from "../data/facts";
 import type { Run } from "../data/run";
+import { type SeriesInfo, withoutPrefix } from "../data/schema";
 import type { Series } from "../data/series";
 import { integer, inUnit, type Unit } from "../format";
 import { last } from "../numbers";
@@ -14,7 +15,7 @@ import { sheet, tile } from "../ui/table";
 import { marksFor } from "./events";
 import { hardwareSheet, profileTable, ranksSheet, recordingSheet } from "./system-sheets";
 
-/** A series whose name, after system/, fits the pattern goes on the chart, under the label. */
+/** A system series whose name, after system/, fits the pattern goes on the chart, under the label. */
 const CHARTS: [pattern: RegExp, title: string, label: string, unit: Unit][] = [
   [/^examples_per_second$/, "Examples a second", "total", "number"],
   [/^rank\/(\d+)\/examples_per_second$/, "Examples a second", "rank $1", "number"],
@@ -50,23 +51,22 @@ interface SystemChart {
   members: { name: string; label: string }[];
 }
 
-function groupSystem(names: string[]): Map<string, SystemChart> {
+function groupSystem(series: SeriesInfo[]): Map<string, SystemChart> {
   const charts = new Map<string, SystemChart>();
-  const rest = new Set(
-    names.filter((name) => name.startsWith("system/")).map((name) => name.slice(7)),
-  );
-  const add = (name: string, title: string, label: string, unit: Unit) => {
+  const own = series.filter(({ role }) => role === "system");
+  const rest = new Map(own.map((info) => [withoutPrefix(info.name, "system"), info]));
+  const add = (key: string, name: string, title: string, label: string, unit: Unit) => {
     const members = charts.get(title)?.members ?? [];
-    charts.set(title, { unit, members: [...members, { name: `system/${name}`, label }] });
-    rest.delete(name);
+    charts.set(title, { unit, members: [...members, { name, label }] });
+    rest.delete(key);
   };
   for (const [pattern, title, label, unit] of CHARTS) {
-    for (const name of [...rest].filter((each) => pattern.test(each))) {
-      add(name, name.replace(pattern, title), name.replace(pattern, label), unit);
+    for (const [key, { name }] of [...rest].filter(([each]) => pattern.test(each))) {
+      add(key, name, key.replace(pattern, title), key.replace(pattern, label), unit);
     }
   }
-  for (const [name] of TOTALS) rest.delete(name);
-  for (const name of [...rest]) add(name, `system/${name}`, name, "number");
+  for (const [key] of TOTALS) rest.delete(key);
+  for (const [key, { name, title }] of [...rest]) add(key, name, title, key, "number");
   return charts;
 }
 
@@ -103,7 +103,7 @@ export class System implements Part {
   #showCharts(): void {
     const { run, stage } = this;
     let detailed = new Map<string, Series>();
-    const items = [...groupSystem([...run.series.keys()])].map(([title, { unit, members }]) => {
+    const items = [...groupSystem(run.seriesInfo)].map(([title, { unit, members }]) => {
       const names = members.map(({ name }) => name);
       return this.#grid.lines(`system ${title}`, title, names, () => ({
         unit,

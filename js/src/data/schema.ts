@@ -1,0 +1,59 @@
+/** What each series is, as nbmonitor/view/wire_schema.py sends it. */
+
+export type Role =
+  "loss" | "metric" | "learning_rate" | "gradient_norm" | "loss_scale" | "system" | "other";
+
+export const TRAINING_LOSS = "loss/total";
+export const SKIPPED_STEPS = "amp/skipped";
+
+export interface SeriesInfo {
+  name: string;
+  role: Role;
+  /** "train", "train_epoch" or a pass's name. */
+  phase?: string;
+  /** Series of one quantity share a chart, under its title. */
+  quantity: string;
+  title: string;
+  /** Charts with a lower number come first. */
+  order: number;
+}
+
+/** Each description once, without its defaults, and the series that it fits. */
+export type SentSchema = (Partial<Omit<SeriesInfo, "name">> & { names: string[] })[];
+
+export class Schema {
+  readonly #sent = new Map<string, SentSchema[number]>();
+
+  /** Of two descriptions of a series, the later holds. */
+  constructor(sent: SentSchema = []) {
+    for (const fields of sent) for (const name of fields.names) this.#sent.set(name, fields);
+  }
+
+  of(name: string): SeriesInfo {
+    const sent = this.#sent.get(name);
+    const phase = sent?.phase;
+    const quantity = sent?.quantity ?? withoutPrefix(name, phase);
+    const title = sent?.title ?? quantity;
+    return { name, role: sent?.role ?? "other", phase, quantity, title, order: sent?.order ?? 0 };
+  }
+
+  /** The descriptions of `names`, in their order. */
+  all(names: Iterable<string>): SeriesInfo[] {
+    return Array.from(names, (name) => this.of(name));
+  }
+}
+
+export function isPass(phase: string | undefined): phase is string {
+  return phase !== undefined && phase !== "train" && phase !== "train_epoch";
+}
+
+/** A phase's name, for a caption that is short of room. */
+export function shortPhase(phase: string): string {
+  return phase.replace("validation", "val.");
+}
+
+export function withoutPrefix(name: string, prefix: string | undefined): string {
+  return prefix !== undefined && name.startsWith(`${prefix}/`)
+    ? name.slice(prefix.length + 1)
+    : name;
+}
