@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5s, h5t, h5z
+from h5py import h5a, h5d, h5g, h5l, h5s, h5t, h5z
 from numpy.typing import DTypeLike, NDArray
 
 from nbmonitor.store import hdf5_access
@@ -169,6 +169,20 @@ class Table:
         )
         self._id = dataset.id
         return dataset
+
+    def text_attribute(self, name: str) -> bytes:
+        """An attribute that holds one string of fixed length."""
+        self._file.part = self._path
+        if self._id is not None and h5a.exists(self._id, name.encode()):
+            attribute = h5a.open(self._id, name.encode())
+            if attribute.shape == () and attribute.dtype.kind == "S":
+                text = np.empty((), attribute.dtype)
+                attribute.read(text)
+                return bytes(text.item())
+        raise DamageError(f"{self._path} lacks its {name}")
+
+    def set_text_attribute(self, name: str, text: bytes) -> None:
+        h5py.Dataset(self._id).attrs[name] = np.bytes_(text)
 
     def read(self, *ranges: range) -> Rows:
         """The block at `ranges`, one for each leading axis, and all of the other axes."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from nbmonitor.records import Floats, Ints, TensorStats, histogram_edges
 from nbmonitor.schema import STATISTICS, Kind
-from nbmonitor.store.tables import File, Table, TableType
+from nbmonitor.store.tables import DamageError, File, Table, TableType
 
 TEXT = TableType("u1", (4096,))
 STEPS = TableType("<i8", (256,))
@@ -54,11 +54,13 @@ class Histograms:
 
 
 class TensorTables:
-    """Tables with a row for each sampled step, and a column for each tensor ever seen."""
+    """Tables with a row for each sampled step, and a column for each tensor ever seen.
+
+    Statistics are found by name, since the file may be from a version that has fewer or more.
+    """
 
     def __init__(self, file: File, path: str, kind: Kind) -> None:
         self._kind = kind
-        self._columns = STATISTICS[kind]
         self.steps = Table(file, f"{path}/steps", STEPS)
         self._names = Table(file, f"{path}/names", TEXT)
         self._statistics = Table(file, f"{path}/statistics", _STATISTICS)
@@ -70,12 +72,22 @@ class TensorTables:
         lines = self._names.read().tobytes().splitlines()
         return list(json.loads(b"[" + b",".join(lines) + b"]"))
 
+    @cached_property
+    def _stored(self) -> tuple[str, ...]:
+        """The names along the last axis of `_statistics`."""
+        if not self._statistics.exists:
+            return ()
+        names = json.loads(self._statistics.text_attribute("columns"))
+        if not isinstance(names, list) or len(names) != self._statistics.shape[2]:
+            raise DamageError(f"the columns of the {self._kind} do not fit their statistics")
+        return tuple(names)
+
     def statistics(self, name: str) -> tuple[Ints, Floats]:
         if name not in self.names:
-            return np.empty(0, np.int64), np.empty((0, len(self._columns)))
+            return np.empty(0, np.int64), np.empty((0, len(STATISTICS[self._kind])))
         rows, column = range(len(self.steps)), self._column(name)
         present = self._bins.read(rows, column)[:, 0] != _ABSENT
-        values = self._statistics.read(rows, column, range(len(self._columns)))[:, 0]
+        values = self._values(rows, column, STATISTICS[self._kind])[:, 0]
         return self.steps.read()[present], values[present]
 
     def histograms(self, name: str, first: int | None, last: int | None) -> Histograms:
@@ -83,8 +95,7 @@ class TensorTables:
             return Histograms.join([])
         rows, column = self.steps.between(first, last), self._column(name)
         steps, bins = self.steps.read(rows), self._bins.read(rows, column)[:, 0].astype(np.int64)
-        values = self._statistics.read(rows, column)[:, 0]
-        low, high = (values[:, self._columns.index(end)] for end in ("min", "max"))
+        low, high = self._values(rows, column, ("min", "max"))[:, 0].T
         counts = self._counts.read(rows, column, range(bins.max(initial=0)))[:, 0]
         with_histogram = np.flatnonzero(bins > 0)
         parts = []
@@ -96,9 +107,30 @@ class TensorTables:
 
     def sample(self, row: int, *, histograms: bool = True) -> list[TensorStats]:
         """The tensors of one row, in a record for each number of bins among them."""
+        return self._sample(row, STATISTICS[self._kind], histograms=histograms)
+
+    def add(self, records: Sequence[TensorStats]) -> None:
+        """Add samples. Records of one step share a row."""
+        self._add(records, STATISTICS[self._kind])
+
+    def move_after(self, step: int, target: "TensorTables") -> bool:
+        rows = self.steps.between(step + 1, None)
+        for row in rows:
+            target._add(self._sample(row, self._stored), self._stored)
+        self._shorten(rows.start)
+        return bool(rows)
+
+    def _values(self, rows: range, tensors: range, statistics: tuple[str, ...]) -> Floats:
+        """(sample, tensor, statistic)"""
+        return _selected(self._statistics.read(rows, tensors), self._stored, statistics)
+
+    def _sample(
+        self, row: int, statistics: tuple[str, ...], *, histograms: bool = True
+    ) -> list[TensorStats]:
+        """`sample`, whose records' values have the columns `statistics`."""
         rows, everyone = range(row, row + 1), range(len(self.names))
         step = int(self.steps.read(rows)[0])
-        values = self._statistics.read(rows, everyone, range(len(self._columns)))[0]
+        values = self._values(rows, everyone, statistics)[0]
         bins = self._bins.read(rows, everyone)[0]
         if not histograms:
             bins = np.minimum(bins, 0)
@@ -110,15 +142,18 @@ class TensorTables:
             records.append(TensorStats(step, self._kind, names, values[same], counts[same, :width]))
         return records
 
-    def add(self, records: Sequence[TensorStats]) -> None:
-        """Add samples. Records of one step share a row."""
+    def _add(self, records: Sequence[TensorStats], statistics: tuple[str, ...]) -> None:
+        """`add`, of records whose values have the columns `statistics`."""
+        # New statistics go last, so that the stored ones stay where they are.
+        every = tuple(dict.fromkeys((*self._stored, *statistics)))
         start = self.steps.find(min(record.step for record in records))
-        stored = [old for row in range(start, len(self.steps)) for old in self.sample(row)]
-        records = sorted([*stored, *records], key=lambda record: record.step)
+        stored = [old for row in range(start, len(self.steps)) for old in self._sample(row, every)]
+        added = [replace(new, values=_selected(new.values, statistics, every)) for new in records]
+        records = sorted([*stored, *added], key=lambda record: record.step)
         self._shorten(start)
-        columns = self._make_room(records)
+        columns = self._make_room(records, every)
         steps = np.unique([record.step for record in records])
-        values = np.full((len(steps), len(columns), len(self._columns)), np.nan)
+        values = np.full((len(steps), len(columns), len(every)), np.nan)
         bins = np.full(values.shape[:2], _ABSENT, _BINS.dtype)
         for row, (_, group) in enumerate(groupby(records, key=lambda record: record.step)):
             together = list(group)
@@ -136,13 +171,6 @@ class TensorTables:
         self._bins.write((start, 0), bins)
         self.steps.write((start,), steps)
 
-    def move_after(self, step: int, target: "TensorTables") -> bool:
-        rows = self.steps.between(step + 1, None)
-        for row in rows:
-            target.add(self.sample(row))
-        self._shorten(rows.start)
-        return bool(rows)
-
     def _column(self, name: str) -> range:
         column = self.names.index(name)
         return range(column, column + 1)
@@ -151,8 +179,10 @@ class TensorTables:
         for table in (self.steps, self._statistics, self._bins, self._counts):
             table.shorten(length)
 
-    def _make_room(self, records: Sequence[TensorStats]) -> dict[str, int]:
-        """Give each new name a column, and return every name's."""
+    def _make_room(
+        self, records: Sequence[TensorStats], statistics: tuple[str, ...]
+    ) -> dict[str, int]:
+        """Give each new tensor and statistic a column, and return every tensor's."""
         seen = dict.fromkeys(self.names)
         for record in records:
             seen.update(dict.fromkeys(record.names))
@@ -163,6 +193,19 @@ class TensorTables:
             # Uncompressed chunks as wide as a large model's would be mostly padding in a small one.
             height, width, _ = _STATISTICS.chunks
             width = min(max(len(seen), _NARROWEST_CHUNK), width)
-            dataset = self._statistics.create((height, width, len(self._columns)))
-            dataset.attrs["columns"] = np.bytes_(json.dumps(self._columns))
+            self._statistics.create((height, width, len(statistics)))
+        if statistics != self._stored:
+            self._statistics.set_text_attribute("columns", json.dumps(statistics).encode("ascii"))
+            self._stored = statistics
         return {name: column for column, name in enumerate(seen)}
+
+
+def _selected(values: Floats, names: tuple[str, ...], wanted: tuple[str, ...]) -> Floats:
+    """The `wanted` statistics of `values`, whose last axis holds `names`. NaN for an absent one."""
+    if names == wanted:
+        return values
+    selected = np.full((*values.shape[:-1], len(wanted)), np.nan)
+    for column, name in enumerate(wanted):
+        if name in names:
+            selected[..., column] = values[..., names.index(name)]
+    return selected

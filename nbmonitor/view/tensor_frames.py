@@ -17,7 +17,7 @@ _QUANTISED_BINS = 200_000
 
 _ABSENT, _FINITE, _NON_FINITE = 0, 1, 2
 
-# A big model's views hold the first few of these that a kind has.
+# A big model's views hold the first few of these that a kind has. Any others come last.
 _BY_USEFULNESS = (
     "log_ratio",
     "std",
@@ -39,7 +39,8 @@ def pack_past(tensors: TensorHistory) -> bytes:
     allowed = allowance(tensors.tensor_count)
     frames: dict[str, bytes] = {}
     for kind, history in tensors.kinds.items():
-        statistics = [name for name in _BY_USEFULNESS if name in STATISTICS[kind]]
+        ordered = dict.fromkeys((*_BY_USEFULNESS, *STATISTICS[kind]))
+        statistics = [name for name in ordered if name in STATISTICS[kind]]
         histograms = history.histograms.at_most(allowed.histogram_samples).values()
         frames[kind] = pack_samples(
             kind,
@@ -61,11 +62,13 @@ def pack_samples(
     """One kind's `statistics` as (tensor, sample) grids. A sample's parts are rows and values."""
     columns = [STATISTICS[kind].index(name) for name in (*statistics, "non_finite")]
     grid = np.full((len(samples), len(names), len(columns)), np.nan)
+    present = np.zeros(grid.shape[:2], bool)
     for position, parts in enumerate(samples.values()):
         for rows, values in parts:
             grid[position, rows] = values[:, columns]
+            present[position, rows] = True
     *grids, non_finite = grid.T
-    states = np.where(np.isnan(non_finite), _ABSENT, np.where(non_finite > 0, _NON_FINITE, _FINITE))
+    states = np.where(present.T, np.where(non_finite > 0, _NON_FINITE, _FINITE), _ABSENT)
     arrays = {
         "steps": wire.whole(np.array(list(samples), np.int64)),
         "states": states.astype(np.uint8),

@@ -17,7 +17,6 @@ _MAX_SAMPLES = 128
 _MAX_HISTOGRAM_SAMPLES = 32
 # A big model gives up statistics before its heatmap gets fewer columns than this.
 _HEATMAP_SAMPLES = 48
-_MOST_STATISTICS = max(map(len, STATISTICS.values()))
 
 Part = TypeVar("Part")
 
@@ -35,7 +34,8 @@ def allowance(tensor_count: int) -> Allowance:
     """The allowance where all kinds together have `tensor_count` tensors."""
     room = _STATISTICS_BYTES // max(tensor_count, 1)
     # A sample takes four bytes for each statistic, and one for its state.
-    statistics = min(max((room // _HEATMAP_SAMPLES - 1) // 4, 1), _MOST_STATISTICS)
+    most = max(map(len, STATISTICS.values()))
+    statistics = min(max((room // _HEATMAP_SAMPLES - 1) // 4, 1), most)
     samples = min(max(room // (4 * statistics + 1), 4), _MAX_SAMPLES)
     room = _HISTOGRAMS_BYTES // max(tensor_count, 1)
     bins = 64 if room // (64 + ROW_BYTES) >= _MAX_HISTOGRAM_SAMPLES // 2 else 32
@@ -91,7 +91,7 @@ class KindHistory:
     def add(self, record: TensorStats, allowed: Allowance) -> None:
         rows, bins = self.rows(record.names), record.counts.shape[1]
         self._make_room(bins)
-        if self._first_non_finite is None and record.column("non_finite").any():
+        if self._first_non_finite is None and (record.column("non_finite") > 0).any():
             self._first_non_finite = record.step
         pinned = self._first_non_finite
         self.statistics.add(record.step, (rows, record.values), allowed.samples, pinned)

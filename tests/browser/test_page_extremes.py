@@ -85,6 +85,17 @@ def test_charts_follow_the_schema_in_a_run_and_in_a_comparison(page, monkeypatch
     assert charts(view) == ["a/b/loss", "a/b/auc", "a/b/accuracy", "loss/total", "regulariser/loss"]
 
 
+def test_the_page_shows_whichever_statistics_python_has(show, monkeypatch):
+    monkeypatch.setitem(schema.STATISTICS, "gradients", (*schema.BASE_STATISTICS, "kurtosis"))
+    tensors = {"w": np.arange(4.0)}
+    records = [tensor_stats(step, "gradients", tensors, kurtosis=[step + 6]) for step in (1, 2)]
+    dashboard = show([clock([1, 2]), *records])
+    dashboard.open("Layers")
+    expect(dashboard.root.locator("[data-kind=gradients]")).to_contain_text("kurtosis 8")
+    dashboard.root.get_by_label("Statistic", exact=True).select_option("kurtosis")
+    expect(dashboard.chart("statistic gradients")).to_have_attribute("data-range", "7,8")
+
+
 def test_a_lone_point_is_visible(show):
     dashboard = show([clock([1]), scalars([1], **{"loss/total": [2]})])
     assert dashboard.pixels() >= 9

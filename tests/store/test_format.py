@@ -7,11 +7,13 @@ import struct
 from collections import defaultdict
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
 import nbmonitor
-from nbmonitor.records import Finding
+from nbmonitor.records import Finding, TensorStats
+from nbmonitor.schema import BASE_STATISTICS, STATISTICS
 from nbmonitor.store.reader import RunReader
 from tests.store.helpers import ROOT, write_steps, writer_at
 from tests.store.training import Training
@@ -144,3 +146,67 @@ def test_the_documented_example_reads_a_run_with_plain_h5py():
     assert found["statistics"]["std"] == pytest.approx(gradient.std())
     assert found["counts"].tolist() == counts.tolist()
     assert found["edges"] == pytest.approx(edges)
+
+
+# The gradients' statistics in another version: in another order, with one less and one more.
+OTHER = ("kurtosis", *reversed([name for name in BASE_STATISTICS if name != "mean_abs"]))
+
+
+def value_of(statistic, step):
+    return 100.0 * step + (*BASE_STATISTICS, "kurtosis").index(statistic)
+
+
+def record_as(statistics, monkeypatch, path, samples, **options):
+    """A session of a version whose gradients have `statistics`. `samples` are steps and names."""
+    with monkeypatch.context() as patch:
+        patch.setitem(STATISTICS, "gradients", statistics)
+        writer = writer_at(path, **options)
+        for step, name in samples:
+            values = np.array([[value_of(statistic, step) for statistic in statistics]])
+            writer.write(TensorStats(step, "gradients", (name,), values, np.ones((1, 2), int)))
+            write_steps(writer, step, step)
+        writer.close()
+
+
+def assert_read_as(statistics, monkeypatch, path, name, recorded, superseded=False):
+    """`recorded` has, for each step, the statistics that the version which wrote it had."""
+    with monkeypatch.context() as patch:
+        patch.setitem(STATISTICS, "gradients", statistics)
+        found = nbmonitor.open_run(path).stats("gradients", name, superseded=superseded)
+    assert (list(found.index), tuple(found.columns)) == (list(recorded), statistics)
+    expected = [
+        [value_of(each, step) if each in had else np.nan for each in statistics]
+        for step, had in recorded.items()
+    ]
+    np.testing.assert_array_equal(found.to_numpy(), expected)
+
+
+def test_statistics_are_read_by_name(path, monkeypatch):
+    record_as(OTHER, monkeypatch, path, [(1, "w")])
+    assert_read_as(BASE_STATISTICS, monkeypatch, path, "w", {1: OTHER})
+    edges = nbmonitor.open_run(path).histograms("gradients", "w").edges
+    assert edges[0, [0, -1]].tolist() == [value_of("min", 1), value_of("max", 1)]
+
+
+def test_continuing_another_versions_file_loses_no_statistic(path, monkeypatch):
+    ours = BASE_STATISTICS
+    record_as(OTHER, monkeypatch, path, [(1, "w"), (2, "w"), (3, "w")])
+    # The new tensor joins a row that the other version wrote.
+    record_as(ours, monkeypatch, path, [(2, "b"), (3, "w")], resume=2)
+    record_as(OTHER, monkeypatch, path, [(4, "w")])
+    for reading in (ours, OTHER):
+        assert_read_as(reading, monkeypatch, path, "w", {1: OTHER, 2: OTHER, 3: ours, 4: OTHER})
+        assert_read_as(reading, monkeypatch, path, "b", {2: ours})
+        assert_read_as(reading, monkeypatch, path, "w", {3: OTHER}, superseded=True)
+
+
+@pytest.mark.parametrize("columns", [None, b'["mean"]', b"[", b'"123456789"', "variable length"])
+def test_statistics_without_fitting_names_are_damage(path, monkeypatch, columns):
+    record_as(BASE_STATISTICS, monkeypatch, path, [(1, "w")])
+    with h5py.File(path, "r+") as file:
+        attributes = file["tensors/gradients/statistics"].attrs
+        del attributes["columns"]
+        if columns is not None:
+            attributes["columns"] = np.bytes_(columns) if isinstance(columns, bytes) else columns
+    with pytest.raises(nbmonitor.RunFileError, match="damaged"):
+        nbmonitor.open_run(path).stats("gradients", "w")

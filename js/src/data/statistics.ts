@@ -1,4 +1,4 @@
-/** How each tensor statistic is named and shown. */
+/** How tensor statistics are shown. Python says which there are; any other goes by its name. */
 
 import type { Unit } from "../format";
 import type { Range } from "../numbers";
@@ -15,7 +15,7 @@ export interface Statistic {
 
 const FRACTION = { unit: "percent", colors: [0, 1] } as const;
 
-export const STATISTICS: Record<string, Statistic> = {
+const APPEARANCE: Record<string, Statistic> = {
   log_ratio: { title: "Update ratio (log10)", colors: [-7, -1] },
   mean: { title: "Mean" },
   std: { title: "Standard deviation", magnitude: true },
@@ -30,7 +30,17 @@ export const STATISTICS: Record<string, Statistic> = {
 };
 
 export function describeStatistic(name: string): Statistic {
-  return STATISTICS[name] ?? { title: name };
+  return APPEARANCE[name] ?? { title: name };
+}
+
+/** Those of a kind's statistics that have no style here. The count is no statistic to chart. */
+export function unstyled(names: string[]): string[] {
+  return names.filter((name) => name !== "count" && !(name in APPEARANCE));
+}
+
+/** A kind's statistics, in the order of the menu. */
+export function chartable(names: string[]): string[] {
+  return [...Object.keys(APPEARANCE).filter((name) => names.includes(name)), ...unstyled(names)];
 }
 
 export function usualStatistic(kind: Kind): string {

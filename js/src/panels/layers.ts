@@ -3,7 +3,7 @@
 import { Heatmap } from "../charts/heatmap";
 import { remarksOn } from "../data/facts";
 import type { Run } from "../data/run";
-import { describeStatistic, STATISTICS, usualStatistic } from "../data/statistics";
+import { chartable, describeStatistic, usualStatistic } from "../data/statistics";
 import { KINDS, type Kind, type Tensors } from "../data/tensors";
 import { buildTree, flatten, matcher, type TreeNode } from "../data/tree";
 import { plural, sentence } from "../format";
@@ -132,8 +132,10 @@ export class Layers implements Part {
       disabled: !run.tensors.has(value),
     }));
     this.#kinds.update(kinds, kind);
-    const offered = Object.entries(STATISTICS).filter(([name]) => local.statistics.includes(name));
-    const options = offered.map(([value, { title }]) => ({ value, label: title }));
+    const options = chartable(local.statistics).map((value) => ({
+      value,
+      label: describeStatistic(value).title,
+    }));
     this.#statistics.update(options, statistic);
 
     const title = `${sentence(kind)}: ${describeStatistic(statistic).title}`;

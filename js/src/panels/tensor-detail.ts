@@ -5,7 +5,7 @@ import { distributionChart, histogramChart } from "../charts/histogram";
 import { LineChart } from "../charts/line-chart";
 import { remarksOn } from "../data/facts";
 import type { Run } from "../data/run";
-import { describeStatistic, USUAL_RATIOS, usualStatistic } from "../data/statistics";
+import { describeStatistic, USUAL_RATIOS, unstyled, usualStatistic } from "../data/statistics";
 import type { Kind, Tensors } from "../data/tensors";
 import { integer, inUnit, plural, sentence } from "../format";
 import { last, nearest } from "../numbers";
@@ -154,7 +154,7 @@ class KindRow {
     const { title, unit, magnitude } = describeStatistic(statistic);
     const series = tensors.track(name, statistic);
     const ratio = statistic === "log_ratio";
-    if (statistic.endsWith("_fraction") && series.values.every(Number.isNaN)) {
+    if (unit === "percent" && series.values.every(Number.isNaN)) {
       this.#statistic.card.showHint({ title }, "This does not apply to this layer.");
       return;
     }
@@ -180,10 +180,12 @@ class KindRow {
     };
     const figure = (label: string, text: string, classes = "") =>
       el("span", classes, el("span", "remark", `${label} `), text);
-    const figures = SUMMARY.flatMap(([statistic, label]) => {
+    const others = unstyled(tensors.statistics).map((statistic) => [statistic, statistic] as const);
+    const figures = [...SUMMARY, ...others].flatMap(([statistic, label]) => {
       const value = tensors.statistics.includes(statistic) ? sampled(statistic) : undefined;
-      const applies = !(statistic.endsWith("_fraction") && Number.isNaN(value));
-      const text = inUnit(value, describeStatistic(statistic).unit);
+      const { unit } = describeStatistic(statistic);
+      const applies = !(unit === "percent" && Number.isNaN(value));
+      const text = inUnit(value, unit);
       return value !== undefined && applies ? [figure(label, text)] : [];
     });
     const broken = sampled("non_finite");
