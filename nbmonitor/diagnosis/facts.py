@@ -1,4 +1,4 @@
-"""What the rules know of a run, and the interface of a rule."""
+"""What the rules know of a run: its model, its loss and its latest tensor sample."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbmonitor.diagnosis.curves import LossCurve, Rates
-from nbmonitor.records import Finding, Points, TensorStats
+from nbmonitor.records import Points, TensorStats
 from nbmonitor.schema import STATISTICS, Kind
 
 
@@ -119,22 +119,3 @@ class Facts:
         return not (self.adversarial or self.continued or solved) and self.loss.fell_less_than(
             share
         )
-
-
-class Rule:
-    """Hears of everything in step order, however the records were batched."""
-
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
-
-    def on_sample(self, sample: Sample) -> Finding | None:
-        """Tensors were sampled. Samples less than about ten steps apart are left out."""
-        return None
-
-    def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
-        """The monitor saw something in the loop itself."""
-        return None
-
-    def on_check(self) -> Finding | None:
-        """The facts have been brought up to `facts.step`."""
-        return None

@@ -5,7 +5,8 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from nbmonitor.diagnosis.facts import Facts, Rule, Sample
+from nbmonitor.diagnosis.facts import Facts, Sample
+from nbmonitor.diagnosis.rule import RUINED_RUN, STUCK_LAYERS, Rule
 from nbmonitor.records import Finding
 from nbmonitor.text import counted, name_list
 
@@ -53,10 +54,16 @@ class _Profile(NamedTuple):
 class Gradients(Rule):
     """Both rules, since they read the same profiles."""
 
+    names = ("exploding_gradients", "vanishing_gradients")
+
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self._first: _Profile | None = None
         self._latest: deque[_Profile] = deque(maxlen=_SAMPLES)
+
+    @classmethod
+    def symptoms_of(cls, finding: Finding) -> frozenset[str]:
+        return RUINED_RUN if finding.rule == "exploding_gradients" else STUCK_LAYERS
 
     def on_sample(self, sample: Sample) -> Finding | None:
         """An explosion across depth is told at once: the run may not live to a second sample."""

@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from nbmonitor.diagnosis.facts import Facts, Rule
+from nbmonitor.diagnosis.facts import Facts
+from nbmonitor.diagnosis.rule import NO_PROGRESS, RUINED_RUN, Rule
 from nbmonitor.records import Finding
 from nbmonitor.text import name_list
 
@@ -12,10 +13,14 @@ _WAIT_SHARE = 0.5
 _WAIT_SAMPLES = 3
 # Any loader takes about this long for a batch, however small the model.
 _WAIT_SECONDS = 0.005
+_CALL_EVAL = "Call model.eval() before the pass, and model.train() after it."
 
 
 class GradientsNotZeroed(Rule):
     """Accumulation clears the gradients once for each update, so it never gives this evidence."""
+
+    names = ("gradients_not_zeroed",)
+    explains = RUINED_RUN
 
     def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
         """Tell of old gradients."""
@@ -38,6 +43,9 @@ class GradientsNotZeroed(Rule):
 class DoubleSoftmax(Rule):
     """Probabilities go into a loss that expects logits or log-probabilities."""
 
+    names = ("double_softmax",)
+    explains = NO_PROGRESS
+
     def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
         """Tell of the function and the loss."""
         if not (found := data.get("probabilities_in_loss")):
@@ -58,7 +66,18 @@ class DoubleSoftmax(Rule):
         )
 
 
-class TrainingInEvalMode(Rule):
+class _WrongMode(Rule):
+    """The two wrong modes share a name, but have different fixes, so each is told."""
+
+    names = ("wrong_mode",)
+
+    @classmethod
+    def fault_of(cls, finding: Finding) -> str:
+        # Of a finding in a continued run's file, only the text says which of the two it is.
+        return "pass in train mode" if finding.advice == _CALL_EVAL else "training in eval mode"
+
+
+class TrainingInEvalMode(_WrongMode):
     """A model trained for some updates in a row with its dropout or batch norm in eval mode."""
 
     def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
@@ -76,7 +95,7 @@ class TrainingInEvalMode(Rule):
         )
 
 
-class PassInTrainMode(Rule):
+class PassInTrainMode(_WrongMode):
     """An evaluation pass ran with dropout or batch statistics."""
 
     def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
@@ -90,12 +109,15 @@ class PassInTrainMode(Rule):
             found["layers"][0],
             f"The {found['pass']} pass ran in train mode, where dropout is on and batch norm "
             f"learns from the pass's data: {name_list(found['layers'], found['count'])}.",
-            "Call model.eval() before the pass, and model.train() after it.",
+            _CALL_EVAL,
         )
 
 
 class DataLoadingBound(Rule):
     """Most of the time goes into waiting for batches."""
+
+    names = ("data_loading_bound",)
+    series = ("system/data_wait_fraction", "system/data_wait_seconds")
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
@@ -103,11 +125,7 @@ class DataLoadingBound(Rule):
 
     def on_check(self) -> Finding | None:
         """Take the system samples since the last check."""
-        series = self.facts.series
-        shares, waits = (
-            series.get("system/data_wait_fraction"),
-            series.get("system/data_wait_seconds"),
-        )
+        shares, waits = map(self.facts.series.get, self.series)
         if shares is None or waits is None:
             return None
         for point in zip(

@@ -4,7 +4,8 @@ import math
 from collections import deque
 
 from nbmonitor.diagnosis.curves import LEVEL_POINTS, Level
-from nbmonitor.diagnosis.facts import Facts, Rule
+from nbmonitor.diagnosis.facts import Facts
+from nbmonitor.diagnosis.rule import RUINED_RUN, Rule
 from nbmonitor.diagnosis.wording import batch_sentence
 from nbmonitor.records import Finding
 from nbmonitor.schema import TRAINING_LOSS
@@ -27,6 +28,10 @@ _WORSE_BY = 0.2
 
 class Diverging(Rule):
     """The loss is far above its start, or has given up all that it had gained."""
+
+    names = ("diverging",)
+    explains = RUINED_RUN
+    precedes_non_finite = True
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
@@ -96,6 +101,8 @@ class Diverging(Rule):
 class LossSpike(Rule):
     """A point far above all those just before it, after which the loss comes back."""
 
+    names = ("loss_spike",)
+
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self._open: tuple[Finding, Level] | None = None
@@ -137,6 +144,8 @@ class LossSpike(Rule):
 
 class Plateau(Rule):
     """The second half of the run has gained nothing, with much of the loss still left."""
+
+    names = ("plateau",)
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
@@ -188,6 +197,8 @@ def _error(levels: list[Level]) -> float:
 
 class Overfitting(Rule):
     """A pass's loss stays well above its best while the training loss goes on falling."""
+
+    names = ("overfitting",)
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbmonitor.diagnosis.facts import Facts, Rule, Sample
+from nbmonitor.diagnosis.facts import Facts, Sample
+from nbmonitor.diagnosis.rule import NO_PROGRESS, Rule
 from nbmonitor.records import Finding, Severity
 from nbmonitor.text import name_list
 
@@ -34,6 +35,9 @@ class _Track:
 
 class NotUpdating(Rule):
     """The set-up check has already told of parameters that no optimizer held at `watch`."""
+
+    names = ("not_updating",)
+    explains = NO_PROGRESS
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from nbmonitor.diagnosis.facts import Facts, Rule, Sample
+from nbmonitor.diagnosis.facts import Facts, Sample
+from nbmonitor.diagnosis.rule import RUINED_RUN, Rule
 from nbmonitor.diagnosis.wording import batch_sentence
 from nbmonitor.records import Finding, Points
 from nbmonitor.schema import LOSS_SCALE, TRAINING_LOSS
@@ -24,9 +25,20 @@ _HOW_TO_LOCATE = (
 class NonFinite(Rule):
     """Non-finite activations alone are no fault: attention masks hold -inf."""
 
+    names = ("non_finite",)
+
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self._sample = Sample(-1)
+
+    @classmethod
+    def fault_of(cls, finding: Finding) -> str:
+        """The set-up check's warning is of NaN in a buffer, which is not yet a ruined run."""
+        return "non-finite buffer" if finding.severity == "warning" else finding.rule
+
+    @classmethod
+    def symptoms_of(cls, finding: Finding) -> frozenset[str]:
+        return RUINED_RUN if finding.severity == "error" else frozenset()
 
     def hold(self, sample: Sample) -> bool:
         """Keep any sample, and say whether it calls for a check at its step."""

@@ -5,7 +5,8 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from nbmonitor.diagnosis.facts import Facts, Rule, Sample
+from nbmonitor.diagnosis.facts import Facts, Sample
+from nbmonitor.diagnosis.rule import NO_PROGRESS, RUINED_RUN, Rule
 from nbmonitor.diagnosis.wording import ratio_phrase
 from nbmonitor.records import Finding
 
@@ -33,11 +34,19 @@ class _Ratios(NamedTuple):
 class LearningRate(Rule):
     """Biases and norm scales are left out: they start at 0 or 1, which says nothing of scale."""
 
+    names = ("learning_rate_high", "learning_rate_low")
+
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)
         self._latest: deque[_Ratios] = deque(maxlen=_SAMPLES)
         self._peak: _Ratios | None = None
         self._steady_peak = -math.inf
+
+    @classmethod
+    def symptoms_of(cls, finding: Finding) -> frozenset[str]:
+        if finding.rule == "learning_rate_high":
+            return RUINED_RUN
+        return frozenset({"plateau"}) if finding.severity == "note" else NO_PROGRESS
 
     def on_sample(self, sample: Sample) -> None:
         """Keep the ratios of the matrices that got a gradient."""

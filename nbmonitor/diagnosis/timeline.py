@@ -1,7 +1,7 @@
 """Puts records in step order, and runs the rules at steps that do not depend on the batching."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +10,9 @@ import numpy as np
 from nbmonitor import schema
 from nbmonitor.diagnosis.curves import NO_POINTS, PointQueue
 from nbmonitor.diagnosis.facts import Facts, Model, Sample
+from nbmonitor.diagnosis.finding_filter import Verdicts
 from nbmonitor.diagnosis.non_finite import NonFinite
-from nbmonitor.diagnosis.verdicts import Verdicts, make_rules
+from nbmonitor.diagnosis.verdicts import RULE_CLASSES
 from nbmonitor.listener import Listener, RecordEvent
 from nbmonitor.records import Clock, Entry, Finding, Record, Scalars, TensorStats
 from nbmonitor.schema import LOSS_SCALE, TRAIN, TRAINING_LOSS, SeriesInfo
@@ -22,10 +23,7 @@ _SAMPLE_GAP = 9
 # In a distributed job, losses come when the ranks meet. Without any, the rules wait this long.
 _MAX_LAG = 2_000
 _TRAINING_ACCURACY = schema.metric_series(TRAIN, "accuracy").name
-_SERIES = frozenset(
-    {TRAINING_LOSS, _TRAINING_ACCURACY, LOSS_SCALE}
-    | {"system/data_wait_fraction", "system/data_wait_seconds"}
-)
+_CORE_SERIES = frozenset({TRAINING_LOSS, _TRAINING_ACCURACY, LOSS_SCALE})
 
 
 class Diagnosis(Listener):
@@ -34,10 +32,13 @@ class Diagnosis(Listener):
     def __init__(self, report: Callable[[Finding], None], earlier: Sequence[Finding] = ()) -> None:
         self._facts = facts = Facts()
         self._verdicts = Verdicts(report, earlier)
-        self._rules, self._non_finite = make_rules(facts), NonFinite(facts)
+        # It alone sees every sample, and can call for a check at any step.
+        self._non_finite = NonFinite(facts)
+        self._rules = [rule(facts) for rule in RULE_CLASSES if rule is not NonFinite]
+        self._named_series = _CORE_SERIES.union(*(rule.series for rule in self._rules))
         # Of the series that are needed for their role.
         self._schema: dict[str, SeriesInfo] = {}
-        self._queues: dict[str, PointQueue] = {}
+        self._queues: defaultdict[str, PointQueue] = defaultdict(PointQueue)
         self._moments: dict[int, tuple[Sample, list[Entry]]] = {}
         self._metadata: deque[Entry] = deque()
         self._next_check = _MIN_GAP
@@ -90,15 +91,13 @@ class Diagnosis(Listener):
         for name, info in described.items():
             if _is_needed(info):
                 self._schema[name] = info
-            elif self._schema.pop(name, None):
+            elif self._schema.pop(name, None) and name not in self._named_series:
                 self._queues.pop(name, None)
 
     def _add_scalars(self, record: Scalars) -> None:
         for name, points in record.series.items():
-            if name not in self._queues and (name in _SERIES or name in self._schema):
-                self._queues[name] = PointQueue()
-            if queue := self._queues.get(name):
-                queue.add(points)
+            if name in self._named_series or name in self._schema:
+                self._queues[name].add(points)
         losses = record.series.get(TRAINING_LOSS)
         if losses and not self._had_bad_loss and not (finite := np.isfinite(losses.values)).all():
             self._had_bad_loss, self._bad_loss_step = True, int(losses.steps[finite.argmin()])
@@ -155,11 +154,10 @@ class Diagnosis(Listener):
         if step >= self._next_check:
             self._next_check = step + min(max(facts.age // 80 * 10, _MIN_GAP), _MAX_GAP)
         self._gather(step)
-        # A loss that ran away before it overflowed is the cause, so that rule speaks first.
         bad = self._non_finite.on_check()
         for rule in self._rules:
             found = rule.on_check()
-            if found and (bad is None or found.rule == "diverging"):
+            if found and (bad is None or rule.precedes_non_finite):
                 self._verdicts.consider(found)
         self._verdicts.consider(bad)
 
@@ -169,9 +167,11 @@ class Diagnosis(Listener):
         for name, queue in self._queues.items():
             if not len((points := queue.take(step)).steps):
                 continue
-            if name in _SERIES:
+            if name in self._named_series:
                 facts.series[name] = points
-            elif (info := self._schema[name]).role == "learning_rate":
+            if (info := self._schema.get(name)) is None:
+                continue
+            if info.role == "learning_rate":
                 rates[info.group] = float(points.values[-1])
             elif info.is_pass:
                 facts.pass_losses[name] = points

@@ -3,7 +3,8 @@
 import math
 from typing import ClassVar, NamedTuple
 
-from nbmonitor.diagnosis.facts import Facts, Rule, Sample
+from nbmonitor.diagnosis.facts import Facts, Sample
+from nbmonitor.diagnosis.rule import STUCK_LAYERS, Rule
 from nbmonitor.records import Finding, Severity
 from nbmonitor.text import name_list
 
@@ -24,7 +25,7 @@ class _Streak(NamedTuple):
 class _Units(Rule):
     """A warning needs a stalled loss or a layer that is all but lost; otherwise it is a note."""
 
-    rule: ClassVar[str]
+    explains = STUCK_LAYERS
     statistic: ClassVar[str]
     what: ClassVar[str]
     advice: ClassVar[str]
@@ -83,7 +84,7 @@ class _Units(Rule):
         message = f"Most units {self.what} in {name_list(shares)}"
         message += f", and {self.facts.loss.story()}." if self.facts.loss.ready else "."
         since = min(streak.since for streak in layers.values())
-        return Finding(self.rule, severity, since, next(iter(layers)), message, self.advice)
+        return Finding(self.names[0], severity, since, next(iter(layers)), message, self.advice)
 
     def _hidden(self, streaks: dict[str, _Streak]) -> dict[str, _Streak]:
         """A confident classifier's output saturates, and so does a generator's."""
@@ -106,7 +107,8 @@ class _Units(Rule):
 class DeadUnits(_Units):
     """Units of a ReLU-like layer that no example in the batch makes positive."""
 
-    rule, statistic, what = "dead_units", "dead_fraction", "are never positive in a batch"
+    names = ("dead_units",)
+    statistic, what = "dead_fraction", "are never positive in a batch"
     most, nearly_all, at_birth = 0.75, 0.9, math.inf
     advice = (
         "Lower the learning rate, standardise the inputs, and check the initial biases. "
@@ -120,7 +122,8 @@ class DeadUnits(_Units):
 class SaturatedUnits(_Units):
     """Units of a tanh or sigmoid layer that sit at an end of their range."""
 
-    rule, statistic = "saturated_units", "saturated_fraction"
+    names = ("saturated_units",)
+    statistic = "saturated_fraction"
     what = "sit at an end of their range, where there is almost no gradient,"
     most, nearly_all, at_birth = 0.6, 0.8, 0.95
     advice = (

@@ -1,0 +1,53 @@
+"""The base class of the rules."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from nbmonitor.diagnosis.facts import Facts, Sample
+from nbmonitor.records import Finding
+
+# For `Rule.explains`: the findings that follow from a loss that does not fall, or a ruined run.
+NO_PROGRESS = frozenset({"vanishing_gradients", "learning_rate_low", "plateau"})
+STUCK_LAYERS = NO_PROGRESS | {"not_updating"}
+RUINED_RUN = STUCK_LAYERS | {
+    *("diverging", "exploding_gradients", "learning_rate_high", "loss_spike", "overfitting"),
+    *("dead_units", "saturated_units"),
+}
+
+
+class Rule:
+    """Hears of everything in step order, however the records were batched."""
+
+    # The `rule` of each finding that it makes.
+    names: ClassVar[tuple[str, ...]]
+    # The findings that a warning or an error of this rule accounts for.
+    explains: ClassVar[frozenset[str]] = frozenset()
+    # The series that it reads from `facts.series`.
+    series: ClassVar[tuple[str, ...]] = ()
+    # Whether it is told ahead of a NaN that the same check finds, as its cause.
+    precedes_non_finite: ClassVar[bool] = False
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+
+    @classmethod
+    def fault_of(cls, finding: Finding) -> str:
+        """Each fault is told once. A rule overrides this if one name covers several."""
+        return finding.rule
+
+    @classmethod
+    def symptoms_of(cls, finding: Finding) -> frozenset[str]:
+        """The names of the findings that need not be told after this one."""
+        return frozenset() if finding.severity == "note" else cls.explains
+
+    def on_sample(self, sample: Sample) -> Finding | None:
+        """Tensors were sampled. Samples less than about ten steps apart are left out."""
+        return None
+
+    def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
+        """The monitor saw something in the loop itself."""
+        return None
+
+    def on_check(self) -> Finding | None:
+        """The facts have been brought up to `facts.step`."""
+        return None
