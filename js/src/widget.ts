@@ -1,8 +1,9 @@
 /** Joins the dashboard to the anywidget model of nbmonitor/view/widget.py. */
 
+import type { RenderProps } from "@anywidget/types";
 import { dashboard } from "./dashboard";
 import { Kernel, type Reply } from "./data/kernel";
-import { FRAMES, Run } from "./data/run";
+import { FRAMES, type FrameName, Run } from "./data/run";
 import { mount } from "./ui/mount";
 
 interface Options {
@@ -13,19 +14,13 @@ interface Options {
   polls: boolean;
 }
 
-interface Model {
-  get(name: "_options"): Options;
-  get(name: string): ArrayBufferView | null;
-  on(event: string, listener: (...details: never[]) => void): void;
-  off(event: string, listener: (...details: never[]) => void): void;
-  send(message: unknown): void;
-}
+type Traits = { _options: Options } & Record<`_${FrameName}`, ArrayBufferView | null>;
 
 const POLL_MILLISECONDS = 1000;
 // A run that has ended may be continued, but seldom is.
 const POLLS_SKIPPED_AFTER_END = 5;
 
-export function showWidget({ model, el }: { model: Model; el: HTMLElement }): () => void {
+export function showWidget({ model, el }: Pick<RenderProps<Traits>, "model" | "el">): () => void {
   const options = model.get("_options");
   const run = new Run();
   run.live = true;

@@ -57,17 +57,20 @@ class Diagnosis(Listener):
 
     def add(self, record: Record) -> None:
         """`on_record`, without the event."""
-        if isinstance(record, Entry):
-            self._add_entry(record)
-        elif isinstance(record, Clock):
-            # A pass at the step before may still be on its way.
-            self._advance(int(record.steps[0]) - 2)
-        elif isinstance(record, Scalars):
-            self._add_scalars(record)
-        elif isinstance(record, TensorStats):
-            self._moment(record.step)[0].records.append(record)
-        else:
-            self._verdicts.remember(record)
+        match record:
+            case Entry():
+                self._add_entry(record)
+            case Clock():
+                # A pass at the step before may still be on its way.
+                self._advance(int(record.steps[0]) - 2)
+            case Scalars():
+                self._add_scalars(record)
+            case TensorStats():
+                self._moment(record.step)[0].records.append(record)
+            case Finding():
+                self._verdicts.remember(record)
+            case _:
+                raise TypeError(f"{type(record).__name__} is not a record")
 
     def _add_entry(self, entry: Entry) -> None:
         facts, topic = self._facts, entry.topic

@@ -73,9 +73,10 @@ class Handle:
 
     def read(self, offset: int, length: int) -> bytes:
         """`length` bytes, or fewer at the end of the file."""
-        data = self._read_once(offset, min(length, _LARGEST_TRANSFER))
+        os.lseek(self.descriptor, offset, os.SEEK_SET)
+        data = b""
         while len(data) < length:
-            more = self._read_once(offset + len(data), min(length - len(data), _LARGEST_TRANSFER))
+            more = os.read(self.descriptor, min(length - len(data), _LARGEST_TRANSFER))
             if not more:
                 break
             data += more
@@ -119,12 +120,6 @@ class Handle:
             # Some network and FUSE file systems cannot sync at all.
             if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
                 raise
-
-    def _read_once(self, offset: int, length: int) -> bytes:
-        if sys.platform != "win32" and hasattr(os, "pread"):
-            return os.pread(self.descriptor, length, offset)
-        os.lseek(self.descriptor, offset, os.SEEK_SET)
-        return os.read(self.descriptor, length)
 
     def _write_once(self, offset: int, data: memoryview) -> int:
         if sys.platform != "win32" and hasattr(os, "pwrite"):

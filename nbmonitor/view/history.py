@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nbmonitor.errors import unknown_name
-from nbmonitor.records import Clock, Entry, Floats, Ints, Points, Record, Scalars, TensorStats
+from nbmonitor.records import (
+    Clock,
+    Entry,
+    Finding,
+    Floats,
+    Ints,
+    Points,
+    Record,
+    Scalars,
+    TensorStats,
+)
 from nbmonitor.schema import TRAINING_LOSS, Kind, from_entry
 from nbmonitor.view import wire
 from nbmonitor.view.facts import Facts
@@ -43,22 +53,25 @@ class History:
                 self.add(entry)
 
     def add(self, record: Record) -> None:
-        if isinstance(record, Scalars):
-            self.series.add(record.series)
-            if TRAINING_LOSS in record.series:
-                self.facts.add_loss(record.series[TRAINING_LOSS])
-        elif isinstance(record, Clock):
-            self.series.add_clock(record)
-        elif isinstance(record, TensorStats):
-            self.tensors.add(record)
-        elif isinstance(record, Entry) and record.topic == "series":
-            self.series.describe(from_entry(record.data))
-        elif isinstance(record, Entry):
-            self.facts.add(record)
-            if begins_pause(record):
-                self.series.pause(record.step)
-        else:
-            self.facts.add_finding(record)
+        match record:
+            case Scalars():
+                self.series.add(record.series)
+                if TRAINING_LOSS in record.series:
+                    self.facts.add_loss(record.series[TRAINING_LOSS])
+            case Clock():
+                self.series.add_clock(record)
+            case TensorStats():
+                self.tensors.add(record)
+            case Entry(topic="series"):
+                self.series.describe(from_entry(record.data))
+            case Entry():
+                self.facts.add(record)
+                if begins_pause(record):
+                    self.series.pause(record.step)
+            case Finding():
+                self.facts.add_finding(record)
+            case _:
+                raise TypeError(f"{type(record).__name__} is not a record")
 
     def series_names(self) -> list[str]:
         return list(self.series.numbers)

@@ -121,6 +121,7 @@ def _values(reader: RunReader, schema: Schema) -> dict[Measure, float]:
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys. pandas.json_normalize would reorder them, and drop an empty mapping."""
     flat = {}
     for key, value in settings.items():
         if isinstance(value, Mapping) and value:

@@ -151,6 +151,11 @@ def test_losses_that_come_late_from_other_ranks_give_the_same_finding():
     assert diagnose(late) == diagnose(series_records(series))
 
 
+def test_an_unknown_type_of_record_is_refused():
+    with pytest.raises(TypeError, match="dict is not a record"):
+        diagnose([{"rule": "plateau"}])
+
+
 def test_memory_is_bounded():
     def size(steps):
         diagnosis = Diagnosis(print)

@@ -15,13 +15,13 @@ def only_explicit_flushes(monkeypatch):
 
 @pytest.fixture(params=["native", "portable"])
 def platform(request, monkeypatch):
-    """Also run a test as other systems would: `flock`, no pread, no moving of open files."""
+    """Also run a test as other systems would: `flock`, no pwrite, no moving of open files."""
     if request.param == "portable":
         if not hasattr(locks, "WholeFileLocks"):
             pytest.skip("this system's own path is the portable one")
         monkeypatch.setattr(locks, "mechanism", locks.WholeFileLocks())
         monkeypatch.setattr(disk, "CAN_MOVE_OPEN_FILES", False)
-        for name in ("pread", "pwrite", "fdatasync"):
+        for name in ("pwrite", "fdatasync"):
             monkeypatch.delattr(f"os.{name}", raising=False)
     return request.param
 

@@ -106,6 +106,14 @@ def test_runs_are_ranked_by_what_their_series_are():
     assert "/cost" not in unpack_table(frames["run 0"])
 
 
+def test_nested_config_keys_keep_their_order_and_an_empty_mapping_is_a_value():
+    make_run("a.h5", {"optim": {"lr": 1}, "augment": {}, "seed": 0}, mine=STEPS)
+    make_run("b.h5", {"optim": {"lr": 2}, "seed": 1}, mine=STEPS)
+    table = nbmonitor.compare("a.h5", "b.h5").to_pandas()
+    assert list(table.columns[2:5]) == ["optim.lr", "augment", "seed"]
+    assert table["augment"].tolist() == [{}, None]
+
+
 def test_without_configs_the_optimizers_tell_runs_apart():
     for name, lr in [("slow", 0.01), ("fast", 0.1)]:
         groups = [{"name": "0", "settings": {"lr": lr, "momentum": 0}}]

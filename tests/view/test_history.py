@@ -91,6 +91,11 @@ def test_a_superseded_spike_does_not_take_its_buckets_maximum_with_it():
     assert history.points("a").values.max() == 5
 
 
+def test_an_unknown_type_of_record_is_refused():
+    with pytest.raises(TypeError, match="Points is not a record"):
+        history_of([Points(np.array([1]), np.array([1.0]))])
+
+
 def test_an_unknown_series_names_the_nearest():
     with pytest.raises(KeyError, match="'loss'"):
         history_of([scalars([1], loss=[1])]).points("los")
