@@ -1,4 +1,4 @@
-"""Reading recorded runs. Nothing here imports torch, and pandas is loaded on first use."""
+"""The public API for reading runs. Nothing here imports torch, and pandas loads on first use."""
 
 from __future__ import annotations
 
@@ -194,9 +194,9 @@ class Run:
 
     def dashboard(self) -> Dashboard:
         """The dashboard widget. It follows a run that is still being written."""
-        from nbmonitor.view.follow import Follower
+        from nbmonitor.view.follow import FileDashboard
 
-        return Follower(self._reader)
+        return FileDashboard(self._reader)
 
     def figure(self, *names: str) -> Any:
         """A bqplot figure of some series."""

@@ -1,4 +1,4 @@
-"""What a run's numbers mean: the kinds of tensor, their statistics, the metrics and the series.
+"""The schema of a run: the kinds of tensor, their statistics, the metrics and the series.
 
 A series is described once, when it is first recorded, and the description is stored in the run.
 Whatever reads a run asks that description, and not the series' name.

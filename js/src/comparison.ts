@@ -2,7 +2,7 @@
 
 import { ChartGrid, type GridItem } from "./charts/chart-grid";
 import type { Line } from "./charts/line-chart";
-import { type Comparison, type Entrant, winner } from "./data/comparison";
+import { type Candidate, type Comparison, winner } from "./data/comparison";
 import { type Group, groupSeries, type Member } from "./data/grouping";
 import { isPass, shortPhase } from "./data/schema";
 import { inUnit, literal, plural } from "./format";
@@ -20,8 +20,13 @@ const MAX_TILES = 3;
 export function comparisonView(comparison: Comparison): View {
   const { runs, groups, groupBy } = comparison;
   const build = (stage: Stage) => {
-    const tab = (name: string, title: string, entrants: Entrant[]): Tab => {
-      return { name, title, controls: "all", panel: new Overlay(stage, comparison, entrants) };
+    const tab = (name: string, title: string, candidates: Candidate[]): Tab => {
+      return {
+        name,
+        title,
+        controls: "all",
+        panel: new ComparisonPanel(stage, comparison, candidates),
+      };
     };
     const grouped = groups.length ? [tab("groups", `By ${groupBy}`, groups)] : [];
     return { header: header(stage, comparison), tabs: [...grouped, tab("runs", "Runs", runs)] };
@@ -37,7 +42,7 @@ export function comparisonView(comparison: Comparison): View {
 /** Says which run or group was best, what set it apart, and what it reached. */
 function header(stage: Stage, comparison: Comparison): Part {
   const { runs, groups, keys, measures, ranking, schema } = comparison;
-  const [verdict, tiles] = [el("div", "position clip"), el("div", "tiles")];
+  const [outcome, tiles] = [el("div", "position clip"), el("div", "tiles")];
   const title = el("div", "title", el("h2", "clip", `${plural(runs.length, "run")} compared`));
   const update = () => {
     const grouped = groups.length > 0 && stage.state.tab !== "runs";
@@ -46,7 +51,7 @@ function header(stage: Stage, comparison: Comparison): Part {
       (key, i) => best?.config[i]?.map((value) => `${key} = ${literal(value)}`) ?? [],
     );
     const text = best ? [`Best: ${best.name}`, ...(grouped ? [] : settings)].join(" · ") : "";
-    setText(set(verdict, { title: text }), text);
+    setText(set(outcome, { title: text }), text);
     const reached = measures.flatMap(({ which, series }, index) => {
       if (!best || which !== measures[ranking ?? -1]?.which) return [];
       const { phase, quantity } = schema.of(series);
@@ -56,10 +61,10 @@ function header(stage: Stage, comparison: Comparison): Part {
     });
     refill(tiles, ...reached.slice(0, MAX_TILES));
   };
-  return { element: el("header", "header", el("div", "identity", title, verdict), tiles), update };
+  return { element: el("header", "header", el("div", "identity", title, outcome), tiles), update };
 }
 
-class Overlay implements Part {
+class ComparisonPanel implements Part {
   readonly element: HTMLElement;
   readonly #table: ResultsTable;
   readonly #grid: ChartGrid;
@@ -68,11 +73,11 @@ class Overlay implements Part {
   constructor(
     private readonly stage: Stage,
     comparison: Comparison,
-    private readonly entrants: Entrant[],
+    private readonly candidates: Candidate[],
   ) {
-    this.#table = new ResultsTable(stage, comparison, entrants);
+    this.#table = new ResultsTable(stage, comparison, candidates);
     this.#grid = new ChartGrid(stage);
-    const names = new Set(entrants.flatMap(({ series }) => [...series.keys()]));
+    const names = new Set(candidates.flatMap(({ series }) => [...series.keys()]));
     const charts = groupSeries(comparison.schema.all(names)).flatMap((group) =>
       group.members.map((member) => ({ group, member })),
     );
@@ -98,19 +103,25 @@ class Overlay implements Part {
 
   #item(group: Group, member: Member): GridItem {
     const { name } = member;
-    const line = ({ series, band, ...entrant }: Entrant): Line[] => {
+    const line = ({ series, band, ...candidate }: Candidate): Line[] => {
       const [middle, low, high] = [series, ...(band ?? [])].map((table) => table.get(name));
       if (!middle) return [];
       const spread: Line["spread"] = low && high && [low, high];
       return [
-        { ...entrant, label: entrant.name, series: middle, spread, smooth: isNoisy(group, member) },
+        {
+          ...candidate,
+          label: candidate.name,
+          series: middle,
+          spread,
+          smooth: isNoisy(group, member),
+        },
       ];
     };
     return this.#grid.lines(name, name, [name], () => ({
       ...scaleOf(group),
       legend: "shared",
-      remark: this.entrants[0]?.band && "mean ± std",
-      lines: this.entrants.filter((entrant) => isShown(this.stage, entrant)).flatMap(line),
+      remark: this.candidates[0]?.band && "mean ± std",
+      lines: this.candidates.filter((candidate) => isShown(this.stage, candidate)).flatMap(line),
     }));
   }
 }

@@ -8,9 +8,9 @@ import { mount } from "./ui/mount";
 import type { View } from "./ui/shell";
 import { decode, type Frame, inflate } from "./wire";
 
-type Header = { view: "run"; viewId: string | null } | ComparisonHeader;
+type CopyHeader = { view: "run"; viewId: string | null } | ComparisonHeader;
 
-function viewOf({ data, arrays }: Frame<Header>): View {
+function viewOf({ data, arrays }: Frame<CopyHeader>): View {
   if (data.view === "comparison") return comparisonView(readComparison({ data, arrays }));
   const run = new Run();
   run.receive(arrays);
@@ -25,7 +25,7 @@ export async function showCopy(key: string, script: Element | null, base64: stri
   // The stand-in would flash, and move the page, while the data is unpacked.
   for (const { style } of containers) style.cssText = "height: 692px; visibility: hidden";
   try {
-    const frame = decode<Header>(await inflate(base64));
+    const frame = decode<CopyHeader>(await inflate(base64));
     for (const container of containers) mount(container, viewOf(frame));
   } finally {
     for (const { style } of containers) style.cssText = "";

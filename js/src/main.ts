@@ -1,2 +1,4 @@
+/** The entry points of the bundle. */
+
 export { showCopy } from "./copy";
 export { showWidget } from "./widget";

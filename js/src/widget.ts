@@ -56,7 +56,7 @@ export function showWidget({ model, el }: Pick<RenderProps<Traits>, "model" | "e
 
   let ticks = 0;
   const poll = () => {
-    const resting = run.pulse.status !== "running" && ticks % POLLS_SKIPPED_AFTER_END > 0;
+    const resting = run.summary.status !== "running" && ticks % POLLS_SKIPPED_AFTER_END > 0;
     ticks++;
     if (resting || document.hidden || !el.offsetWidth) return;
     run.kernel?.ask({ about: "news" }, ticks, () => undefined);

@@ -15,7 +15,7 @@ export interface Frame<Data> {
   arrays: Map<string, Numbers>;
 }
 
-interface Header<Data> {
+interface FrameHeader<Data> {
   data: Data;
   arrays: Record<string, [type: keyof typeof TYPES, offset: number, length: number]>;
 }
@@ -23,7 +23,7 @@ interface Header<Data> {
 export function decode<Data>(view: ArrayBufferView): Frame<Data> {
   const bytes = new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
   const start = 4 + new DataView(view.buffer, view.byteOffset).getUint32(0, true);
-  const header: Header<Data> = JSON.parse(new TextDecoder().decode(bytes.subarray(4, start)));
+  const header: FrameHeader<Data> = JSON.parse(new TextDecoder().decode(bytes.subarray(4, start)));
   const arrays = new Map<string, Numbers>();
   for (const [name, [type, offset, length]] of Object.entries(header.arrays)) {
     const from = start + offset;

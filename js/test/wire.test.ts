@@ -108,8 +108,8 @@ test("a busy kernel gets one question per topic, and stale or foreign answers ar
     (message) => sent.push(message),
     () => {},
   );
-  const ask = (first: number, era = 0) =>
-    kernel.ask({ about: "series", first }, era, (frame) => frame.byteLength);
+  const ask = (first: number, version = 0) =>
+    kernel.ask({ about: "series", first }, version, (frame) => frame.byteLength);
   const answer = (id: string | undefined, size: number) =>
     kernel.receive({ id }, new DataView(new ArrayBuffer(size)));
   expect([ask(1), ask(2), sent.length]).toEqual([undefined, undefined, 1]);

@@ -1,6 +1,6 @@
-"""Findings: what is wrong with the training, read from its records."""
+"""The diagnosis: rules that read a run's records and say what is wrong with the training."""
 
-from nbmonitor.diagnosis.timeline import Diagnosis
-from nbmonitor.diagnosis.verdicts import RULES
+from nbmonitor.diagnosis.listener import Diagnosis
+from nbmonitor.diagnosis.registry import RULES
 
 __all__ = ["RULES", "Diagnosis"]

@@ -50,7 +50,7 @@ class PointQueue:
         return Points(*map(np.concatenate, zip(*taken, strict=True)))
 
 
-class Level(NamedTuple):
+class LossLevel(NamedTuple):
     """The loss's latest `points` values, at a check. `lower` and `upper` are quartiles."""
 
     step: int
@@ -72,8 +72,8 @@ class LossCurve:
 
     def __init__(self) -> None:
         self.fresh = NO_POINTS
-        self.levels: list[Level] = []
-        self.best: Level | None = None
+        self.levels: list[LossLevel] = []
+        self.best: LossLevel | None = None
         self.opening: list[float] = []
         self.first_step = self.count = 0
         self.lowest = math.inf
@@ -138,25 +138,25 @@ class LossCurve:
         later = [level.most for level in self.levels if level.step >= step]
         return max(later[:2], default=-math.inf)
 
-    def story(self) -> str:
+    def phrase(self) -> str:
         """Such as "the loss went from 2.3 to 2.29"."""
         return f"the loss went from {self.start:.3g} to {self.now:.3g}"
 
-    def _centre(self, level: Level) -> float:
+    def _centre(self, level: LossLevel) -> float:
         """The median of noisy losses is far below their mean, which one spike can own."""
         return min(level.mean, level.upper) if self.noisy else level.median
 
 
-def _level_of(step: int, values: Floats) -> Level:
+def _level_of(step: int, values: Floats) -> LossLevel:
     ordered, count = np.sort(values), len(values)
     marks = ordered[[0, count // 4, count // 2, 3 * count // 4, -1]].tolist()
     least, lower, median, upper, most = marks
     with np.errstate(over="ignore", invalid="ignore"):
         mean = float(ordered.sum()) / count
-    return Level(step, count, least, lower, median, upper, most, mean)
+    return LossLevel(step, count, least, lower, median, upper, most, mean)
 
 
-class Rates:
+class LearningRates:
     """The learning rates at the last check."""
 
     def __init__(self) -> None:

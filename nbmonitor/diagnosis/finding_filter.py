@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from nbmonitor.diagnosis.verdicts import rule_class
+from nbmonitor.diagnosis.registry import rule_class
 from nbmonitor.records import Finding
 
 
-class Verdicts:
+class FindingFilter:
     """A fault is told once, or twice if a note becomes a warning. Its symptoms are not told."""
 
     def __init__(self, report: Callable[[Finding], None], earlier: Sequence[Finding]) -> None:

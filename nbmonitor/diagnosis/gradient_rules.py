@@ -1,12 +1,12 @@
-"""Gradients that explode or vanish, over time or across depth."""
+"""Rules for gradients that explode or vanish, over time or across depth."""
 
 import math
 from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from nbmonitor.diagnosis.facts import Facts, Sample
 from nbmonitor.diagnosis.rule import RUINED_RUN, STUCK_LAYERS, Rule
+from nbmonitor.diagnosis.run_state import RunState, TensorSample
 from nbmonitor.records import Finding
 from nbmonitor.text import counted, name_list
 
@@ -20,7 +20,7 @@ _VANISHING_TIME = 1e-4
 _STEPS = 50
 
 
-class _Profile(NamedTuple):
+class _LayerNorms(NamedTuple):
     """Gradient norms by layer, in the order of execution, and over all parameters."""
 
     step: int
@@ -51,41 +51,41 @@ class _Profile(NamedTuple):
         )
 
 
-class Gradients(Rule):
+class GradientNorms(Rule):
     """Both rules, since they read the same profiles."""
 
     names = ("exploding_gradients", "vanishing_gradients")
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
-        self._first: _Profile | None = None
-        self._latest: deque[_Profile] = deque(maxlen=_SAMPLES)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._first: _LayerNorms | None = None
+        self._latest: deque[_LayerNorms] = deque(maxlen=_SAMPLES)
 
     @classmethod
     def symptoms_of(cls, finding: Finding) -> frozenset[str]:
         return RUINED_RUN if finding.rule == "exploding_gradients" else STUCK_LAYERS
 
-    def on_sample(self, sample: Sample) -> Finding | None:
+    def on_sample(self, sample: TensorSample) -> Finding | None:
         """An explosion across depth is told at once: the run may not live to a second sample."""
         norms = sample.gradient_norms
         if not norms or sample.non_finite("gradients"):
             return None
-        profile = _Profile(sample.step, self._by_layer(norms), math.hypot(*norms.values()))
+        profile = _LayerNorms(sample.step, self._by_layer(norms), math.hypot(*norms.values()))
         self._latest.append(profile)
         self._first = self._first or profile
-        if profile is not self._first or self.facts.continued or self.facts.model.is_several:
+        if profile is not self._first or self.state.continued or self.state.model.is_several:
             return None
         return self._explodes_with_depth(profile, sample)
 
     def on_check(self) -> Finding | None:
         """Judge the latest samples, with the loss."""
         # A learning rate or dead units would say more, so they get time to be found.
-        if self._first is None or len(self._latest) < _SAMPLES or self.facts.age < _STEPS:
+        if self._first is None or len(self._latest) < _SAMPLES or self.state.age < _STEPS:
             return None
         return self._explodes_over_time(self._first) or self._vanishes(self._first.total)
 
     def _by_layer(self, norms: dict[str, float]) -> dict[str, float]:
-        model = self.facts.model
+        model = self.state.model
         layers: dict[str, float] = {}
         for name, norm in norms.items():
             parameter = model.parameters.get(name)
@@ -94,7 +94,7 @@ class Gradients(Rule):
                 layers[parameter.module] = math.hypot(layers.get(parameter.module, 0.0), norm)
         return dict(sorted(layers.items(), key=lambda item: model.order.get(item[0], 0)))
 
-    def _explodes_with_depth(self, profile: _Profile, sample: Sample) -> Finding | None:
+    def _explodes_with_depth(self, profile: _LayerNorms, sample: TensorSample) -> Finding | None:
         sizes = sample.column("activations", "mean_abs")
         outputs = [(name, sizes[name]) for name in profile.layers if name in sizes]
         if profile.slope > _EXPLODING_DEPTH and profile.is_gradual:
@@ -118,7 +118,7 @@ class Gradients(Rule):
         subject = next(iter(profile.layers))
         return Finding("exploding_gradients", "warning", profile.step, subject, message, advice)
 
-    def _explodes_over_time(self, first: _Profile) -> Finding | None:
+    def _explodes_over_time(self, first: _LayerNorms) -> Finding | None:
         usual, latest = first.total, self._latest
         if not min(each.total for each in latest) > _EXPLODING_TIME * max(usual, 1.0):
             return None
@@ -135,19 +135,19 @@ class Gradients(Rule):
         )
 
     def _vanishes(self, start: float) -> Finding | None:
-        facts, latest = self.facts, self._latest[-1]
-        if not facts.stalled(0.2):
+        state, latest = self.state, self._latest[-1]
+        if not state.stalled(0.2):
             return None
         if (
             all(0 < each.slope < _VANISHING_DEPTH for each in self._latest)
-            and not facts.model.is_several
+            and not state.model.is_several
         ):
             limit = _VANISHING_DEPTH * max(latest.layers.values())
             starved = [name for name, norm in latest.layers.items() if norm < limit]
             subject = starved[0]
             message = f"{latest.ends()} Hardly any reaches {name_list(starved)}"
             # A branch that starts at zero gives such gradients only until the rate has warmed up.
-            if facts.rates.last_rise > self._latest[0].step:
+            if state.rates.last_rise > self._latest[0].step:
                 return None
         elif all(each.total < _VANISHING_TIME * min(start, 10.0) for each in self._latest):
             subject = "gradient_norm/total"
@@ -159,7 +159,7 @@ class Gradients(Rule):
             "warning",
             self._latest[0].step,
             subject,
-            f"{message}, and {facts.loss.story()}.",
+            f"{message}, and {state.loss.phrase()}.",
             "Use ReLU or GELU rather than sigmoid or tanh, initialise with "
             "nn.init.kaiming_normal_, and add normalisation or residual connections.",
         )

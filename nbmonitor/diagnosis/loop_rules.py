@@ -1,11 +1,11 @@
-"""Faults of the loop itself, which the monitor's evidence shows."""
+"""Rules for faults of the loop itself, which the monitor's evidence shows."""
 
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from nbmonitor.diagnosis.facts import Facts
 from nbmonitor.diagnosis.rule import NO_PROGRESS, RUINED_RUN, Rule
+from nbmonitor.diagnosis.run_state import RunState
 from nbmonitor.records import Finding
 from nbmonitor.text import name_list
 
@@ -27,7 +27,7 @@ class GradientsNotZeroed(Rule):
         if not (stale := data.get("stale_updates")):
             return None
         keys = [key for key in stale if key]
-        whose = f" of {name_list(keys)}" if keys and self.facts.model.optimizers > 1 else ""
+        whose = f" of {name_list(keys)}" if keys and self.state.model.optimizers > 1 else ""
         return Finding(
             "gradients_not_zeroed",
             "error",
@@ -119,13 +119,13 @@ class DataLoadingBound(Rule):
     names = ("data_loading_bound",)
     series = ("system/data_wait_fraction", "system/data_wait_seconds")
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self._slow: deque[tuple[int, float, float]] = deque(maxlen=_WAIT_SAMPLES)
 
     def on_check(self) -> Finding | None:
         """Take the system samples since the last check."""
-        shares, waits = map(self.facts.series.get, self.series)
+        shares, waits = map(self.state.series.get, self.series)
         if shares is None or waits is None:
             return None
         for point in zip(
@@ -135,7 +135,7 @@ class DataLoadingBound(Rule):
             if (
                 point[1] < _WAIT_SHARE
                 or point[2] < _WAIT_SECONDS
-                or point[0] <= self.facts.first_step + 1
+                or point[0] <= self.state.first_step + 1
             ):
                 self._slow.clear()
                 continue

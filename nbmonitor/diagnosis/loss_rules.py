@@ -3,9 +3,9 @@
 import math
 from collections import deque
 
-from nbmonitor.diagnosis.curves import LEVEL_POINTS, Level
-from nbmonitor.diagnosis.facts import Facts
+from nbmonitor.diagnosis.curves import LEVEL_POINTS, LossLevel
 from nbmonitor.diagnosis.rule import RUINED_RUN, Rule
+from nbmonitor.diagnosis.run_state import RunState
 from nbmonitor.diagnosis.wording import batch_sentence
 from nbmonitor.records import Finding
 from nbmonitor.schema import TRAINING_LOSS
@@ -33,20 +33,20 @@ class Diverging(Rule):
     explains = RUINED_RUN
     precedes_non_finite = True
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
-        self._relapsed: Level | None = None
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._relapsed: LossLevel | None = None
 
     def on_check(self) -> Finding | None:
         """Judge the latest level."""
-        facts, loss = self.facts, self.facts.loss
-        if TRAINING_LOSS not in facts.series or not loss.levels:
+        state, loss = self.state, self.state.loss
+        if TRAINING_LOSS not in state.series or not loss.levels:
             return None
         level = loss.levels[-1]
         if self._has_run_away():
             first, last = loss.opening[0], loss.recent[-1]
             return self._finding(f"The loss has run away, from {first:.3g} to {last:.3g}")
-        if facts.adversarial or facts.continued or not loss.ready or loss.lowest < 0:
+        if state.adversarial or state.continued or not loss.ready or loss.lowest < 0:
             return None
         far_above = level.lower > max(_GROWTH * loss.start, _SUBSTANTIAL)
         if far_above and level.median >= max(loss.levels[-2].median, 2 * loss.levels[0].median):
@@ -54,20 +54,20 @@ class Diverging(Rule):
         return self._relapse(level)
 
     def _has_run_away(self) -> bool:
-        facts, loss = self.facts, self.facts.loss
+        state, loss = self.state, self.state.loss
         limit = _RUNAWAY * max(abs(loss.opening[0]), _SUBSTANTIAL)
         if loss.levels[-1].most <= limit:
             return False
         latest = loss.recent[-3:].tolist()
-        if not facts.scaled and not math.isfinite(facts.series[TRAINING_LOSS].values[-1]):
+        if not state.scaled and not math.isfinite(state.series[TRAINING_LOSS].values[-1]):
             return bool(latest[-1] > limit)
         # One huge point is a spike, and a loss that is coming back is not running away.
         if len(latest) < 3 or latest[-1] < 0.01 * loss.levels[-1].most:
             return False
         return bool(min(latest) > max(limit, _GROWTH * loss.opening[1]))
 
-    def _relapse(self, level: Level) -> Finding | None:
-        loss = self.facts.loss
+    def _relapse(self, level: LossLevel) -> Finding | None:
+        loss = self.state.loss
         best = loss.best
         if best is None or best.upper > 0.5 * loss.start:
             return None
@@ -85,14 +85,14 @@ class Diverging(Rule):
         )
 
     def _finding(self, what: str) -> Finding:
-        facts, best = self.facts, self.facts.loss.best
-        since = best.step if best and best.median < facts.loss.start else facts.loss.first_step
+        state, best = self.state, self.state.loss.best
+        since = best.step if best and best.median < state.loss.start else state.loss.first_step
         return Finding(
             "diverging",
             "error",
             since,
             TRAINING_LOSS,
-            f"{what} by step {facts.step}{facts.rates.phrase()}.",
+            f"{what} by step {state.step}{state.rates.phrase()}.",
             "Divide the learning rate by 10, add a warm-up or clip the gradients. If it rises at "
             "any rate, check the sign of the loss.",
         )
@@ -103,14 +103,14 @@ class LossSpike(Rule):
 
     names = ("loss_spike",)
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
-        self._open: tuple[Finding, Level] | None = None
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._open: tuple[Finding, LossLevel] | None = None
 
     def on_check(self) -> Finding | None:
         """Look for a jump in the new points, or for the recovery from one."""
-        loss = self.facts.loss
-        if not len(loss.fresh.steps) or len(loss.levels) < 4 or self.facts.adversarial:
+        loss = self.state.loss
+        if not len(loss.fresh.steps) or len(loss.levels) < 4 or self.state.adversarial:
             return None
         level, before = loss.levels[-1], loss.levels[-2]
         if self._open is None:
@@ -126,8 +126,8 @@ class LossSpike(Rule):
             self._open = None
         return None
 
-    def _describe(self, limit: float, before: Level) -> Finding:
-        steps, values = self.facts.loss.fresh
+    def _describe(self, limit: float, before: LossLevel) -> Finding:
+        steps, values = self.state.loss.fresh
         index = int((values > limit).argmax())
         step = int(steps[index])
         return Finding(
@@ -136,7 +136,7 @@ class LossSpike(Rule):
             step,
             TRAINING_LOSS,
             f"The loss jumped from about {before.median:.3g} to {values[index]:.3g} at step "
-            f"{step}, and recovered.{batch_sentence(self.facts.metadata.get(step))}",
+            f"{step}, and recovered.{batch_sentence(self.state.metadata.get(step))}",
             "Look at that batch for corrupt inputs or labels; step(metadata=...) identifies "
             "batches. If spikes recur, clip the gradients or lower the learning rate.",
         )
@@ -147,17 +147,17 @@ class Plateau(Rule):
 
     names = ("plateau",)
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self._next_age = _PLATEAU_STEPS
 
     def on_check(self) -> Finding | None:
         """Compare the last quarter of the run with the second."""
-        facts, loss = self.facts, self.facts.loss
-        if facts.age < self._next_age or not loss.ready or facts.adversarial:
+        state, loss = self.state, self.state.loss
+        if state.age < self._next_age or not loss.ready or state.adversarial:
             return None
-        self._next_age = facts.age * 5 // 4
-        if facts.rates.decayed or facts.rates.last_rise > facts.step - facts.age // 2:
+        self._next_age = state.age * 5 // 4
+        if state.rates.decayed or state.rates.last_rise > state.step - state.age // 2:
             return None
         if loss.lowest < 0 or loss.now < max(0.25 * loss.start, 0.01):
             return None
@@ -174,22 +174,22 @@ class Plateau(Rule):
             earlier[0].step,
             TRAINING_LOSS,
             f"The loss has stayed at about {after:.3g} from step {earlier[0].step} to "
-            f"{facts.step}{facts.rates.phrase()}. It began at {loss.start:.3g}.",
+            f"{state.step}{state.rates.phrase()}. It began at {loss.start:.3g}.",
             "If it hardly fell at all, check that inputs and targets belong together, and try to "
             "overfit one batch. Otherwise lower the learning rate, use a larger model, or stop.",
         )
 
-    def _quarter(self, index: int) -> list[Level]:
-        low = self.facts.first_step + self.facts.age * index / 4
-        high = low + self.facts.age / 4
-        return [level for level in self.facts.loss.levels if low < level.step <= high]
+    def _quarter(self, index: int) -> list[LossLevel]:
+        low = self.state.first_step + self.state.age * index / 4
+        high = low + self.state.age / 4
+        return [level for level in self.state.loss.levels if low < level.step <= high]
 
 
-def _mean(levels: list[Level]) -> float:
+def _mean(levels: list[LossLevel]) -> float:
     return sum(level.mean for level in levels) / len(levels)
 
 
-def _error(levels: list[Level]) -> float:
+def _error(levels: list[LossLevel]) -> float:
     """Roughly the standard error of `_mean`."""
     spread = sum(level.upper - level.lower for level in levels) / len(levels)
     return spread / math.sqrt(sum(level.points for level in levels))
@@ -200,26 +200,26 @@ class Overfitting(Rule):
 
     names = ("overfitting",)
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         # For each pass: the best value, its step and the training loss then; the latest values.
         self._best: dict[str, tuple[float, int, float]] = {}
         self._latest: dict[str, deque[float]] = {}
 
     def on_check(self) -> Finding | None:
         """Take the passes since the last check."""
-        facts = self.facts
-        if not facts.loss.levels or facts.adversarial:
+        state = self.state
+        if not state.loss.levels or state.adversarial:
             return None
-        training = facts.loss.levels[-1].mean
-        for name, points in facts.pass_losses.items():
+        training = state.loss.levels[-1].mean
+        for name, points in state.pass_losses.items():
             latest = self._latest.setdefault(name, deque(maxlen=_WORSE_PASSES))
             for step, value in zip(points.steps.tolist(), points.values.tolist(), strict=True):
                 latest.append(value)
                 if name not in self._best or value < self._best[name][0]:
                     self._best[name] = value, step, training
             best, step, training_then = self._best[name]
-            margin = max(_WORSE_BY * abs(best), 0.04 * abs(facts.loss.start))
+            margin = max(_WORSE_BY * abs(best), 0.04 * abs(state.loss.start))
             worse = min(latest) > best + margin and min(latest) > training + 2 * margin
             if worse and training < training_then - 0.1 * abs(training_then):
                 return Finding(

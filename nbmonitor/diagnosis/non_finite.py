@@ -1,9 +1,9 @@
-"""NaN and infinity: the first step, its batch, and the layer where that step was sampled."""
+"""The rule for NaN and infinity: the first step, its batch and, if it was sampled, the layer."""
 
 import numpy as np
 
-from nbmonitor.diagnosis.facts import Facts, Sample
 from nbmonitor.diagnosis.rule import RUINED_RUN, Rule
+from nbmonitor.diagnosis.run_state import RunState, TensorSample
 from nbmonitor.diagnosis.wording import batch_sentence
 from nbmonitor.records import Finding, Points
 from nbmonitor.schema import LOSS_SCALE, TRAINING_LOSS
@@ -27,9 +27,9 @@ class NonFinite(Rule):
 
     names = ("non_finite",)
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
-        self._sample = Sample(-1)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._sample = TensorSample(-1)
 
     @classmethod
     def fault_of(cls, finding: Finding) -> str:
@@ -40,30 +40,30 @@ class NonFinite(Rule):
     def symptoms_of(cls, finding: Finding) -> frozenset[str]:
         return RUINED_RUN if finding.severity == "error" else frozenset()
 
-    def hold(self, sample: Sample) -> bool:
+    def hold(self, sample: TensorSample) -> bool:
         """Keep any sample, and say whether it calls for a check at its step."""
         self._sample = sample
-        return bool(self._poisoned(sample))
+        return bool(self._bad_parameters(sample))
 
     def on_check(self) -> Finding | None:
         """Called at the very step of a non-finite loss or sample."""
-        facts = self.facts
+        state = self.state
         # With a scaler, a loss that overflows only makes it skip the update.
-        if not facts.scaled and (bad := _first_bad(facts.series.get(TRAINING_LOSS))):
+        if not state.scaled and (bad := _first_bad(state.series.get(TRAINING_LOSS))):
             return self._of_loss(*bad)
-        if self._sample.step == facts.step and self._poisoned(self._sample):
+        if self._sample.step == state.step and self._bad_parameters(self._sample):
             return self._of_tensors(self._sample)
         return self._of_scaler() or self._of_passes()
 
     @staticmethod
-    def _poisoned(sample: Sample) -> list[str]:
+    def _bad_parameters(sample: TensorSample) -> list[str]:
         return sample.non_finite("parameters") or sample.non_finite("updates")
 
     def _of_loss(self, step: int, value: float) -> Finding:
         message = f"The loss is {value} at step {step}"
-        before = self.facts.loss.recent
+        before = self.state.loss.recent
         message += f", after {before[-1]:.3g}." if len(before) else "."
-        message += batch_sentence(self.facts.metadata.get(step))
+        message += batch_sentence(self.state.metadata.get(step))
         subject, advice = TRAINING_LOSS, f"{_CAUSES} {_HOW_TO_LOCATE}"
         sample = self._sample
         if sample.step != step:
@@ -78,8 +78,8 @@ class NonFinite(Rule):
             advice = f"Check the targets and the loss function. {_CAUSES}"
         return Finding("non_finite", "error", step, subject, message, advice)
 
-    def _of_tensors(self, sample: Sample) -> Finding:
-        step, names = sample.step, self._poisoned(sample)
+    def _of_tensors(self, sample: TensorSample) -> Finding:
+        step, names = sample.step, self._bad_parameters(sample)
         which = f"{counted(len(names), 'parameter')} ({name_list(names)})"
         if sample.non_finite("parameters"):
             message = f"An update before step {step} put NaN or infinity into {which}."
@@ -87,8 +87,8 @@ class NonFinite(Rule):
                 "non_finite", "error", step, None, message, f"{_CAUSES} {_HOW_TO_LOCATE}"
             )
         message = f"The update of step {step} put NaN or infinity into {which}."
-        message += batch_sentence(self.facts.metadata.get(step))
-        model = self.facts.model
+        message += batch_sentence(self.state.metadata.get(step))
+        model = self.state.model
         gradients = [name for name in sample.non_finite("gradients") if name in model.parameters]
         layers = [model.parameters[name].module for name in gradients]
         subject = max(layers, key=lambda name: model.order.get(name, -1), default=None)
@@ -109,7 +109,7 @@ class NonFinite(Rule):
         return Finding("non_finite", "error", step, subject, message, advice)
 
     def _of_scaler(self) -> Finding | None:
-        scale = self.facts.series.get(LOSS_SCALE)
+        scale = self.state.series.get(LOSS_SCALE)
         if scale is None or not scale.values[-1] <= _COLLAPSED_SCALE:
             return None
         step = int(scale.steps[(scale.values <= _COLLAPSED_SCALE).argmax()])
@@ -121,7 +121,7 @@ class NonFinite(Rule):
         return Finding("non_finite", "error", step, LOSS_SCALE, message, advice)
 
     def _of_passes(self) -> Finding | None:
-        for name, points in self.facts.pass_losses.items():
+        for name, points in self.state.pass_losses.items():
             if bad := _first_bad(points):
                 message = (
                     f"{name} is {bad[1]} at step {bad[0]}, though the training loss is finite."
@@ -141,7 +141,7 @@ def _first_bad(points: Points | None) -> tuple[int, float] | None:
     return int(points.steps[index]), float(points.values[index])
 
 
-def _first_bad_layer(sample: Sample) -> str | None:
+def _first_bad_layer(sample: TensorSample) -> str | None:
     """The first whose non-finite output reaches the next: a mask's does not."""
     counts = list(sample.column("activations", "non_finite").items())
     for index, (name, count) in enumerate(counts):

@@ -1,12 +1,12 @@
-"""A learning rate that is too high or too low, from update ratios together with the loss."""
+"""Rules for a learning rate that is too high or too low, from update ratios and the loss."""
 
 import math
 from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from nbmonitor.diagnosis.facts import Facts, Sample
 from nbmonitor.diagnosis.rule import NO_PROGRESS, RUINED_RUN, Rule
+from nbmonitor.diagnosis.run_state import RunState, TensorSample
 from nbmonitor.diagnosis.wording import ratio_phrase
 from nbmonitor.records import Finding
 
@@ -22,7 +22,7 @@ _LOW_STEPS = 100
 _LOW_NOTE, _LOW_WARNING = -4.5, -5.5
 
 
-class _Ratios(NamedTuple):
+class _SampleRatios(NamedTuple):
     """The log10 update ratios of one sample's weight matrices."""
 
     step: int
@@ -31,15 +31,15 @@ class _Ratios(NamedTuple):
     fastest: str
 
 
-class LearningRate(Rule):
+class UpdateRatios(Rule):
     """Biases and norm scales are left out: they start at 0 or 1, which says nothing of scale."""
 
     names = ("learning_rate_high", "learning_rate_low")
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
-        self._latest: deque[_Ratios] = deque(maxlen=_SAMPLES)
-        self._peak: _Ratios | None = None
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._latest: deque[_SampleRatios] = deque(maxlen=_SAMPLES)
+        self._peak: _SampleRatios | None = None
         self._steady_peak = -math.inf
 
     @classmethod
@@ -48,9 +48,9 @@ class LearningRate(Rule):
             return RUINED_RUN
         return frozenset({"plateau"}) if finding.severity == "note" else NO_PROGRESS
 
-    def on_sample(self, sample: Sample) -> None:
+    def on_sample(self, sample: TensorSample) -> None:
         """Keep the ratios of the matrices that got a gradient."""
-        parameters, norms = self.facts.model.parameters, sample.gradient_norms
+        parameters, norms = self.state.model.parameters, sample.gradient_norms
         ratios = {
             name: ratio
             for name, ratio in sample.column("updates", "log_ratio").items()
@@ -61,7 +61,7 @@ class LearningRate(Rule):
             return
         fastest = max(ratios, key=ratios.__getitem__)
         typical = median(ratios.values())
-        now = _Ratios(sample.step, typical, ratios[fastest], fastest)
+        now = _SampleRatios(sample.step, typical, ratios[fastest], fastest)
         if self._peak is not None:
             self._steady_peak = max(self._steady_peak, typical)
         if self._peak is None or typical > self._peak.typical:
@@ -70,23 +70,23 @@ class LearningRate(Rule):
 
     def on_check(self) -> Finding | None:
         """Judge them with the loss."""
-        if self._peak is None or self.facts.age < _HIGH_STEPS:
+        if self._peak is None or self.state.age < _HIGH_STEPS:
             return None
         return self._too_high(self._peak) or self._too_low()
 
-    def _too_high(self, peak: _Ratios) -> Finding | None:
-        facts, loss = self.facts, self.facts.loss
-        if peak.typical < _HIGH or not loss.ready or facts.adversarial:
+    def _too_high(self, peak: _SampleRatios) -> Finding | None:
+        state, loss = self.state, self.state.loss
+        if peak.typical < _HIGH or not loss.ready or state.adversarial:
             return None
         highest = loss.highest_near(peak.step)
         shot_up = highest > _SHOT_UP * abs(loss.start) * (10 if loss.noisy else 1)
         throughout = len(self._latest) == _SAMPLES and all(
             each.typical > _HIGH for each in self._latest
         )
-        harmed = (shot_up or throughout) and facts.stalled(0.25)
+        harmed = (shot_up or throughout) and state.stalled(0.25)
         # An update larger than the weights undoes the initialisation, even if the loss comes back.
-        wrecked = peak.typical > 0 and highest > _WRECKED * abs(loss.opening[0])
-        if not (harmed or wrecked):
+        ruined = peak.typical > 0 and highest > _WRECKED * abs(loss.opening[0])
+        if not (harmed or ruined):
             return None
         return Finding(
             "learning_rate_high",
@@ -94,18 +94,18 @@ class LearningRate(Rule):
             peak.step,
             peak.fastest,
             f"The update of step {peak.step} changed the typical layer by "
-            f"{ratio_phrase(peak.typical)}, most of all {peak.fastest}. In {facts.age} steps"
-            f"{facts.rates.phrase()}, the loss went from {loss.opening[0]:.3g} to "
+            f"{ratio_phrase(peak.typical)}, most of all {peak.fastest}. In {state.age} steps"
+            f"{state.rates.phrase()}, the loss went from {loss.opening[0]:.3g} to "
             f"{loss.now:.3g}, with a peak of {highest:.3g}.",
             "Start again with a tenth of the learning rate or less. Healthy log10 ratios are "
             "mostly between -4 and -2.",
         )
 
     def _too_low(self) -> Finding | None:
-        facts, rates = self.facts, self.facts.rates
-        if facts.age < _LOW_STEPS or len(self._latest) < _SAMPLES or self._steady_peak > _LOW_NOTE:
+        state, rates = self.state, self.state.rates
+        if state.age < _LOW_STEPS or len(self._latest) < _SAMPLES or self._steady_peak > _LOW_NOTE:
             return None
-        if rates.last_rise > facts.step - facts.age // 2 or rates.decayed or not facts.stalled(0.1):
+        if rates.last_rise > state.step - state.age // 2 or rates.decayed or not state.stalled(0.1):
             return None
         fastest = max(each.largest for each in self._latest)
         if fastest > _LOW_NOTE + 0.5:
@@ -113,10 +113,10 @@ class LearningRate(Rule):
         return Finding(
             "learning_rate_low",
             "warning" if self._steady_peak < _LOW_WARNING else "note",
-            facts.first_step + 1,
+            state.first_step + 1,
             None,
             f"An update changes the typical layer by at most {ratio_phrase(self._steady_peak)}. "
-            f"In {facts.age} steps{rates.phrase()}, {facts.loss.story()}.",
+            f"In {state.age} steps{rates.phrase()}, {state.loss.phrase()}.",
             "Multiply the learning rate by 10 or more. Healthy log10 ratios are mostly between "
             "-4 and -2; fine-tuning a large model can be lower.",
         )

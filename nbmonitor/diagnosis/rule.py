@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from nbmonitor.diagnosis.facts import Facts, Sample
+from nbmonitor.diagnosis.run_state import RunState, TensorSample
 from nbmonitor.records import Finding
 
 # For `Rule.explains`: the findings that follow from a loss that does not fall, or a ruined run.
@@ -22,13 +22,13 @@ class Rule:
     names: ClassVar[tuple[str, ...]]
     # The findings that a warning or an error of this rule accounts for.
     explains: ClassVar[frozenset[str]] = frozenset()
-    # The series that it reads from `facts.series`.
+    # The series that it reads from `state.series`.
     series: ClassVar[tuple[str, ...]] = ()
     # Whether it is told ahead of a NaN that the same check finds, as its cause.
     precedes_non_finite: ClassVar[bool] = False
 
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+    def __init__(self, state: RunState) -> None:
+        self.state = state
 
     @classmethod
     def fault_of(cls, finding: Finding) -> str:
@@ -40,7 +40,7 @@ class Rule:
         """The names of the findings that need not be told after this one."""
         return frozenset() if finding.severity == "note" else cls.explains
 
-    def on_sample(self, sample: Sample) -> Finding | None:
+    def on_sample(self, sample: TensorSample) -> Finding | None:
         """Tensors were sampled. Samples less than about ten steps apart are left out."""
         return None
 
@@ -49,5 +49,5 @@ class Rule:
         return None
 
     def on_check(self) -> Finding | None:
-        """The facts have been brought up to `facts.step`."""
+        """The state has been brought up to `state.step`."""
         return None

@@ -1,10 +1,10 @@
-"""Layers in which most units are dead or saturated."""
+"""Rules for layers in which most units are dead or saturated."""
 
 import math
 from typing import ClassVar, NamedTuple
 
-from nbmonitor.diagnosis.facts import Facts, Sample
 from nbmonitor.diagnosis.rule import STUCK_LAYERS, Rule
+from nbmonitor.diagnosis.run_state import RunState, TensorSample
 from nbmonitor.records import Finding, Severity
 from nbmonitor.text import name_list
 
@@ -32,15 +32,15 @@ class _Units(Rule):
     most: ClassVar[float]
     nearly_all: ClassVar[float]
     # The share that needs no second sample, in the untrained network.
-    at_birth: ClassVar[float]
+    at_first_step: ClassVar[float]
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self._first_shares: dict[str, float] = {}
         self._streaks: dict[str, _Streak] = {}
         self._lasting: dict[str, _Streak] = {}
 
-    def on_sample(self, sample: Sample) -> Finding | None:
+    def on_sample(self, sample: TensorSample) -> Finding | None:
         """Count the samples in a row in which each layer was affected."""
         if not sample.has("activations"):
             return None
@@ -54,15 +54,17 @@ class _Units(Rule):
         self._lasting = {name: s for name, s in self._streaks.items() if s.samples >= _SAMPLES}
         if sample.step > 1:
             return None
-        born = {
-            name: s for name, s in self._hidden(self._streaks).items() if s.share >= self.at_birth
+        initial = {
+            name: s
+            for name, s in self._hidden(self._streaks).items()
+            if s.share >= self.at_first_step
         }
-        return self._finding(born, "warning") if born else None
+        return self._finding(initial, "warning") if initial else None
 
     def on_check(self) -> Finding | None:
         """Judge the lasting ones, with the loss."""
-        facts = self.facts
-        if not self._lasting or facts.age < _STEPS:
+        state = self.state
+        if not self._lasting or state.age < _STEPS:
             return None
         hidden = self._hidden(self._lasting)
         # A pretrained model may be sparse from the start, with a loss that hardly moves.
@@ -71,7 +73,7 @@ class _Units(Rule):
             or (name in hidden and streak.share >= _ALL)
             for name, streak in self._lasting.items()
         )
-        if to_blame and facts.stalled(0.2):
+        if to_blame and state.stalled(0.2):
             return self._finding(self._lasting, "warning")
         layers = {
             name: streak for name, streak in hidden.items() if streak.share >= self.nearly_all
@@ -82,14 +84,14 @@ class _Units(Rule):
     def _finding(self, layers: dict[str, _Streak], severity: Severity) -> Finding:
         shares = [f"{name} ({streak.share:.0%})" for name, streak in layers.items()]
         message = f"Most units {self.what} in {name_list(shares)}"
-        message += f", and {self.facts.loss.story()}." if self.facts.loss.ready else "."
+        message += f", and {self.state.loss.phrase()}." if self.state.loss.ready else "."
         since = min(streak.since for streak in layers.values())
         return Finding(self.names[0], severity, since, next(iter(layers)), message, self.advice)
 
     def _hidden(self, streaks: dict[str, _Streak]) -> dict[str, _Streak]:
         """A confident classifier's output saturates, and so does a generator's."""
-        model = self.facts.model
-        if model.is_several or self.facts.adversarial:
+        model = self.state.model
+        if model.is_several or self.state.adversarial:
             return {}
         return {n: s for n, s in streaks.items() if model.order.get(n, math.inf) < model.last_layer}
 
@@ -97,7 +99,7 @@ class _Units(Rule):
         return False
 
     def _has_rows(self, name: str) -> bool:
-        outputs = self.facts.model.modules.get(name, {}).get("outputs")
+        outputs = self.state.model.modules.get(name, {}).get("outputs")
         if not outputs or len(outputs[0]) < 2:
             return False
         shape = outputs[0]
@@ -109,14 +111,14 @@ class DeadUnits(_Units):
 
     names = ("dead_units",)
     statistic, what = "dead_fraction", "are never positive in a batch"
-    most, nearly_all, at_birth = 0.75, 0.9, math.inf
+    most, nearly_all, at_first_step = 0.75, 0.9, math.inf
     advice = (
         "Lower the learning rate, standardise the inputs, and check the initial biases. "
         "LeakyReLU, or normalisation before the activation, lets units come back."
     )
 
     def _is_lost(self, name: str, share: float) -> bool:
-        return share == 1 and self.facts.model.modules[name].get("type") in ("ReLU", "ReLU6")
+        return share == 1 and self.state.model.modules[name].get("type") in ("ReLU", "ReLU6")
 
 
 class SaturatedUnits(_Units):
@@ -125,7 +127,7 @@ class SaturatedUnits(_Units):
     names = ("saturated_units",)
     statistic = "saturated_fraction"
     what = "sit at an end of their range, where there is almost no gradient,"
-    most, nearly_all, at_birth = 0.6, 0.8, 0.95
+    most, nearly_all, at_first_step = 0.6, 0.8, 0.95
     advice = (
         "Standardise the inputs, initialise the weights smaller (nn.init.xavier_uniform_), or "
         "normalise before the activation."

@@ -12,7 +12,7 @@ from nbmonitor.records import MAX_BINS, Clock, Entry, Finding, Record, Scalars, 
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.store import layout
-from nbmonitor.store.layout import Line, Section
+from nbmonitor.store.layout import EntryLine, Section
 from nbmonitor.store.tables import File, Rows, TableType
 from nbmonitor.text import to_json
 
@@ -24,14 +24,14 @@ _FREQUENT_TOPICS = ("batch", "confusion", "profile", "progress", "evidence")
 _OBJECT_BYTES = 250
 
 
-class Item(NamedTuple):
+class PendingRecord(NamedTuple):
     """A record in the form that the file takes. It shares no memory with the caller's."""
 
     size: int
     clock: Rows | None = None
     series: dict[str, Rows] | None = None
     tensors: TensorStats | None = None
-    entry: tuple[str, Line] | None = None
+    entry: tuple[str, EntryLine] | None = None
 
 
 class Backlog:
@@ -39,7 +39,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self.has_overflowed = False
-        self._items: deque[Item] = deque()
+        self._items: deque[PendingRecord] = deque()
         self._size = 0
         self._lost: dict[str, tuple[int, int]] = {}
         # Re-entrant, since a signal handler may record while the code that it interrupted does.
@@ -62,9 +62,9 @@ class Backlog:
                 earliest, latest = self._lost.get(what, (first, last))
                 self._lost[what] = (min(first, earliest), max(last, latest))
 
-    def oldest(self, size: int) -> list[Item]:
+    def oldest(self, size: int) -> list[PendingRecord]:
         """At least one item, and as many more as fit in `size`. They stay until `remove`."""
-        items: list[Item] = []
+        items: list[PendingRecord] = []
         with self._lock:
             for item in self._items:
                 size -= item.size
@@ -93,16 +93,16 @@ class Backlog:
         self.remove(len(self))
 
 
-def gap(what: str, first: int, last: int, reason: str) -> Item:
+def gap(what: str, first: int, last: int, reason: str) -> PendingRecord:
     """The record of something that the file lacks from step `first` to step `last`."""
     return _entry(first, "gap", {"what": what, "reason": without_home(reason), "last_step": last})
 
 
-def store(items: Sequence[Item], file: File) -> None:
+def store(items: Sequence[PendingRecord], file: File) -> None:
     """Write `items`, with one append for each table."""
     series: defaultdict[str, list[Rows]] = defaultdict(list)
     tensors: defaultdict[Kind, list[TensorStats]] = defaultdict(list)
-    entries: defaultdict[str, list[Line]] = defaultdict(list)
+    entries: defaultdict[str, list[EntryLine]] = defaultdict(list)
     for item in items:
         for name, rows in (item.series or {}).items():
             series[name].append(rows)
@@ -128,12 +128,12 @@ def _joined(parts: Sequence[Rows]) -> Rows:
     return np.frombuffer(b"".join([part.tobytes() for part in parts]), parts[0].dtype)
 
 
-def _prepare(record: Record) -> Item | None:
+def _prepare(record: Record) -> PendingRecord | None:
     """None if the record is empty. A malformed one raises here, and so cannot block a commit."""
     match record:
         case Clock():
             rows = _rows(layout.CLOCK, step=record.steps, time=record.times, epoch=record.epochs)
-            return Item(rows.nbytes + _OBJECT_BYTES, clock=rows) if len(rows) else None
+            return PendingRecord(rows.nbytes + _OBJECT_BYTES, clock=rows) if len(rows) else None
         case Scalars():
             series = {
                 str(name): _rows(layout.POINTS, step=steps, value=values)
@@ -141,7 +141,7 @@ def _prepare(record: Record) -> Item | None:
                 if len(steps)
             }
             size = sum(rows.nbytes + _OBJECT_BYTES for rows in series.values())
-            return Item(size, series=series) if series else None
+            return PendingRecord(size, series=series) if series else None
         case TensorStats():
             return _tensors(record) if record.names else None
         case Entry():
@@ -160,31 +160,31 @@ def _rows(table: TableType, **columns: Rows) -> Rows:
     return rows
 
 
-def _tensors(record: TensorStats) -> Item:
+def _tensors(record: TensorStats) -> PendingRecord:
     values, counts = np.array(record.values, np.float64), np.array(record.counts, np.int64)
     rows, bins = counts.shape
     expected = (len(record.names), len(STATISTICS[record.kind]))
     if values.shape != expected or rows != len(values) or bins > MAX_BINS:
         raise ValueError(f"{len(record.names)} names came with {values.shape} and {counts.shape}")
     copy = TensorStats(int(record.step), record.kind, tuple(map(str, record.names)), values, counts)
-    return Item(values.nbytes + counts.nbytes + 8 * rows + 2 * _OBJECT_BYTES, tensors=copy)
+    return PendingRecord(values.nbytes + counts.nbytes + 8 * rows + 2 * _OBJECT_BYTES, tensors=copy)
 
 
-def _entry(step: int, topic: str, data: object) -> Item:
+def _entry(step: int, topic: str, data: object) -> PendingRecord:
     try:
         line = layout.encode_line(step, data)
     except (TypeError, ValueError):
         line = layout.encode_line(step, to_json(data))
-    return Item(len(line.text) + _OBJECT_BYTES, entry=(topic, line))
+    return PendingRecord(len(line.text) + _OBJECT_BYTES, entry=(topic, line))
 
 
-def _share(item: Item) -> float:
+def _share(item: PendingRecord) -> float:
     if item.tensors:
         return _TENSOR_SHARE
     return _RARE_SHARE if item.entry and item.entry[0] not in _FREQUENT_TOPICS else _STEP_SHARE
 
 
-def _extent(item: Item) -> tuple[str, int, int]:
+def _extent(item: PendingRecord) -> tuple[str, int, int]:
     """What a gap calls the item, and its first and last step."""
     if item.tensors:
         return item.tensors.kind, item.tensors.step, item.tensors.step

@@ -63,7 +63,7 @@ class Handle:
         except (FileNotFoundError, NotADirectoryError):
             return False
 
-    def whereabouts(self) -> Path | None:
+    def moved_to(self) -> Path | None:
         """Where the file has been moved to. None if it was deleted, or put in a trash folder."""
         for file in psutil.Process().open_files():
             path = Path(file.path)

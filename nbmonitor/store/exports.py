@@ -1,4 +1,4 @@
-"""Writes text files made from runs, never over a run."""
+"""The writing of text files made from runs, never over a run."""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""On which thread HDF5 is called, so that no signal, fork or lock of h5py's can break a call."""
+"""The thread on which HDF5 is called, so that no signal, fork or lock of h5py's breaks a call."""
 
 import _thread
 import os

@@ -1,4 +1,4 @@
-"""Makes a set of writes to a file atomic.
+"""The journal, which makes a set of writes to a file atomic.
 
 HDF5 writes to an `Overlay` in memory, so it never meets a full disk or a kill. The resulting
 `Change` is appended to the file as a journal, which is the commit, and then applied in place.

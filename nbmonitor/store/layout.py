@@ -1,4 +1,4 @@
-"""Where the clock, series and entries live in a run file. docs/file-format.md is the contract."""
+"""The layout of the clock, series and entries in a run file, as docs/file-format.md gives it."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from nbmonitor.schema import KINDS, Kind
-from nbmonitor.store.tables import File, Rows, Table, TableType
+from nbmonitor.store.tables import File, Hdf5Table, Rows, TableType
 from nbmonitor.store.tensors import STEPS, TEXT, TensorTables
 
 FORMAT = "nbmonitor"
@@ -26,7 +26,7 @@ _INDEX = TableType([("step", "<i8"), ("end", "<i8")], (256,))
 _SORTED_TOPICS = ("batch", "confusion", "profile", "evidence")
 
 
-class Line(NamedTuple):
+class EntryLine(NamedTuple):
     """An entry's step, and its data as one line of JSON."""
 
     step: int
@@ -54,9 +54,9 @@ def create(file: File, run_id: str) -> None:
     resumes(file).create()
 
 
-def resumes(file: File) -> Table:
+def resumes(file: File) -> Hdf5Table:
     """The step kept by each resume. Resume n, from 1, moved its rows to `superseded/<n>`."""
-    return Table(file, "resumes", STEPS)
+    return Hdf5Table(file, "resumes", STEPS)
 
 
 class Section:
@@ -66,8 +66,8 @@ class Section:
         self.file = file
         self._prefix = "" if superseded is None else f"superseded/{superseded}/"
 
-    def clock(self) -> Table:
-        return Table(self.file, f"{self._prefix}clock", CLOCK)
+    def clock(self) -> Hdf5Table:
+        return Hdf5Table(self.file, f"{self._prefix}clock", CLOCK)
 
     def last_step(self) -> int:
         return int(self.clock().last()["step"].max(initial=0))
@@ -75,8 +75,8 @@ class Section:
     def series_names(self) -> list[str]:
         return sorted(map(unescape, self.file.names(f"{self._prefix}series")))
 
-    def series(self, name: str) -> Table:
-        return Table(self.file, f"{self._prefix}series/{escape(name)}", POINTS)
+    def series(self, name: str) -> Hdf5Table:
+        return Hdf5Table(self.file, f"{self._prefix}series/{escape(name)}", POINTS)
 
     def tensors(self, kind: Kind) -> TensorTables:
         return TensorTables(self.file, f"{self._prefix}tensors/{kind}", kind)
@@ -120,7 +120,7 @@ def supersede_after(file: File, step: int, *, resuming: bool) -> None:
         history.replace_tail(len(history), np.array([step]))
 
 
-def _move_rows(source: Table, target: Table, step: int) -> bool:
+def _move_rows(source: Hdf5Table, target: Hdf5Table, step: int) -> bool:
     start = source.find(step + 1)
     target.replace_tail(0, source.tail(start))
     source.shorten(start)
@@ -132,10 +132,10 @@ class EntryTables:
 
     def __init__(self, file: File, path: str, topic: str) -> None:
         self._topic = topic
-        self._index = Table(file, f"{path}/index", _INDEX)
-        self._text = Table(file, f"{path}/text", TEXT)
+        self._index = Hdf5Table(file, f"{path}/index", _INDEX)
+        self._text = Hdf5Table(file, f"{path}/text", TEXT)
 
-    def between(self, first: int | None = None, last: int | None = None) -> list[Line]:
+    def between(self, first: int | None = None, last: int | None = None) -> list[EntryLine]:
         if self._topic in _SORTED_TOPICS:
             return self._lines(self._index.between(first, last))
         return [
@@ -147,10 +147,10 @@ class EntryTables:
     def steps(self) -> Rows:
         return self._index.read()["step"].copy()
 
-    def latest(self) -> Line | None:
+    def latest(self) -> EntryLine | None:
         return next(iter(self._tail(max(len(self._index) - 1, 0))), None)
 
-    def add(self, lines: Sequence[Line]) -> None:
+    def add(self, lines: Sequence[EntryLine]) -> None:
         start = len(self._index)
         if self._topic == "progress":
             start, lines = 0, lines[-1:]
@@ -171,18 +171,18 @@ class EntryTables:
     def _text_start(self, row: int) -> int:
         return int(self._index.read(range(row - 1, row))["end"][0]) if row else 0
 
-    def _tail(self, start: int) -> list[Line]:
+    def _tail(self, start: int) -> list[EntryLine]:
         return self._lines(range(start, len(self._index)))
 
-    def _lines(self, rows: range) -> list[Line]:
+    def _lines(self, rows: range) -> list[EntryLine]:
         if not rows:
             return []
         index = self._index.read(rows)
         text = self._text.read(range(self._text_start(rows.start), int(index["end"][-1])))
         pairs = zip(index["step"].tolist(), text.tobytes().splitlines(keepends=True), strict=True)
-        return [Line(*pair) for pair in pairs]
+        return [EntryLine(*pair) for pair in pairs]
 
-    def _replace_tail(self, row: int, lines: Sequence[Line]) -> None:
+    def _replace_tail(self, row: int, lines: Sequence[EntryLine]) -> None:
         start = self._text_start(row)
         index = np.empty(len(lines), _INDEX.dtype)
         index["step"] = [line.step for line in lines]
@@ -191,6 +191,6 @@ class EntryTables:
         self._index.replace_tail(row, index)
 
 
-def encode_line(step: int, data: object) -> Line:
+def encode_line(step: int, data: object) -> EntryLine:
     text = json.dumps(data, allow_nan=False, separators=(",", ":"))
-    return Line(int(step), f"{text}\n".encode("ascii"))
+    return EntryLine(int(step), f"{text}\n".encode("ascii"))

@@ -1,7 +1,7 @@
 """The two locks of a run file, which the operating system drops when their holder dies.
 
 The writer holds `WRITER` for its whole life. A reader that a commit overtook holds `READER`, to
-ask the writer for a moment's peace. That is only a courtesy: readers check what they read.
+ask the writer to delay its commit. That is only a courtesy: readers check what they read.
 
 POSIX's `lockf` is of no use, since closing any descriptor of the file drops the process's locks.
 """
@@ -23,7 +23,7 @@ READER = WRITER + 1
 _BUSY = (errno.EACCES, errno.EAGAIN, errno.EDEADLK)
 
 
-class _Mechanism(Protocol):
+class _LockMechanism(Protocol):
     """Each method raises `OSError`: with an errno in `_BUSY`, or because locks are unsupported."""
 
     def lock(self, handle: Handle, byte: int, *, shared: bool) -> None: ...
@@ -49,7 +49,7 @@ if sys.platform == "win32":
             self.lock(handle, byte, shared=True)
             self.unlock(handle, byte)
 
-    mechanism: _Mechanism = WindowsLocks()
+    mechanism: _LockMechanism = WindowsLocks()
 else:
     import fcntl
 
@@ -100,7 +100,7 @@ else:
             self.lock(handle, byte, shared=byte == WRITER)
             self.unlock(handle, byte)
 
-    mechanism: _Mechanism = LinuxLocks() if sys.platform == "linux" else WholeFileLocks()
+    mechanism: _LockMechanism = LinuxLocks() if sys.platform == "linux" else WholeFileLocks()
 
 
 def lock_for_writing(handle: Handle) -> bool | None:
@@ -130,7 +130,7 @@ def is_held(handle: Handle, byte: int) -> bool | None:
 
 
 @contextlib.contextmanager
-def asking_for_peace(handle: Handle) -> Iterator[None]:
+def pausing_commits(handle: Handle) -> Iterator[None]:
     """Hold `READER`, if it can be had."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):

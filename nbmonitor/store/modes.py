@@ -1,4 +1,4 @@
-"""Decides whether a path gets a new run or continues its own, and prepares the file."""
+"""The modes of opening a path: whether it gets a new run or continues its own."""
 
 import errno
 import json
@@ -10,9 +10,9 @@ from pathlib import Path
 from nbmonitor.errors import ModelMismatchError, RunFileError, unknown_name
 from nbmonitor.records import NO_EPOCH
 from nbmonitor.store import disk, layout
-from nbmonitor.store.layout import Line, Section
-from nbmonitor.store.names import free_path, whereabouts
-from nbmonitor.store.run_file import Claim, RunFile, empty_run, new_file_beside
+from nbmonitor.store.layout import EntryLine, Section
+from nbmonitor.store.names import free_path, location_hint
+from nbmonitor.store.run_file import LockedFile, RunFile, empty_run, new_file_beside
 from nbmonitor.store.tables import File
 
 MODES = ("auto", "create", "append", "create_or_append", "create_append_nocheck")
@@ -23,7 +23,7 @@ _DIFFERENCES_SHOWN = 10
 
 
 @dataclass(frozen=True)
-class Request:
+class OpenRequest:
     """What `open_writer` was asked for. Errors name `path`, even where a copy of it is opened."""
 
     path: Path
@@ -46,7 +46,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Opening:
+class OpenedRun:
     """A file that is ready for the step after `last_step`, and has rows up to `stored_step`."""
 
     file: RunFile
@@ -57,7 +57,7 @@ class Opening:
     renamed_to: Path | None = None
 
 
-def open_run_file(path: Path, request: Request) -> Opening:
+def open_run_file(path: Path, request: OpenRequest) -> OpenedRun:
     try:
         return _open(path, request)
     except FileExistsError:
@@ -67,31 +67,31 @@ def open_run_file(path: Path, request: Request) -> Opening:
         return _open(path, request)
 
 
-def _open(path: Path, request: Request) -> Opening:
+def _open(path: Path, request: OpenRequest) -> OpenedRun:
     if request.mode == "create" and path.is_file() and path.stat().st_size:
         raise _already_exists(request.path)
     try:
-        claim = Claim(path)
+        locked_file = LockedFile(path)
     except FileNotFoundError:
         _require_nothing_to_continue(request)
         path.parent.mkdir(parents=True, exist_ok=True)
         return _create(path, request, None)
     try:
-        if not claim.handle.size():
+        if not locked_file.handle.size():
             _require_nothing_to_continue(request)
-            return _create(path, request, claim)
+            return _create(path, request, locked_file)
         if request.mode == "create":
             raise _already_exists(request.path)
-        file = RunFile(claim)
+        file = RunFile(locked_file)
         if _continues(file, request):
-            if claim.handle.stat().st_nlink > 1 and disk.CAN_MOVE_OPEN_FILES:
+            if locked_file.handle.stat().st_nlink > 1 and disk.CAN_MOVE_OPEN_FILES:
                 file = _unshared(file)
-                claim = file.claim
+                locked_file = file.locked_file
             return _continue(file, request.resume)
-        file.tidy()
-        return _create(path, request, claim)
+        file.apply_journal()
+        return _create(path, request, locked_file)
     except BaseException:
-        claim.release()
+        locked_file.release()
         raise
 
 
@@ -100,7 +100,7 @@ def _already_exists(path: Path) -> FileExistsError:
     return FileExistsError(errno.EEXIST, advice, str(path))
 
 
-def _require_nothing_to_continue(request: Request) -> None:
+def _require_nothing_to_continue(request: OpenRequest) -> None:
     if request.mode == "append":
         advice = 'mode="append" needs a run to continue; "create_or_append" would start one'
     elif (request.resume or request.run_id) and not request.first_step:
@@ -110,7 +110,7 @@ def _require_nothing_to_continue(request: Request) -> None:
     raise FileNotFoundError(errno.ENOENT, f"{advice}. There is no run at", str(request.path))
 
 
-def _create(path: Path, request: Request, old: Claim | None) -> Opening:
+def _create(path: Path, request: OpenRequest, old: LockedFile | None) -> OpenedRun:
     """Start a run at `path`, in place of the empty file or earlier run that `old` holds."""
     renamed_to = None
     # The new file comes first, so that a full disk leaves the old one where it is.
@@ -126,12 +126,12 @@ def _create(path: Path, request: Request, old: Claim | None) -> Opening:
         file = RunFile(new)
     if old is not None:
         old.release()
-    return Opening(file, False, request.first_step, request.first_step, renamed_to=renamed_to)
+    return OpenedRun(file, False, request.first_step, request.first_step, renamed_to=renamed_to)
 
 
-def _set_aside(claim: Claim, path: Path) -> Path:
+def _set_aside(locked_file: LockedFile, path: Path) -> Path:
     target = free_path(path)
-    claim.move(target, disk.move_without_replacing)
+    locked_file.move(target, disk.move_without_replacing)
     return target
 
 
@@ -140,17 +140,18 @@ def _unshared(file: RunFile) -> RunFile:
     with new_file_beside(file.path, file.contents()) as new:
         new.move(file.path, os.replace)
         copy = RunFile(new)
-    file.claim.release()
+    file.locked_file.release()
     return copy
 
 
-def _continues(file: RunFile, request: Request) -> bool:
+def _continues(file: RunFile, request: OpenRequest) -> bool:
     """Whether to continue the run rather than set it aside. Raises if neither is right."""
     path = request.path
     if request.run_id not in (None, file.identity.run_id):
+        hint = location_hint(path, str(request.run_id))
         raise RunFileError(
             f"{path} holds another run than the one that resume= was saved from."
-            f"{whereabouts(path, str(request.run_id))} Give that run's path, or leave out resume=."
+            f"{hint} Give that run's path, or leave out resume=."
         )
     if request.mode == "create_append_nocheck":
         return True
@@ -180,7 +181,7 @@ def _last_fingerprint(file: File) -> str | None:
     return _fingerprint_in(Section(file).entries("status").latest())
 
 
-def _fingerprint_in(line: Line | None) -> str | None:
+def _fingerprint_in(line: EntryLine | None) -> str | None:
     fingerprint: str | None = None if line is None else json.loads(line.text).get("fingerprint")
     return fingerprint
 
@@ -212,11 +213,11 @@ def differences_from(file: File, current: Shapes, resume: int | None) -> list[st
     return found
 
 
-def _continue(file: RunFile, resume: int | None) -> Opening:
+def _continue(file: RunFile, resume: int | None) -> OpenedRun:
     stored_step = file.read(lambda tables: Section(tables).last_step())
     step = stored_step if resume is None else resume
     file.edit(lambda tables: layout.supersede_after(tables, step, resuming=resume is not None))
-    return Opening(file, True, step, stored_step, file.read(_last_epoch))
+    return OpenedRun(file, True, step, stored_step, file.read(_last_epoch))
 
 
 def _last_epoch(file: File) -> int:

@@ -45,7 +45,7 @@ def temporary_beside(path: Path) -> Path:
     return path.with_name(f".nbmonitor-{uuid.uuid4().hex}.tmp")
 
 
-def whereabouts(path: Path, run_id: str) -> str:
+def location_hint(path: Path, run_id: str) -> str:
     """A sentence that says where the run once at `path` was set aside, or nothing."""
     earlier = list(itertools.takewhile(Path.exists, numbered_paths(path.resolve())))
     moved = next((other for other in reversed(earlier) if holds_run(other, run_id)), None)

@@ -1,4 +1,4 @@
-"""Opens a path for recording: at the path itself, or in a working copy where it has to be."""
+"""The opening of a path for recording: in place, or in a working copy where it has to be."""
 
 import dataclasses
 import os
@@ -8,14 +8,14 @@ from nbmonitor.errors import RunLockedError, warn
 from nbmonitor.store import mirror, snapshot
 from nbmonitor.store.disk import Handle, open_file
 from nbmonitor.store.mirror import Mirror
-from nbmonitor.store.modes import Opening, Request, open_run_file
-from nbmonitor.store.run_file import Claim, locked_error, new_file_beside
+from nbmonitor.store.modes import OpenedRun, OpenRequest, open_run_file
+from nbmonitor.store.run_file import LockedFile, locked_error, new_file_beside
 
 
-def open_for_recording(request: Request) -> tuple[Opening, Mirror | None]:
+def open_for_recording(request: OpenRequest) -> tuple[OpenedRun, Mirror | None]:
     """The run's file, and the mirror if that is a working copy."""
     path = request.path
-    _bring_home(path)
+    _copy_back(path)
     if not mirror.is_object_store(path):
         try:
             return open_run_file(path, request), None
@@ -32,26 +32,26 @@ def open_for_recording(request: Request) -> tuple[Opening, Mirror | None]:
         raise
 
 
-def _bring_home(path: Path) -> None:
+def _copy_back(path: Path) -> None:
     """Copy across what an earlier process could not, as it was killed or the disk was full."""
     copies = Mirror(path, mirror.working_copy(path))
     if not os.path.exists(copies.working):
         return
     try:
-        claim = Claim(copies.working)
+        locked_file = LockedFile(copies.working)
     except RunLockedError:
         raise locked_error(path) from None
     try:
-        if mirror.stamp_of(claim.handle) not in ("", mirror.stamp(path)):
-            copies.send(claim.handle.parts())
+        if mirror.stamp_of(locked_file.handle) not in ("", mirror.stamp(path)):
+            copies.send(locked_file.handle.parts())
     finally:
-        claim.release()
+        locked_file.release()
     copies.discard()
     if copies.path != path:
         warn(f"An earlier run of {path} had not been copied there. It is now {copies.path}.")
 
 
-def _open_working_copy(copies: Mirror, request: Request) -> Opening:
+def _open_working_copy(copies: Mirror, request: OpenRequest) -> OpenedRun:
     copies.note_base()
     if copies.path.exists():
         with open_file(copies.path) as source:

@@ -1,4 +1,4 @@
-"""Finds the run that a checkpoint names, in a project that may have been copied or moved since."""
+"""The search for the run that a checkpoint names, in a project that may have been moved since."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Reads a run file lazily, whether or not it is still being written."""
+"""The lazy reader of a run file, which may still be being written."""
 
 import contextlib
 import errno
@@ -30,9 +30,9 @@ from nbmonitor.records import (
 from nbmonitor.schema import KINDS, Kind, SeriesInfo
 from nbmonitor.store import layout, locks, mirror, snapshot
 from nbmonitor.store.disk import open_file
-from nbmonitor.store.layout import Line, Section
+from nbmonitor.store.layout import EntryLine, Section
 from nbmonitor.store.modes import Shapes, differences_from
-from nbmonitor.store.names import settled, whereabouts
+from nbmonitor.store.names import location_hint, settled
 from nbmonitor.store.tables import File
 from nbmonitor.store.tensors import Histograms
 from nbmonitor.text import run_name
@@ -228,11 +228,11 @@ class RunReader:
 
     def _lines(
         self, topic: str, first: int | None, last: int | None, superseded: bool
-    ) -> list[Line]:
+    ) -> list[EntryLine]:
         parts = self._read_sections(superseded, lambda at: at.entries(topic).between(first, last))
         return [line for part in parts for line in part]
 
-    def _decode(self, line: Line) -> dict[str, Any]:
+    def _decode(self, line: EntryLine) -> dict[str, Any]:
         try:
             data = json.loads(line.text)
         except (ValueError, RecursionError):
@@ -273,7 +273,7 @@ class RunReader:
             if snapshot.identity_of(file, self.path) != self._identity:
                 raise RunFileError(
                     f"{self.path} was replaced after this run was opened."
-                    f"{whereabouts(self._file, self.run_id)} Use open_run again."
+                    f"{location_hint(self._file, self.run_id)} Use open_run again."
                 )
             return action(file)
 

@@ -26,7 +26,7 @@ _READER_PATIENCE_SECONDS = 0.5
 _POLL_SECONDS = 0.002
 
 
-class Claim:
+class LockedFile:
     """An open file and its writer's lock. `is_locked` is false where there are no locks."""
 
     def __init__(self, path: Path, flags: int | None = None) -> None:
@@ -57,7 +57,7 @@ class Claim:
     def reopen_at(self, target: Path, how: Callable[[Path, Path], None]) -> None:
         """Rename the file while it is closed. Another writer may get it in between."""
         self.release()
-        _despite_readers(lambda: how(self.handle.path, target))
+        _retry_move(lambda: how(self.handle.path, target))
         self._take(target)
 
     def release(self) -> None:
@@ -71,7 +71,7 @@ def locked_error(path: Path) -> RunLockedError:
     )
 
 
-def _despite_readers(move: Callable[[], None]) -> None:
+def _retry_move(move: Callable[[], None]) -> None:
     """On Windows, a move fails during the instant that a reader has the file open."""
     deadline = time.monotonic() + _READER_PATIENCE_SECONDS
     while time.monotonic() < deadline:
@@ -90,20 +90,20 @@ def empty_run(run_id: str) -> list[bytes]:
 
 
 @contextlib.contextmanager
-def new_file_beside(path: Path, contents: Iterable[bytes]) -> Iterator[Claim]:
+def new_file_beside(path: Path, contents: Iterable[bytes]) -> Iterator[LockedFile]:
     """A whole file under a temporary name, for the block to move into place."""
     temporary = temporary_beside(path)
-    claim = Claim(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    locked_file = LockedFile(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL)
     try:
         for part in contents:
-            claim.handle.write(claim.handle.size(), part)
-        claim.handle.sync()
-        yield claim
+            locked_file.handle.write(locked_file.handle.size(), part)
+        locked_file.handle.sync()
+        yield locked_file
         # Makes the name survive a power cut. Windows cannot open a folder, and need not.
         with contextlib.suppress(OSError), Handle(path.parent) as folder:
             folder.sync()
     except BaseException:
-        claim.release()
+        locked_file.release()
         with contextlib.suppress(OSError):
             temporary.unlink()
         raise
@@ -123,9 +123,9 @@ def place(contents: Iterable[bytes], path: Path) -> "RunFile":
 class RunFile:
     """Commits to a claimed run. The file is not touched until the first `edit`."""
 
-    def __init__(self, claim: Claim) -> None:
-        self.claim = claim
-        self._handle = claim.handle
+    def __init__(self, locked_file: LockedFile) -> None:
+        self.locked_file = locked_file
+        self._handle = locked_file.handle
         self.identity = snapshot.identify(self._handle)
         # What must be applied before the file is plain HDF5 again.
         self._unapplied: Change | None = snapshot.pending_change(self._handle)
@@ -155,7 +155,7 @@ class RunFile:
 
     def edit(self, action: Callable[[File], None]) -> None:
         """Commit all that `action` writes, or raise and commit none of it."""
-        self.tidy()
+        self.apply_journal()
         overlay = checksums.checked(self._read, self._seal, self._size)
         last_steps = dict(self._last_steps)
         use(overlay, "r+", action, last_steps)
@@ -174,9 +174,9 @@ class RunFile:
         finally:
             # If this fails, readers use the journal, and the next edit tries again.
             with contextlib.suppress(OSError):
-                self.tidy()
+                self.apply_journal()
 
-    def tidy(self) -> None:
+    def apply_journal(self) -> None:
         """Apply the last commit, or drop the remains of one that failed."""
         if self._unapplied is not None:
             if self._handle.size() > self._unapplied.size:
@@ -200,8 +200,8 @@ class RunFile:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             if self.is_as_left():
-                self.tidy()
-        self.claim.release()
+                self.apply_journal()
+        self.locked_file.release()
 
     def _read(self, offset: int, length: int) -> bytes:
         data = self._handle.read(offset, length)

@@ -53,7 +53,7 @@ class _UnsealedError(RunFileError):
     """The file has no checksums, or was seen at the instant that its seal moved."""
 
 
-class _OvertakenError(Exception):
+class _ConcurrentCommitError(Exception):
     """A commit changed the file during the read."""
 
 
@@ -98,12 +98,12 @@ def read(
     sealed_only: bool = False,
 ) -> T:
     """The result of `action` on the latest commit. It may be started more than once."""
-    with contextlib.suppress(_OvertakenError):
+    with contextlib.suppress(_ConcurrentCommitError):
         return _attempt(handle, identity, action, sealed_only)
     deadline = time.monotonic() + _GIVE_UP_SECONDS
-    with locks.asking_for_peace(handle):
+    with locks.pausing_commits(handle):
         while time.monotonic() < deadline:
-            with contextlib.suppress(_OvertakenError):
+            with contextlib.suppress(_ConcurrentCommitError):
                 return _attempt(handle, identity, action, sealed_only)
     raise RunFileError(f"{handle.path} changes faster than it can be read. Read a smaller part.")
 
@@ -156,7 +156,7 @@ def _attempt(
     def read_this_revision(offset: int, length: int) -> bytes:
         data = handle.read(offset, length)
         if revision() not in revisions:
-            raise _OvertakenError
+            raise _ConcurrentCommitError
         if len(data) < length:
             raise DamageError("it ends too soon")
         return data
@@ -172,11 +172,11 @@ def _attempt(
         if seal is None and sealed_only:
             raise _UnsealedError
         return use(checksums.checked(whole.read_at, seal, whole.size), "r", action)
-    except _OvertakenError:
+    except _ConcurrentCommitError:
         raise
     except Exception as error:
         if (_outline(handle), revision()) != before:
-            raise _OvertakenError from None
+            raise _ConcurrentCommitError from None
         from_the_disk = isinstance(error, OSError) and error.errno in errno.errorcode
         if from_the_disk or isinstance(error, NbmonitorError | MemoryError):
             raise

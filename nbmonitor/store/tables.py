@@ -139,7 +139,7 @@ def _drop_locals(error: BaseException | None, up_to: BaseException | None) -> No
         error = error.__context__
 
 
-class Table:
+class Hdf5Table:
     """A dataset that can grow along every axis. It is empty until the first write makes it."""
 
     def __init__(self, file: File, path: str, kind: TableType) -> None:

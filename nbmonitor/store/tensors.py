@@ -1,4 +1,4 @@
-"""Where the statistics and histograms of one tensor kind live in a run file."""
+"""The tables of one tensor kind in a run file: its statistics and histograms."""
 
 import json
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from nbmonitor.records import Floats, Ints, TensorStats, histogram_edges
 from nbmonitor.schema import STATISTICS, Kind
-from nbmonitor.store.tables import DamageError, File, Table, TableType
+from nbmonitor.store.tables import DamageError, File, Hdf5Table, TableType
 
 TEXT = TableType("u1", (4096,))
 STEPS = TableType("<i8", (256,))
@@ -61,11 +61,11 @@ class TensorTables:
 
     def __init__(self, file: File, path: str, kind: Kind) -> None:
         self._kind = kind
-        self.steps = Table(file, f"{path}/steps", STEPS)
-        self._names = Table(file, f"{path}/names", TEXT)
-        self._statistics = Table(file, f"{path}/statistics", _STATISTICS)
-        self._bins = Table(file, f"{path}/bins", _BINS)
-        self._counts = Table(file, f"{path}/counts", _COUNTS)
+        self.steps = Hdf5Table(file, f"{path}/steps", STEPS)
+        self._names = Hdf5Table(file, f"{path}/names", TEXT)
+        self._statistics = Hdf5Table(file, f"{path}/statistics", _STATISTICS)
+        self._bins = Hdf5Table(file, f"{path}/bins", _BINS)
+        self._counts = Hdf5Table(file, f"{path}/counts", _COUNTS)
 
     @cached_property
     def names(self) -> list[str]:

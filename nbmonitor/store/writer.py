@@ -1,4 +1,4 @@
-"""Writes records to a run file from a background thread."""
+"""The writer, which commits records to a run file from a background thread."""
 
 import contextlib
 import errno
@@ -19,11 +19,11 @@ from nbmonitor.records import Entry, Record
 from nbmonitor.redaction import without_home
 from nbmonitor.store import hdf5_access
 from nbmonitor.store.backlog import Backlog
-from nbmonitor.store.keeper import GRACE_SECONDS, Keeper
 from nbmonitor.store.mirror import Mirror
-from nbmonitor.store.modes import MODES, Opening, Request, Shapes
+from nbmonitor.store.modes import MODES, OpenedRun, OpenRequest, Shapes
 from nbmonitor.store.names import fresh_path, settled
 from nbmonitor.store.opening import open_for_recording
+from nbmonitor.store.recovery import GRACE_SECONDS, RecoveringFile
 
 __all__ = ["MODES", "RunWriter", "fresh_path", "open_writer", "save_waiting"]
 
@@ -57,7 +57,7 @@ def open_writer(
     """
     # Through a symbolic link, it is the file that gets made or renamed, and the link stays.
     path, new_id = settled(path), new_id or uuid.uuid4().hex
-    request = Request(
+    request = OpenRequest(
         path, mode, resume, run_id, shapes, fingerprint, first_step, new_id, same_model
     )
     try:
@@ -84,12 +84,12 @@ def save_waiting(path: Path | None = None) -> bool:
     return not any(writer.lingers for writer in chosen)
 
 
-class _Request(NamedTuple):
+class _FlushRequest(NamedTuple):
     done: threading.Lock
     elsewhere: bool
 
 
-class _Problems:
+class _PendingWarnings:
     """Messages for the user, one for each subject."""
 
     def __init__(self) -> None:
@@ -112,18 +112,18 @@ class RunWriter:
     So `flush` and `close` must not be called while holding a lock that `collect` needs.
     """
 
-    def __init__(self, opening: Opening, mirror: Mirror | None) -> None:
+    def __init__(self, opening: OpenedRun, mirror: Mirror | None) -> None:
         self.continued = opening.continued
         self.last_step = opening.last_step
         self.last_epoch = opening.last_epoch
         self.renamed_to = opening.renamed_to
-        self._problems = _Problems()
+        self._problems = _PendingWarnings()
         self._report = self._problems.report
-        self._keeper = Keeper(opening.file, mirror, opening.last_step, self._report)
+        self._file = RecoveringFile(opening.file, mirror, opening.last_step, self._report)
         self._backlog = Backlog()
         self._refusal: str | None = None
         self._collect: Callable[[], None] | None = None
-        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[_FlushRequest] = queue.SimpleQueue()
         self._closing = self._abandoned = self._finished = False
         self._process_id = os.getpid()
         self._report_opening(opening)
@@ -135,12 +135,12 @@ class RunWriter:
     @property
     def path(self) -> Path:
         """Where the run is now."""
-        return self._keeper.path
+        return self._file.path
 
     @property
     def run_id(self) -> str:
         """It changes only if the run has to go on in a new file."""
-        return self._keeper.run_id
+        return self._file.run_id
 
     @property
     def lingers(self) -> bool:
@@ -166,11 +166,11 @@ class RunWriter:
 
     def insist(self, *, if_stepped_since: bool = False) -> None:
         """The next flush brings back a deleted file: always, or if any step may have followed."""
-        self._keeper.grace = 0.0 if if_stepped_since else -math.inf
+        self._file.grace = 0.0 if if_stepped_since else -math.inf
 
     def note_pass(self) -> None:
         """A pass has ended now. Like a step, it shows that a deleted file is still wanted."""
-        self._keeper.note_work(time.time())
+        self._file.note_work(time.time())
 
     def take_problems(self) -> list[str]:
         """What the user should be warned of, each returned once."""
@@ -204,15 +204,15 @@ class RunWriter:
         # An interrupt can leave an `Event` stuck, or `Thread.is_alive` wrong, but not a bare lock.
         waiting = threading.Lock()
         waiting.acquire()
-        self._requests.put(_Request(waiting, elsewhere))
+        self._requests.put(_FlushRequest(waiting, elsewhere))
         if threading.get_ident() == self._thread.ident or hdf5_access.in_callback():
             return False
         while not self._finished and not waiting.acquire(timeout=_WAKE_SECONDS):
             pass
         return True
 
-    def _report_opening(self, opening: Opening) -> None:
-        if not opening.file.claim.is_locked:
+    def _report_opening(self, opening: OpenedRun) -> None:
+        if not opening.file.locked_file.is_locked:
             self._report(
                 "locks",
                 f"The file system of {self.path} has no locks. Make sure that no other process "
@@ -245,7 +245,7 @@ class RunWriter:
             elif self._abandoned:
                 self._finish()
             if request is not None:
-                self._keeper.grace = GRACE_SECONDS
+                self._file.grace = GRACE_SECONDS
                 request.done.release()
 
     def _run_collect(self) -> None:
@@ -259,14 +259,14 @@ class RunWriter:
         """Returns whether the disk took all that was asked of it."""
         try:
             if asked and not len(self._backlog):
-                self._keeper.find_file()
+                self._file.find_file()
             self._commit_waiting()
-            self._keeper.copy_across(now=asked or closing, last=closing)
+            self._file.copy_across(now=asked or closing, last=closing)
         except Exception as error:
             self._refusal = getattr(error, "strerror", None) or str(error)
             self._report_refusal(closing=closing)
             return False
-        if self._refusal is not None and (asked or self._keeper.is_up_to_date):
+        if self._refusal is not None and (asked or self._file.is_up_to_date):
             self._backlog.has_overflowed = False
             self._refusal = None
             self._problems.subjects.discard("outage")
@@ -277,14 +277,14 @@ class RunWriter:
         waiting = len(self._backlog)
         while waiting > 0:
             items = self._backlog.oldest(size)
-            self._keeper.commit(items)
+            self._file.commit(items)
             self._backlog.remove(len(items))
             waiting += self._backlog.queue_gaps() - len(items)
             size = min(2 * size, _COMMIT_BYTES)
 
     def _report_refusal(self, *, closing: bool) -> None:
         cause = f"Cannot write to {self.path}: {self._refusal}."
-        place = "memory" if len(self._backlog) else self._keeper.working_path
+        place = "memory" if len(self._backlog) else self._file.working_path
         if closing:
             self._report(
                 "closed in outage",
@@ -301,7 +301,7 @@ class RunWriter:
     def _save_elsewhere(self) -> None:
         path = self.path
         self._backlog.queue_gaps()
-        if saved := self._keeper.save_elsewhere(self._backlog.oldest(sys.maxsize)):
+        if saved := self._file.save_elsewhere(self._backlog.oldest(sys.maxsize)):
             self._finish()
         outcome = f"are saved in {saved}" if saved else "fit on no other disk either"
         message = f"nbmonitor: cannot write to {path}: {self._refusal}. Its last records {outcome}."
@@ -311,7 +311,7 @@ class RunWriter:
 
     def _finish(self) -> None:
         self._backlog.clear()
-        self._keeper.close()
+        self._file.close()
         self._finished = True
         _open_writers.discard(self)
 

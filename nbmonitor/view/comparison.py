@@ -1,4 +1,4 @@
-"""Several runs side by side."""
+"""The comparison of several runs, as a table and a page."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nbmonitor.view.overlay import pack_curves
 from nbmonitor.view.page import embed, whole_page
 from nbmonitor.view.results import (
     Measure,
-    Result,
+    RunResult,
     differing_keys,
     direction,
     identity,
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 class _Group(NamedTuple):
     value: Any
-    members: list[Result]
+    members: list[RunResult]
 
     def summary(self, measure: Measure) -> tuple[float, float] | None:
         """The mean and sample standard deviation over the members that have the measure."""
@@ -170,7 +170,7 @@ class Comparison:
         return embed(wire.nest(data, curves), self.to_pandas().to_html())
 
 
-def _groups(results: list[Result], key: str) -> list[_Group]:
+def _groups(results: list[RunResult], key: str) -> list[_Group]:
     known = dict.fromkeys(name for result in results for name in result.config)
     if key not in known:
         advice = "" if known else " Give watch a config."

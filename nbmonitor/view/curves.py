@@ -1,4 +1,4 @@
-"""What bqplot figures and matplotlib plots share: which series, in which colours."""
+"""Helpers that bqplot figures and matplotlib plots share: which series, in which colours."""
 
 import fnmatch
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Which frames a view is sent, and when.
+"""The feed of a view: which frames it is sent, and when.
 
 Each frame replaces the one before it under its name, so the latest frames are the whole state and
 a view that opens late misses nothing. Series travel as a `base`, which is seldom sent, and a small
@@ -46,8 +46,8 @@ class Feed:
         due = {name for name, until in self._rests_until.items() if force or now >= until}
         frames = self._series(due)
         others: dict[str, tuple[int, Callable[[], bytes]]] = {
-            "structure": (history.facts.structure_revision, history.pack_structure),
-            "notes": (history.facts.notes_revision, lambda: wire.pack(history.facts.notes())),
+            "structure": (history.info.structure_revision, history.pack_structure),
+            "notes": (history.info.notes_revision, lambda: wire.pack(history.info.notes())),
             "latest": (history.tensors.revision, lambda: pack_latest(history.tensors)),
             "past": (history.tensors.revision, lambda: pack_past(history.tensors)),
         }
@@ -74,12 +74,14 @@ class Feed:
         if batches is None:
             return frames
         self._tail, self._batch_count = thin(tail, _TAIL_POINTS), series.batch_count
-        pulse = self._history.pulse()
-        state = (series.batch_count, series.schema_revision, pulse)
+        summary = self._history.summary()
+        state = (series.batch_count, series.schema_revision, summary)
         if frames or ("tail" in due and self._sent.get("tail") != state):
             self._sent["tail"] = state
             schema = self._schema_changes(self._base_schema)
-            frames["tail"] = pack_table(self._tail, series.wire_names, pulse=pulse, schema=schema)
+            frames["tail"] = pack_table(
+                self._tail, series.wire_names, summary=summary, schema=schema
+            )
         return frames
 
     def _schema_changes(self, known: dict[str, wire_schema.Fields]) -> list[dict[str, object]]:

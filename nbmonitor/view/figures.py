@@ -23,7 +23,7 @@ _WAITING = "no data yet"
 _MAX_RIGHT_LABEL = 20
 
 
-class Source(Protocol):
+class FigureSource(Protocol):
     """Where a figure gets its numbers: a live `History`, or a file."""
 
     def series_names(self) -> list[str]: ...
@@ -36,7 +36,7 @@ class Source(Protocol):
 class LiveFigure:
     """Keeps `figure` up to date, and leaves the user's restyling alone."""
 
-    def __init__(self, source: Source, x_label: str, x_format: str) -> None:
+    def __init__(self, source: FigureSource, x_label: str, x_format: str) -> None:
         self._source = source
         self._scales = {"x": bqplot.LinearScale(), "y": bqplot.LinearScale()}
         self._styles: dict[tuple[int, str], Any] = {}
@@ -77,7 +77,7 @@ class LiveFigure:
 class SeriesFigure(LiveFigure):
     """One `Lines` mark for each series, over the steps."""
 
-    def __init__(self, source: Source, names: Sequence[str]) -> None:
+    def __init__(self, source: FigureSource, names: Sequence[str]) -> None:
         curves.check_names(names)
         super().__init__(source, "step", "~f")
         self._names = names
@@ -128,7 +128,7 @@ class SeriesFigure(LiveFigure):
 class HistogramFigure(LiveFigure):
     """One `Bars` mark, of a tensor's latest histogram."""
 
-    def __init__(self, source: Source, kind: Kind, name: str) -> None:
+    def __init__(self, source: FigureSource, kind: Kind, name: str) -> None:
         if kind not in KINDS:
             raise KeyError(unknown_name("kind", kind, KINDS))
         super().__init__(source, "value", ".6~g")
@@ -152,8 +152,8 @@ class HistogramFigure(LiveFigure):
         self._style(self.figure, title=f"{self._name}: {self._kind}, {when}")
 
 
-class _File:
-    """A run's file as a `Source`."""
+class _RunFileSource:
+    """A run's file as a `FigureSource`."""
 
     def __init__(self, reader: RunReader) -> None:
         self._reader = reader
@@ -176,12 +176,12 @@ class _File:
 def series_figure(reader: RunReader, names: Sequence[str]) -> bqplot.Figure:
     """Recorded series, thinned to what a browser draws quickly."""
     chosen = curves.choose_recorded(names, reader.series_names())
-    return _drawn(SeriesFigure(_File(reader), chosen))
+    return _drawn(SeriesFigure(_RunFileSource(reader), chosen))
 
 
 def histogram_figure(reader: RunReader, kind: Kind, name: str) -> bqplot.Figure:
     """A tensor's last recorded histogram."""
-    return _drawn(HistogramFigure(_File(reader), kind, name))
+    return _drawn(HistogramFigure(_RunFileSource(reader), kind, name))
 
 
 def _drawn(live: LiveFigure) -> bqplot.Figure:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
 
 
-class Follower(Dashboard):
+class FileDashboard(Dashboard):
     """Looks at the file when a view asks, so it needs no thread and rests when nobody watches."""
 
     _polls = True
@@ -37,7 +37,7 @@ class Follower(Dashboard):
         elif revision != self._revision:
             self._history.catch_up(reader, self._replay)
             self._revision = revision
-        self.publish(force=self._history.pulse()["status"] != "running")
+        self.publish(force=self._history.summary()["status"] != "running")
 
     def _load(self, reader: RunReader) -> History:
         self._revision, self._resumes = reader.revision(), reader.resumes()

@@ -12,7 +12,7 @@ from nbmonitor.view import wire
 ROW_BYTES = 20
 
 
-class Histograms(NamedTuple):
+class WireHistograms(NamedTuple):
     """Rows of equal bins from `lows` to `highs`, each of one tensor at one step.
 
     Where `peaks` is 0, `bins` are counts. Elsewhere they are codes, and a count is about
@@ -29,11 +29,11 @@ class Histograms(NamedTuple):
 
 def exact_histograms(
     tensors: Ints, steps: Ints, lows: Floats, highs: Floats, counts: Ints
-) -> Histograms:
-    return Histograms(tensors, steps, lows, highs, np.zeros(len(tensors), np.int64), counts)
+) -> WireHistograms:
+    return WireHistograms(tensors, steps, lows, highs, np.zeros(len(tensors), np.int64), counts)
 
 
-def quantise(histograms: Histograms, max_bins: int) -> Histograms:
+def quantise(histograms: WireHistograms, max_bins: int) -> WireHistograms:
     """Exact histograms at one byte a bin, with neighbours merged down to `max_bins`."""
     counts, highs = histograms.bins, histograms.highs
     factor = -(-counts.shape[1] // max_bins)
@@ -48,7 +48,7 @@ def quantise(histograms: Histograms, max_bins: int) -> Histograms:
     return histograms._replace(highs=highs, peaks=peaks, bins=codes)
 
 
-def histogram_arrays(parts: Sequence[Histograms]) -> dict[str, wire.Array]:
+def histogram_arrays(parts: Sequence[WireHistograms]) -> dict[str, wire.Array]:
     """The arrays of a frame, for histograms whose bin counts may differ."""
     if not parts:
         return {}

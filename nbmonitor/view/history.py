@@ -18,8 +18,8 @@ from nbmonitor.records import (
 )
 from nbmonitor.schema import TRAINING_LOSS, Kind, from_entry
 from nbmonitor.view import wire
-from nbmonitor.view.facts import Facts
 from nbmonitor.view.replay import Replay
+from nbmonitor.view.run_info import RunInfo
 from nbmonitor.view.series_history import SeriesHistory
 from nbmonitor.view.tensor_history import TensorHistory
 
@@ -34,7 +34,7 @@ class History:
         self.name = name
         self.series = SeriesHistory()
         self.tensors = TensorHistory()
-        self.facts = Facts()
+        self.info = RunInfo()
 
     @classmethod
     def load(cls, reader: RunReader) -> History:
@@ -45,10 +45,10 @@ class History:
 
     def catch_up(self, reader: RunReader, replay: Replay) -> None:
         """Add what `replay` has not yet read from the file."""
-        known = set(self.facts.spikes.unexplained())
+        known = set(self.info.spikes.unexplained())
         for record in replay.read():
             self.add(record)
-        for step in set(self.facts.spikes.unexplained()) - known:
+        for step in set(self.info.spikes.unexplained()) - known:
             for entry in reader.entries("batch", first=step, last=step):
                 self.add(entry)
 
@@ -57,7 +57,7 @@ class History:
             case Scalars():
                 self.series.add(record.series)
                 if TRAINING_LOSS in record.series:
-                    self.facts.add_loss(record.series[TRAINING_LOSS])
+                    self.info.add_loss(record.series[TRAINING_LOSS])
             case Clock():
                 self.series.add_clock(record)
             case TensorStats():
@@ -65,11 +65,11 @@ class History:
             case Entry(topic="series"):
                 self.series.describe(from_entry(record.data))
             case Entry():
-                self.facts.add(record)
+                self.info.add(record)
                 if begins_pause(record):
                     self.series.pause(record.step)
             case Finding():
-                self.facts.add_finding(record)
+                self.info.add_finding(record)
             case _:
                 raise TypeError(f"{type(record).__name__} is not a record")
 
@@ -88,11 +88,11 @@ class History:
         return history.latest_sample(name) if history else None
 
     def pack_structure(self) -> bytes:
-        return wire.pack({"name": self.name, **self.facts.structure()})
+        return wire.pack({"name": self.name, **self.info.structure()})
 
-    def pulse(self) -> dict[str, object]:
+    def summary(self) -> dict[str, object]:
         """What the header shows, and changes at nearly every update."""
-        return {"step": self.series.last_step, **self.facts.pulse()}
+        return {"step": self.series.last_step, **self.info.summary()}
 
 
 def begins_pause(entry: Entry) -> bool:

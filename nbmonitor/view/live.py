@@ -1,4 +1,4 @@
-"""What a monitor shows while it trains: a dashboard in a notebook, a progress bar elsewhere."""
+"""The display of a monitor while it trains: a dashboard in a notebook, a progress bar elsewhere."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nbmonitor.store.reader import RunReader
 from nbmonitor.text import run_name
 from nbmonitor.view.cell import CellDisplay, in_notebook
 from nbmonitor.view.history import History
-from nbmonitor.view.progress import Progress
+from nbmonitor.view.progress import ProgressBar
 
 if TYPE_CHECKING:
     import bqplot
@@ -32,7 +32,7 @@ class LiveView(Listener):
         # The run's file may move.
         self._locate = locate
         self._history: History | None = None
-        self._display: CellDisplay | Progress | None = None
+        self._display: CellDisplay | ProgressBar | None = None
         self._dashboard: Dashboard | None = None
         self._figures: list[LiveFigure] = []
         if show is False:
@@ -41,7 +41,7 @@ class LiveView(Listener):
             self._history = self._kept_history() if continued else History(run_name(locate()))
             self._display = CellDisplay(self._history)
         else:
-            self._display = Progress(locate)
+            self._display = ProgressBar(locate)
 
     def on_record(self, event: RecordEvent) -> None:
         if self._history is not None:

@@ -25,7 +25,7 @@ _SEPARATOR = "  "
 _PHASES: Mapping[str | None, str] = {TRAIN: "", VALIDATION: "val ", "test": "test "}
 
 
-class Progress:
+class ProgressBar:
     """Writes nothing but findings until the first `refresh`."""
 
     def __init__(self, locate: Callable[[], Path]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from nbmonitor.records import Ints
 from nbmonitor.schema import KINDS, STATISTICS, Kind
 from nbmonitor.view import wire
-from nbmonitor.view.histograms import Histograms, exact_histograms
+from nbmonitor.view.histograms import WireHistograms, exact_histograms
 from nbmonitor.view.series_history import TOTAL_POINTS
 from nbmonitor.view.spikes import describe_batch
 from nbmonitor.view.tensor_frames import pack_samples
@@ -68,7 +68,7 @@ def _tensor(reader: RunReader, kind: Kind, name: str, first: int | None, last: i
     rows = np.union1d(_chosen(steps, first, last, _TENSOR_SAMPLES), at_histograms)
     only = np.zeros(1, np.int64)
     lows, highs = (values[at_histograms, STATISTICS[kind].index(end)] for end in ("min", "max"))
-    histograms: list[Histograms] = []
+    histograms: list[WireHistograms] = []
     for at, row in enumerate(shown):
         step, counts = recorded.steps[[row]], recorded.counts[[row], : recorded.bins[row]]
         histograms.append(exact_histograms(only, step, lows[[at]], highs[[at]], counts))

@@ -10,7 +10,7 @@ import numpy as np
 from nbmonitor import schema
 from nbmonitor.records import Entry, Ints, Record, Scalars, TensorStats, Topic
 from nbmonitor.schema import KINDS, Kind, SeriesInfo
-from nbmonitor.view.tensor_history import Allowance, allowance
+from nbmonitor.view.tensor_history import TensorBudget, tensor_budget
 from nbmonitor.view.thinning import spread_evenly
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Replay:
 
     def _tensors(self, notable: list[int]) -> Iterator[TensorStats]:
         names = {kind: self._reader.tensor_names(kind) for kind in KINDS}
-        allowed = allowance(sum(map(len, names.values())))
+        allowed = tensor_budget(sum(map(len, names.values())))
         for kind in filter(names.get, KINDS):
             steps = self._reader.tensor_steps(kind)
             steps = steps[steps > self._tensor_steps.get(kind, -1)]
@@ -95,7 +95,7 @@ class Replay:
                 self._tensor_steps[kind] = int(steps[-1])
 
     def _samples(
-        self, kind: Kind, names: list[str], steps: Ints, notable: list[int], allowed: Allowance
+        self, kind: Kind, names: list[str], steps: Ints, notable: list[int], allowed: TensorBudget
     ) -> list[TensorStats]:
         reader = self._reader
         candidates = steps

@@ -1,4 +1,4 @@
-"""What a comparison's table says: each run's settings, and its final and best values."""
+"""The rows of a comparison's table: each run's settings, and its final and best values."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Measure(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class RunResult:
     """One run's row."""
 
     name: str
@@ -56,18 +56,20 @@ def joint_schema(readers: Sequence[RunReader]) -> dict[str, SeriesInfo]:
     return joint
 
 
-def read_results(readers: Sequence[RunReader], schema: Schema) -> list[Result]:
+def read_results(readers: Sequence[RunReader], schema: Schema) -> list[RunResult]:
     configs = [_config(reader) for reader in readers]
     if not any(configs):
         configs = [_set_up(reader) for reader in readers]
     names = _names([reader.path for reader in readers])
     return [
-        Result(name, reader, reader.status(), reader.last_step(), config, _values(reader, schema))
+        RunResult(
+            name, reader, reader.status(), reader.last_step(), config, _values(reader, schema)
+        )
         for name, reader, config in zip(names, readers, configs, strict=True)
     ]
 
 
-def measures_of(results: Sequence[Result], schema: Schema) -> list[Measure]:
+def measures_of(results: Sequence[RunResult], schema: Schema) -> list[Measure]:
     """The columns: validation before other passes and training, and each one's loss first."""
     passes = [info.phase for info in schema.values() if info.is_pass and info.is_total_loss]
     ordered = dict.fromkeys([VALIDATION, *passes, TRAIN_EPOCH, TRAIN])
@@ -92,7 +94,7 @@ def ranking_of(measures: Sequence[Measure], schema: Schema) -> Measure | None:
     return next((each for each in judged if each != Measure("best", TRAINING_LOSS)), None)
 
 
-def differing_keys(results: Sequence[Result]) -> list[str]:
+def differing_keys(results: Sequence[RunResult]) -> list[str]:
     keys = dict.fromkeys(key for result in results for key in result.config)
     return [key for key in keys if len({identity(result.config, key) for result in results}) > 1]
 

@@ -49,13 +49,13 @@ def snapshot(history: History) -> bytes:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # Such as a glyph that the font lacks, which the user can do nothing about.
         warnings.simplefilter("ignore")
-        figure, places = _sheet(count)
+        figure, places = _axes_grid(count)
         _draw_header(figure, history)
         for axes, (title, names) in zip(places, charts, strict=False):
             shown = list(names.items())[:_MAX_LINES]
             lines = draw_series(axes, {label: history.points(name) for label, name in shown})
             axes.yaxis.set_major_formatter("{x:.5g}")
-            _entitle(axes, title[:1].upper() + title[1:] if title in _FIRST else title)
+            _set_title(axes, title[:1].upper() + title[1:] if title in _FIRST else title)
             if len(lines) > 1:
                 add_legend(axes, lines, handlelength=1.2)
         if ratios:
@@ -98,7 +98,7 @@ def _update_ratios(history: History) -> dict[int, Floats]:
     return summary
 
 
-def _sheet(count: int) -> tuple[Figure, list[Axes]]:
+def _axes_grid(count: int) -> tuple[Figure, list[Axes]]:
     columns = 2 if count == 4 else min(max(count, 1), _COLUMNS)
     rows = -(-count // columns)
     height, width = _HEADER + rows * _ROW, _WIDTH / columns
@@ -112,18 +112,18 @@ def _sheet(count: int) -> tuple[Figure, list[Axes]]:
 
 
 def _draw_header(figure: Figure, history: History) -> None:
-    pulse = history.pulse()
-    facts = [str(pulse["status"]), f"step {pulse['step']:,}"]
+    summary = history.summary()
+    fields = [str(summary["status"]), f"step {summary['step']:,}"]
     for name in MAIN_SERIES:
         if name in history.series_names() and len(values := history.points(name).values):
             caption = "loss" if name == TRAINING_LOSS else name.replace("/", " ")
-            facts.append(f"{caption} {values[-1]:.4g}")
-    if findings := history.facts.notes()["finding_count"]:
-        facts.append(counted(findings, "finding"))
+            fields.append(f"{caption} {values[-1]:.4g}")
+    if findings := history.info.notes()["finding_count"]:
+        fields.append(counted(findings, "finding"))
     place = {"transform": figure.dpi_scale_trans, "va": "baseline", **LITERAL}
     top = figure.get_figheight() - 0.38
     figure.text(0.2, top, _clipped(history.name, 24), size=13, weight="bold", **place)
-    figure.text(_WIDTH - 0.25, top, "  ·  ".join(facts), size=9, color=_MUTED, ha="right", **place)
+    figure.text(_WIDTH - 0.25, top, "  ·  ".join(fields), size=9, color=_MUTED, ha="right", **place)
 
 
 def _draw_ratios(axes: Axes, ratios: Mapping[int, Floats]) -> None:
@@ -134,7 +134,7 @@ def _draw_ratios(axes: Axes, ratios: Mapping[int, Floats]) -> None:
         steps, lowest, highest, color=curves.PALETTE[0], alpha=0.2, linewidth=0
     )
     (line,) = draw_series(axes, {"median": Points(steps, median)})
-    _entitle(axes, "Update ratio, log10")
+    _set_title(axes, "Update ratio, log10")
     axes.legend(
         [line, spread, band],
         ["median", "all tensors", "usual"],
@@ -149,7 +149,7 @@ def _draw_ratios(axes: Axes, ratios: Mapping[int, Floats]) -> None:
     axes.set_ylim(low - 0.2 * (high - low), high)
 
 
-def _entitle(axes: Axes, title: str) -> None:
+def _set_title(axes: Axes, title: str) -> None:
     axes.set_title(_clipped(title), loc="left", size=9.5, weight="bold", y=1.04, **LITERAL)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from nbmonitor.records import Floats, Ints
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.view import wire
-from nbmonitor.view.histograms import Histograms, histogram_arrays, quantise
-from nbmonitor.view.tensor_history import TensorHistory, allowance
+from nbmonitor.view.histograms import WireHistograms, histogram_arrays, quantise
+from nbmonitor.view.tensor_history import TensorHistory, tensor_budget
 
 # The latest histograms are exact while they have fewer bins in all than the first of these, and
 # are merged into wider bins beyond the second.
@@ -36,7 +36,7 @@ _BY_USEFULNESS = (
 
 def pack_past(tensors: TensorHistory) -> bytes:
     """The thinned past of every kind."""
-    allowed = allowance(tensors.tensor_count)
+    allowed = tensor_budget(tensors.tensor_count)
     frames: dict[str, bytes] = {}
     for kind, history in tensors.kinds.items():
         ordered = dict.fromkeys((*_BY_USEFULNESS, *STATISTICS[kind]))
@@ -57,7 +57,7 @@ def pack_samples(
     names: Sequence[str],
     samples: Mapping[int, Sequence[tuple[Ints, Floats]]],
     statistics: Sequence[str],
-    histograms: Sequence[Histograms] = (),
+    histograms: Sequence[WireHistograms] = (),
 ) -> bytes:
     """One kind's `statistics` as (tensor, sample) grids. A sample's parts are rows and values."""
     columns = [STATISTICS[kind].index(name) for name in (*statistics, "non_finite")]

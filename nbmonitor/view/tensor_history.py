@@ -7,7 +7,7 @@ import numpy as np
 from nbmonitor.records import Floats, Ints, TensorStats, histogram_edges
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.view import wire
-from nbmonitor.view.histograms import ROW_BYTES, Histograms, exact_histograms, quantise
+from nbmonitor.view.histograms import ROW_BYTES, WireHistograms, exact_histograms, quantise
 from nbmonitor.view.thinning import spread_evenly
 
 # The history's frame is shared between the two, by the number of tensors of all kinds.
@@ -21,7 +21,7 @@ _HEATMAP_SAMPLES = 48
 Part = TypeVar("Part")
 
 
-class Allowance(NamedTuple):
+class TensorBudget(NamedTuple):
     """How much of each tensor's past fits."""
 
     samples: int
@@ -30,8 +30,8 @@ class Allowance(NamedTuple):
     bins: int
 
 
-def allowance(tensor_count: int) -> Allowance:
-    """The allowance where all kinds together have `tensor_count` tensors."""
+def tensor_budget(tensor_count: int) -> TensorBudget:
+    """The budget where all kinds together have `tensor_count` tensors."""
     room = _STATISTICS_BYTES // max(tensor_count, 1)
     # A sample takes four bytes for each statistic, and one for its state.
     most = max(map(len, STATISTICS.values()))
@@ -39,12 +39,12 @@ def allowance(tensor_count: int) -> Allowance:
     samples = min(max(room // (4 * statistics + 1), 4), _MAX_SAMPLES)
     room = _HISTOGRAMS_BYTES // max(tensor_count, 1)
     bins = 64 if room // (64 + ROW_BYTES) >= _MAX_HISTOGRAM_SAMPLES // 2 else 32
-    return Allowance(
+    return TensorBudget(
         samples, statistics, min(room // (bins + ROW_BYTES), _MAX_HISTOGRAM_SAMPLES), bins
     )
 
 
-class Samples(Generic[Part]):
+class ThinnedSamples(Generic[Part]):
     """What was recorded at a limited number of steps, which stay about evenly spaced."""
 
     def __init__(self) -> None:
@@ -69,8 +69,8 @@ class KindHistory:
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
         self.numbers: dict[str, int] = {}
-        self.statistics: Samples[tuple[Ints, Floats]] = Samples()
-        self.histograms: Samples[Histograms] = Samples()
+        self.statistics: ThinnedSamples[tuple[Ints, Floats]] = ThinnedSamples()
+        self.histograms: ThinnedSamples[WireHistograms] = ThinnedSamples()
         self.latest_steps: Ints = np.empty(0, np.int64)
         self.latest_values: Floats = np.empty((0, len(STATISTICS[kind])))
         self._histogram_steps: Ints = np.empty(0, np.int64)
@@ -88,7 +88,7 @@ class KindHistory:
             self._last_names, self._last_rows = names, np.array(numbers, np.int64)
         return self._last_rows
 
-    def add(self, record: TensorStats, allowed: Allowance) -> None:
+    def add(self, record: TensorStats, allowed: TensorBudget) -> None:
         rows, bins = self.rows(record.names), record.counts.shape[1]
         self._make_room(bins)
         if self._first_non_finite is None and (record.column("non_finite") > 0).any():
@@ -111,7 +111,7 @@ class KindHistory:
             )
             self.histograms.add(record.step, compact, allowed.histogram_samples, pinned)
 
-    def latest_histograms(self) -> list[Histograms]:
+    def latest_histograms(self) -> list[WireHistograms]:
         """Every tensor's latest histogram, exact, in one part for each number of bins."""
         parts = []
         for bins in sorted(set(self._widths.tolist()) - {0}):
@@ -146,7 +146,7 @@ class KindHistory:
 
 
 class TensorHistory:
-    """All kinds, which share one allowance."""
+    """All kinds, which share one budget."""
 
     def __init__(self) -> None:
         self.kinds: dict[Kind, KindHistory] = {}
@@ -163,5 +163,5 @@ class TensorHistory:
             self.kinds[record.kind] = KindHistory(record.kind)
         history = self.kinds[record.kind]
         history.rows(record.names)
-        history.add(record, allowance(self.tensor_count))
+        history.add(record, tensor_budget(self.tensor_count))
         self.revision += 1

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from nbmonitor.records import Entry
 from nbmonitor.view.bundle import bundle
-from nbmonitor.view.follow import Follower
+from nbmonitor.view.follow import FileDashboard
 from tests.browser.lab_dashboard import Dashboard
 from tests.browser.page_runs import NOISE, click, layers, rows_of
 from tests.store.helpers import status
@@ -45,7 +45,7 @@ def dashboard(page):
         sample.column("l2")[:] = sample.step
     batches = [Entry(int(step), "batch", {"metadata": [f"batch {step}"]}) for step in steps]
     records = [clock(steps), scalars(steps, **{"loss/total": 1 / steps}), *samples, *batches]
-    widget = Follower(write_run("run.h5", [*records, status(100)]))
+    widget = FileDashboard(write_run("run.h5", [*records, status(100)]))
 
     def ask(message):
         replies = []

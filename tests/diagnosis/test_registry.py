@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nbmonitor.diagnosis import verdicts
+from nbmonitor.diagnosis import registry
 from nbmonitor.diagnosis.rule import NO_PROGRESS, RUINED_RUN, Rule
 from nbmonitor.records import Entry, Finding
 from tests.diagnosis.helpers import diagnose, kinds, series_records
@@ -14,7 +14,7 @@ class Collapse(Rule):
     series = ("entropy",)
 
     def on_check(self):
-        points = self.facts.series.get("entropy")
+        points = self.state.series.get("entropy")
         if points is None or points.values.min() > 0:
             return None
         step = int(points.steps[points.values.argmin()])
@@ -24,15 +24,15 @@ class Collapse(Rule):
 def test_a_new_rule_gets_its_series_speaks_once_and_silences_its_symptoms(monkeypatch):
     series = {"loss/total": np.full(1000, 2.3), "entropy": np.arange(1, 1001) < 77}
     assert kinds(diagnose(series_records(series))) == [("plateau", "note")]
-    classes = (*verdicts.RULE_CLASSES, Collapse)
-    for module in ("verdicts", "timeline"):
+    classes = (*registry.RULE_CLASSES, Collapse)
+    for module in ("registry", "listener"):
         monkeypatch.setattr(f"nbmonitor.diagnosis.{module}.RULE_CLASSES", classes)
     assert [(f.rule, f.step) for f in diagnose(series_records(series))] == [("collapse", 77)]
 
 
 def test_only_real_rules_are_explained():
-    explained = RUINED_RUN.union(*(rule.explains for rule in verdicts.RULE_CLASSES))
-    assert explained <= set(verdicts.RULES)
+    explained = RUINED_RUN.union(*(rule.explains for rule in registry.RULE_CLASSES))
+    assert explained <= set(registry.RULES)
 
 
 def test_a_continued_run_is_told_of_the_other_wrong_mode_only():

@@ -101,7 +101,7 @@ def test_a_commit_after_any_read_of_the_disk_makes_the_reader_start_again(path, 
 def test_a_reader_that_never_finishes_does_not_stop_the_writer(path, platform, monkeypatch):
     monkeypatch.setattr(run_file, "_READER_PATIENCE_SECONDS", 0.05)
     writer = writer_at(path)
-    with Handle(path) as handle, locks.asking_for_peace(handle), Handle(path) as other:
+    with Handle(path) as handle, locks.pausing_commits(handle), Handle(path) as other:
         assert locks.is_held(other, locks.READER)
         write_steps(writer, 1, 3)
         writer.flush()

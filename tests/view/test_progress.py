@@ -10,7 +10,7 @@ import pytest
 from nbmonitor.records import Clock, Entry, Finding, Points, Scalars
 from nbmonitor.schema import logged_series
 from nbmonitor.view import progress
-from nbmonitor.view.progress import Progress
+from nbmonitor.view.progress import ProgressBar
 from tests.view.frames import describe
 
 FINDING = Finding("dead-units", "warning", 7, "relu", "Most units are dead.", "Lower the rate.")
@@ -31,7 +31,7 @@ def report(view, **known):
 
 @pytest.fixture
 def view():
-    return Progress(lambda: Path.cwd() / "runs" / "digits.h5")
+    return ProgressBar(lambda: Path.cwd() / "runs" / "digits.h5")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from benchmarks.dashboard_bounds import simulate, watch
 from nbmonitor.records import MAX_SERIES, Entry, Points, Scalars
 from nbmonitor.schema import KINDS, logged_series
 from nbmonitor.store.reader import RunReader
-from nbmonitor.view.follow import Follower
+from nbmonitor.view.follow import FileDashboard
 from nbmonitor.view.history import History
 from nbmonitor.view.page import fragment
 from nbmonitor.view.widget import Dashboard
@@ -39,8 +39,8 @@ def shown(dashboard):
     return shown_series({"base": dashboard._base, "tail": dashboard._tail})
 
 
-def pulse(dashboard):
-    return unpack(dashboard._tail)[0]["pulse"]
+def summary(dashboard):
+    return unpack(dashboard._tail)[0]["summary"]
 
 
 def record_messages(dashboard):
@@ -91,9 +91,9 @@ def test_force_sends_what_pacing_held_back(now):
     history.add(scalars(np.arange(1_500), loss=np.arange(1_500)))
     history.add(status(1_500))
     dashboard.publish()
-    assert pulse(dashboard)["status"] == "running"
+    assert summary(dashboard)["status"] == "running"
     dashboard.publish(force=True)
-    assert (pulse(dashboard)["status"], len(shown(dashboard)["/loss"])) == ("finished", 1_500)
+    assert (summary(dashboard)["status"], len(shown(dashboard)["/loss"])) == ("finished", 1_500)
 
 
 def test_a_widget_that_fell_behind_catches_up_like_one_that_did_not(now):
@@ -157,7 +157,7 @@ def long_run():
     ]
     tensors = [{"a": np.arange(50.0) * n, "b": np.ones(3) * n} for n in range(1, 401)]
     records += [tensor_stats(n * 250, "gradients", each) for n, each in enumerate(tensors, 1)]
-    return Follower(write_run("run.h5", [*records, status(100_000)]))
+    return FileDashboard(write_run("run.h5", [*records, status(100_000)]))
 
 
 def test_queries_give_what_the_file_holds(long_run):
@@ -182,7 +182,7 @@ def test_queries_give_what_the_file_holds(long_run):
 
 
 def test_a_query_that_fails_is_answered_with_the_reason(tmp_path):
-    dashboard = Follower(write_run("run.h5", [clock([1]), scalars([1], loss=[1])]))
+    dashboard = FileDashboard(write_run("run.h5", [clock([1]), scalars([1], loss=[1])]))
     assert "Unknown series" in ask(dashboard, about="series", names=["other"])[0]["error"]
     (tmp_path / "run.h5").unlink()
     assert "run.h5" in ask(dashboard, about="news")[0]["error"]
@@ -200,11 +200,11 @@ def test_a_follower_sees_new_steps_the_end_and_a_resume(now):
     def look():
         assert "error" not in ask(dashboard, about="news")[0]
         sampled = unpack(unpack(dashboard._past)[1]["gradients"])[1]["steps"].tolist()
-        return pulse(dashboard)["status"], shown(dashboard)["/loss"], sampled
+        return summary(dashboard)["status"], shown(dashboard)["/loss"], sampled
 
     writer = writer_at("run.h5")
     write(writer, [1, 2], 1)
-    dashboard = Follower(RunReader("run.h5"))
+    dashboard = FileDashboard(RunReader("run.h5"))
     write(writer, [3], 2)
     assert look() == ("running", {1: 1, 2: 1, 3: 2}, [2, 3])
     writer.close()

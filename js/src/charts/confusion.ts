@@ -1,6 +1,6 @@
 /** A confusion matrix, shaded by each cell's share of its true class. */
 
-import type { Confusion } from "../data/facts";
+import type { Confusion } from "../data/run-info";
 import { compact, integer, inUnit } from "../format";
 import { clamp } from "../numbers";
 import { FONT, faded, type Theme } from "../ui/theme";

@@ -12,7 +12,7 @@ import { columnEdges, Raster, rgb } from "./colors";
 import { describeStep, type Mark, paintMarks } from "./marks";
 import { axisScale, fittedScale, linearScale, logScale, type Scale } from "./scales";
 
-type Content = Pick<Chart, "compose" | "key" | "rows" | "log">;
+type HistogramContent = Pick<Chart, "compose" | "key" | "rows" | "log">;
 
 function total({ counts }: Histogram): number {
   return counts.reduce((sum, count) => sum + count, 0);
@@ -60,7 +60,7 @@ function valueScale(histograms: Histogram[]) {
   return fittedScale(low === 0 && high === 0 ? [-1, 1] : [low, high], false);
 }
 
-export function histogramChart(stage: Stage, histogram: Histogram, log: boolean): Content {
+export function histogramChart(stage: Stage, histogram: Histogram, log: boolean): HistogramContent {
   const peak = Math.max(...histogram.counts, 1);
   const x = valueScale([histogram]);
   const y = log ? logScale([0.5, peak * 2], "count") : linearScale([0, peak * 1.06], "count");
@@ -103,9 +103,13 @@ export interface DistributionSpec {
 const pictures = new WeakMap<Histogram[], { look: string; image: HTMLCanvasElement }>();
 
 /** Each sample is a column, darkest at its fullest bin. */
-export function distributionChart(stage: Stage, spec: DistributionSpec, log: boolean): Content {
+export function distributionChart(
+  stage: Stage,
+  spec: DistributionSpec,
+  log: boolean,
+): HistogramContent {
   const { histograms, timeline, marks } = spec;
-  const compose: Content["compose"] = (size) => {
+  const compose: HistogramContent["compose"] = (size) => {
     const { axis, domain, theme } = stage;
     const x = axisScale(axis, domain);
     const centres = histograms.map(({ step }) => x.position(timeline.position(axis, step)));

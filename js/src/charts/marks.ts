@@ -1,6 +1,6 @@
 /** Events drawn across a chart: findings, continuations, gaps and the picked step. */
 
-import type { Severity } from "../data/facts";
+import type { Severity } from "../data/run-info";
 import type { Timeline } from "../data/timeline";
 import { duration, integer, number } from "../format";
 import type { Range } from "../numbers";

@@ -2,8 +2,8 @@
 
 import { literal } from "../format";
 import { decode, type Frame } from "../wire";
-import type { Status } from "./facts";
 import { recorded } from "./run";
+import type { Status } from "./run-info";
 import { Schema, type SentSchema } from "./schema";
 import { readTable, type Series } from "./series";
 import { Timeline } from "./timeline";
@@ -37,7 +37,7 @@ export interface ComparisonHeader {
 }
 
 /** A run, or a group of runs. */
-export interface Entrant {
+export interface Candidate {
   name: string;
   /** Its place in the palette. */
   color: number;
@@ -55,8 +55,8 @@ export interface Entrant {
 
 export interface Comparison extends Omit<ComparisonHeader, "schema" | "runs" | "groups"> {
   schema: Schema;
-  runs: Entrant[];
-  groups: Entrant[];
+  runs: Candidate[];
+  groups: Candidate[];
 }
 
 function received(value: Sent | null | undefined): number | undefined {
@@ -74,7 +74,7 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
     timeline: new Timeline(all),
     series: recorded(all),
   });
-  const runs = data.runs.map(({ steps, values, ...run }, color): Entrant => {
+  const runs = data.runs.map(({ steps, values, ...run }, color): Candidate => {
     return {
       ...run,
       color,
@@ -83,7 +83,7 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
       ...curves(table(`run ${color}`)),
     };
   });
-  const groups = data.groups.map(({ value, members, summaries }, color): Entrant => {
+  const groups = data.groups.map(({ value, members, summaries }, color): Candidate => {
     const distinct = (key: number) => {
       const values = members.flatMap((member) => runs[member]?.config[key] ?? []);
       return [...new Map(values.map((each) => [JSON.stringify(each), each])).values()];
@@ -100,11 +100,11 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
     };
   });
   // The best get the first and clearest colours.
-  for (const entrants of [runs, groups]) {
+  for (const candidates of [runs, groups]) {
     const index = data.ranking ?? -1;
     const descending = (data.measures[index]?.direction ?? 0) > 0;
-    const ranked = sortedBy(entrants, ({ values }) => values[index], descending);
-    for (const [place, entrant] of ranked.entries()) entrant.color = place;
+    const ranked = sortedBy(candidates, ({ values }) => values[index], descending);
+    for (const [place, candidate] of ranked.entries()) candidate.color = place;
   }
   return { ...data, schema: new Schema(data.schema), runs, groups };
 }
@@ -129,13 +129,13 @@ export function sortedBy<Row>(
   });
 }
 
-/** The entrant with the best value of a measure, if one has a finite value. */
+/** The candidate with the best value of a measure, if one has a finite value. */
 export function winner(
-  entrants: Entrant[],
+  candidates: Candidate[],
   measures: Measure[],
   index: number,
-): Entrant | undefined {
+): Candidate | undefined {
   const direction = measures[index]?.direction;
-  const finite = entrants.filter(({ values }) => Number.isFinite(values[index]));
+  const finite = candidates.filter(({ values }) => Number.isFinite(values[index]));
   return direction ? sortedBy(finite, ({ values }) => values[index], direction > 0)[0] : undefined;
 }

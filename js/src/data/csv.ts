@@ -1,3 +1,5 @@
+/** Rows as CSV text. */
+
 export type Cell = string | number | null | undefined;
 
 /** Text that a spreadsheet would run as a formula goes behind an apostrophe, as in text.py. */

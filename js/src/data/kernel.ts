@@ -16,10 +16,10 @@ interface Topic {
     id: string;
     since: number;
     key: string;
-    era: unknown;
+    version: unknown;
     read: (frame: DataView) => unknown;
   };
-  answered?: { key: string; era: unknown; value: unknown };
+  answered?: { key: string; version: unknown; value: unknown };
 }
 
 // A kernel that takes longer than this is busy, perhaps with training that an old answer would hide.
@@ -36,30 +36,30 @@ export class Kernel {
   ) {}
 
   /**
-   * The answer to `query` if it has come; otherwise asks. When `era` changes it asks again, and
+   * The answer to `query` if it has come; otherwise asks. When `version` changes it asks again, and
    * gives the old answer for a short while.
    */
-  ask<Value>(query: Query, era: unknown, read: (frame: DataView) => Value): Value | undefined {
+  ask<Value>(query: Query, version: unknown, read: (frame: DataView) => Value): Value | undefined {
     const topic = this.#topics.get(query.about) ?? {};
     this.#topics.set(query.about, topic);
     const key = JSON.stringify(query);
     const known = topic.answered?.key === key ? topic.answered : undefined;
-    if (!topic.waiting && (!known || known.era !== era)) {
+    if (!topic.waiting && (!known || known.version !== version)) {
       // Random, because every view of a widget receives every reply.
       const id = Math.random().toString(36).slice(2);
-      topic.waiting = { id, since: Date.now(), key, era, read };
+      topic.waiting = { id, since: Date.now(), key, version, read };
       this.send({ id, query });
     }
     const overdue = Date.now() - (topic.waiting?.since ?? Number.NaN) > PATIENCE_MILLISECONDS;
-    return overdue && known?.era !== era ? undefined : (known?.value as Value | undefined);
+    return overdue && known?.version !== version ? undefined : (known?.value as Value | undefined);
   }
 
   receive(reply: Reply, frame: DataView | undefined): void {
     for (const [about, topic] of this.#topics) {
       if (!topic.waiting || topic.waiting.id !== reply.id) continue;
-      const { key, era, read } = topic.waiting;
+      const { key, version, read } = topic.waiting;
       const news = about !== "news" || this.problem !== reply.error;
-      this.#topics.set(about, { answered: { key, era, value: frame && read(frame) } });
+      this.#topics.set(about, { answered: { key, version, value: frame && read(frame) } });
       this.problem = reply.error;
       if (news) this.onAnswer();
     }

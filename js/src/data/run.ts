@@ -2,8 +2,8 @@
 
 import type { Range } from "../numbers";
 import { decode } from "../wire";
-import type { Batch, Notes, Pulse, Structure } from "./facts";
 import type { Kernel } from "./kernel";
+import type { Batch, Notes, Structure, Summary } from "./run-info";
 import { Schema, type SentSchema, type SeriesInfo } from "./schema";
 import { extendLazily, readTable, refine, type Series, type TableHeader } from "./series";
 import { KINDS, type Kind, readKinds, type Samples, Tensors } from "./tensors";
@@ -27,7 +27,7 @@ export class Run {
   seriesInfo: SeriesInfo[] = [];
   tensors = new Map<Kind, Tensors>();
   timeline = new Timeline(new Map());
-  pulse: Pulse = { step: 0, status: "running", error: null, progress: {} };
+  summary: Summary = { step: 0, status: "running", error: null, progress: {} };
   structure: Structure = { name: "", session: {}, sessions: [], model: {} };
   notes: Notes = {
     gaps: [],
@@ -59,10 +59,10 @@ export class Run {
     this.notes = read("notes", decode<Notes>)?.data ?? this.notes;
 
     const base = read("base", decode<SeriesHeader>);
-    const tail = read("tail", decode<SeriesHeader & { pulse: Pulse }>);
+    const tail = read("tail", decode<SeriesHeader & { summary: Summary }>);
     if (base) [this.#base, this.#baseSchema] = [readTable(base), base.data.schema];
     if (tail) [this.#tail, this.#tailSchema] = [readTable(tail), tail.data.schema];
-    this.pulse = tail?.data.pulse ?? this.pulse;
+    this.summary = tail?.data.summary ?? this.summary;
     if (base || tail) this.#joinSeries();
 
     const [latest, past] = [read("latest", readKinds), read("past", readKinds)];
@@ -76,8 +76,8 @@ export class Run {
     const thinned = names.filter((name) => this.series.get(name)?.thinned);
     if (!zoom || !thinned.length) return this.series;
     const query = { about: "series", names: thinned, ...this.#scope(zoom) } as const;
-    const era = Math.min(this.pulse.step, query.last ?? 0);
-    const details = this.kernel?.ask(query, era, (frame) => readTable(decode(frame)));
+    const version = Math.min(this.summary.step, query.last ?? 0);
+    const details = this.kernel?.ask(query, version, (frame) => readTable(decode(frame)));
     const series = new Map(this.series);
     for (const [name, detail] of details ?? []) {
       series.set(name, refine(series.get(name) ?? detail, detail));
@@ -88,7 +88,7 @@ export class Run {
   /** The kinds that `name` has, with the kernel's detail of that tensor. */
   tensor(name: string, zoom: Range | undefined): Map<Kind, Tensors> {
     const query = { about: "tensor", name, ...this.#scope(zoom) } as const;
-    const details = this.kernel?.ask(query, this.#era, readKinds);
+    const details = this.kernel?.ask(query, this.#version, readKinds);
     const found = new Map<Kind, Tensors>();
     for (const [kind, tensors] of this.tensors) {
       if (tensors.index.has(name)) found.set(kind, withPast(tensors, details?.get(kind)));
@@ -100,12 +100,12 @@ export class Run {
   heatmap(kind: Kind, statistic: string, zoom: Range | undefined): Tensors | undefined {
     const tensors = this.tensors.get(kind);
     const query = { about: "heatmap", kind, statistic, ...this.#scope(zoom) } as const;
-    return tensors && withPast(tensors, this.kernel?.ask<Samples>(query, this.#era, decode));
+    return tensors && withPast(tensors, this.kernel?.ask<Samples>(query, this.#version, decode));
   }
 
   batchAt(step: number): Batch | undefined {
     const query = { about: "batch", ...this.#scope([step, step]) } as const;
-    return this.kernel?.ask(query, this.#era, (frame) => decode<Batch[]>(frame).data)?.[0];
+    return this.kernel?.ask(query, this.#version, (frame) => decode<Batch[]>(frame).data)?.[0];
   }
 
   /** A query's steps, and its session: a resume may rewrite steps that were asked for before. */
@@ -115,8 +115,8 @@ export class Run {
   }
 
   /** Changes when the run has grown by a twentieth, or ended: time to read the file again. */
-  get #era(): number {
-    const { status, step } = this.pulse;
+  get #version(): number {
+    const { status, step } = this.summary;
     return status === "running" ? -Math.round(20 * Math.log1p(step)) : step;
   }
 
@@ -127,7 +127,7 @@ export class Run {
       table.set(name, older ? extendLazily(older, newer) : newer);
     }
     const parts = [...this.#base.values(), ...this.#tail.values()];
-    const { batch, batches, phase } = this.pulse.progress;
+    const { batch, batches, phase } = this.summary.progress;
     const training = batch && batches && (phase ?? "train") === "train";
     this.timeline = new Timeline(table, parts, training ? batch / batches : undefined);
     this.series = recorded(table);

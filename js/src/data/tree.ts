@@ -1,6 +1,6 @@
 /** Dotted names as a tree, in execution order. */
 
-import type { Model, Module, Parameter } from "./facts";
+import type { Model, Module, Parameter } from "./run-info";
 
 export interface TreeNode {
   name: string;

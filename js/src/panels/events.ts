@@ -1,8 +1,8 @@
 /** A run's events, as marks for its charts. */
 
 import type { Mark } from "../charts/marks";
-import { type Finding, gapsIn } from "../data/facts";
 import type { Run } from "../data/run";
+import { type Finding, gapsIn } from "../data/run-info";
 import type { Kind } from "../data/tensors";
 import { at, lowerBound } from "../numbers";
 import type { Stage } from "../ui/stage";

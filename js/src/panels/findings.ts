@@ -1,14 +1,14 @@
 /** What is wrong with the training, and what could not be recorded. */
 
-import type { Finding, Gap } from "../data/facts";
 import type { Run } from "../data/run";
+import type { Finding, Gap } from "../data/run-info";
 import type { Kind } from "../data/tensors";
 import { integer, sentence } from "../format";
 import { button } from "../ui/controls";
 import { changeDetector, clipped, el, fill, hint, set } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
-import { pairs, sheet, table } from "../ui/table";
+import { pairs, table, tableCard } from "../ui/table";
 import { SEVERITIES } from "./header";
 import { zoomAround } from "./overview";
 
@@ -37,7 +37,7 @@ export class Findings implements Part {
 
   update(): void {
     const { findings, finding_count: count, gaps, labels } = this.run.notes;
-    const { error, status } = this.run.pulse;
+    const { error, status } = this.run.summary;
     if (!this.#changed(count, JSON.stringify([gaps, labels]), error, status)) return;
     const rank = ({ severity }: Finding) => SEVERITIES.indexOf(severity);
     const ordered = [...findings].sort((a, b) => rank(a) - rank(b) || a.step - b.step);
@@ -46,12 +46,12 @@ export class Findings implements Part {
     const qualifiers = labels.map(({ about, text }): [string, string] => [`${about}`, `${text}`]);
     fill(
       this.element,
-      error && sheet("The run stopped with an error", "", el("code", "error-text", error)),
+      error && tableCard("The run stopped with an error", "", el("code", "error-text", error)),
       ...ordered.map((finding) => this.#card(finding)),
       count > findings.length && hint(more, "run.findings"),
       !count && el("div", "calm", el("h3", "", calm), hint(WATCHED)),
-      gaps.length > 0 && sheet("Not recorded", "", gapTable(gaps)),
-      labels.length > 0 && sheet("How to read the numbers", "", pairs(qualifiers)),
+      gaps.length > 0 && tableCard("Not recorded", "", gapTable(gaps)),
+      labels.length > 0 && tableCard("How to read the numbers", "", pairs(qualifiers)),
     );
   }
 

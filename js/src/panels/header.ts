@@ -1,8 +1,8 @@
 /** The run's name, how far it has come, and its latest numbers. */
 
-import type { Severity } from "../data/facts";
 import { groupSeries, isTotalLoss } from "../data/grouping";
 import type { Run } from "../data/run";
+import type { Severity } from "../data/run-info";
 import { isPass, shortPhase } from "../data/schema";
 import { duration, integer, number, plural, sentence } from "../format";
 import { last } from "../numbers";
@@ -38,11 +38,11 @@ export class Header implements Part {
   }
 
   update(): void {
-    const { pulse, structure, notes, live } = this.run;
-    const running = pulse.status === "running";
+    const { summary, structure, notes, live } = this.run;
+    const running = summary.status === "running";
     setText(set(this.#name, { title: structure.name }), structure.name);
-    set(this.#status, { "data-status": pulse.status });
-    setText(this.#status, running && !live ? "Saved while running" : sentence(pulse.status));
+    set(this.#status, { "data-status": summary.status });
+    setText(this.#status, running && !live ? "Saved while running" : sentence(summary.status));
 
     const worst = SEVERITIES.find((level) => notes.findings.some((f) => f.severity === level));
     set(this.#findings, { "data-severity": worst, hidden: worst ? undefined : "" });
@@ -53,12 +53,12 @@ export class Header implements Part {
     const position = this.#describePosition();
     setText(set(this.#position, { title: position }), position);
     refill(this.#tiles, ...this.#latestValues());
-    const done = running ? Math.round((pulse.progress.fraction ?? 0) * 1000) / 10 : 0;
+    const done = running ? Math.round((summary.progress.fraction ?? 0) * 1000) / 10 : 0;
     set(this.#bar, { "aria-valuenow": done, hidden: done ? undefined : "" });
     this.#bar.style.transform = `scaleX(${done / 100})`;
     set(this.root, {
-      "data-step": pulse.step,
-      "data-status": pulse.status,
+      "data-step": summary.step,
+      "data-status": summary.status,
       "data-live": live,
       role: "region",
       "aria-label": `Dashboard of ${structure.name}`,
@@ -66,20 +66,20 @@ export class Header implements Part {
   }
 
   #describePosition(): string {
-    const { pulse, timeline, kernel, live } = this.run;
-    const { epoch, last_epoch: lastEpoch, seconds_left: left, phase } = pulse.progress;
-    const running = pulse.status === "running";
-    const counted = Math.ceil(timeline.position("epoch", pulse.step));
+    const { summary, timeline, kernel, live } = this.run;
+    const { epoch, last_epoch: lastEpoch, seconds_left: left, phase } = summary.progress;
+    const running = summary.status === "running";
+    const counted = Math.ceil(timeline.position("epoch", summary.step));
     const reached = running && typeof epoch === "number" ? epoch + 1 : counted;
     const planned = typeof lastEpoch === "number" && (running || lastEpoch + 1 > reached);
-    const seconds = timeline.position("time", pulse.step);
+    const seconds = timeline.position("time", summary.step);
     return [
       reached > 0 && `Epoch ${integer(reached)}${planned ? ` of ${integer(lastEpoch + 1)}` : ""}`,
-      `Step ${integer(pulse.step)}`,
+      `Step ${integer(summary.step)}`,
       seconds > 0 && roughly(seconds),
       running && live && typeof left === "number" && `${roughly(left)} left`,
       running && phase !== "train" && phase,
-      pulse.error,
+      summary.error,
       kernel?.problem,
     ]
       .filter(Boolean)

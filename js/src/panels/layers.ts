@@ -1,8 +1,8 @@
 /** The whole network as a heatmap, a tree of its tensors, and the chosen one in detail. */
 
 import { Heatmap } from "../charts/heatmap";
-import { remarksOn } from "../data/facts";
 import type { Run } from "../data/run";
+import { remarksOn } from "../data/run-info";
 import { chartable, describeStatistic, usualStatistic } from "../data/statistics";
 import { KINDS, type Kind, type Tensors } from "../data/tensors";
 import { buildTree, flatten, matcher, type TreeNode } from "../data/tree";

@@ -1,14 +1,14 @@
 /** The model's structure, the user's config, and the optimizers. */
 
-import type { Model, Parameter } from "../data/facts";
 import type { Run } from "../data/run";
+import type { Model, Parameter } from "../data/run-info";
 import { buildTree, fittingDepth, flatten, type TreeNode } from "../data/tree";
 import { compact, integer, plural } from "../format";
 import { button } from "../ui/controls";
 import { changeDetector, clipped, el, fill, hint, set } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
-import { flatSettings, pairs, sheet, table } from "../ui/table";
+import { flatSettings, pairs, table, tableCard } from "../ui/table";
 
 const OPEN_ROWS = 45;
 
@@ -32,8 +32,8 @@ export class ModelPanel implements Part {
     const side = el(
       "div",
       "stack",
-      sheet("Config", "", config.length ? pairs(config) : noConfig),
-      ...optimizerSheets(model),
+      tableCard("Config", "", config.length ? pairs(config) : noConfig),
+      ...optimizerCards(model),
     );
     fill(this.element, this.#structure(model), side);
   }
@@ -44,7 +44,7 @@ export class ModelPanel implements Part {
     // The root module is the whole table, so it needs no row.
     const roots = buildTree(names, model).filter(({ name }) => name && name !== "(model)");
     if (!roots.length)
-      return sheet("Structure", "", hint("No model yet.", "nbmonitor.watch(model)"));
+      return tableCard("Structure", "", hint("No model yet.", "nbmonitor.watch(model)"));
     const onlyModules = (nodes: TreeNode[]): TreeNode[] =>
       nodes
         .filter((node) => !node.parameter)
@@ -75,7 +75,7 @@ export class ModelPanel implements Part {
       flatten(roots, isOpen),
     );
     const frozen = trainable < total ? `, ${compact(trainable)} trainable` : "";
-    return sheet(model.class ?? "Structure", plural(total, "parameter") + frozen, content);
+    return tableCard(model.class ?? "Structure", plural(total, "parameter") + frozen, content);
   }
 
   #label(node: TreeNode, open: boolean): HTMLElement {
@@ -120,9 +120,9 @@ export function shareBar(share: number): HTMLElement {
   return set(el("span", "share", bar), { title: `${(share * 100).toFixed(1)}%` });
 }
 
-function optimizerSheets({ optimizers }: Model): HTMLElement[] {
+function optimizerCards({ optimizers }: Model): HTMLElement[] {
   if (!optimizers?.length) {
-    return [sheet("Optimizer", "", hint("No optimizer.", "nbmonitor.watch(model, optimizer)"))];
+    return [tableCard("Optimizer", "", hint("No optimizer.", "nbmonitor.watch(model, optimizer)"))];
   }
   return optimizers.map(({ name, type, groups }) => {
     const settings = (groups ?? []).map((group) => new Map(flatSettings(group.settings)));
@@ -133,6 +133,6 @@ function optimizerSheets({ optimizers }: Model): HTMLElement[] {
       if (new Set(values).size === 1) return [[key, values[0]]];
       return values.map((value, i) => [`${key} (group ${groups?.[i]?.name ?? i})`, value]);
     });
-    return sheet(type ?? "Optimizer", name || "optimizer", pairs(entries));
+    return tableCard(type ?? "Optimizer", name || "optimizer", pairs(entries));
   });
 }

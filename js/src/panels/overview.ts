@@ -4,9 +4,9 @@ import { Card } from "../charts/card";
 import { ChartGrid, type GridItem } from "../charts/chart-grid";
 import { confusionChart } from "../charts/confusion";
 import type { Mark } from "../charts/marks";
-import { type Batch, type Confusion, remarksOn } from "../data/facts";
 import { type Group, groupSeries, isTotalLoss, passesAmong } from "../data/grouping";
 import type { Run } from "../data/run";
+import { type Batch, type Confusion, remarksOn } from "../data/run-info";
 import { type Role, SKIPPED_STEPS, TRAINING_LOSS } from "../data/schema";
 import type { Series } from "../data/series";
 import { USUAL_RATIOS } from "../data/statistics";
@@ -16,7 +16,7 @@ import { button, Menu } from "../ui/controls";
 import { changeDetector, el, fill } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
-import { sheet, table } from "../ui/table";
+import { table, tableCard } from "../ui/table";
 import { marksFor, pickedMark } from "./events";
 import { isNoisy, scaleOf } from "./series-style";
 import { ratioLines } from "./update-ratios";
@@ -228,7 +228,7 @@ export class Overview implements Part {
         ],
         rows,
       );
-      fill(this.#batches, sheet(title, "at its spikes", content));
+      fill(this.#batches, tableCard(title, "at its spikes", content));
       return this.#batches;
     };
     return [{ text: title, show }];

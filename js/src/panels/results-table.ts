@@ -1,7 +1,7 @@
 /** A comparison's sortable table. It is also the key to the charts. */
 
 import { saveCsv } from "../charts/download";
-import { type Comparison, type Entrant, sortedBy, winner } from "../data/comparison";
+import { type Candidate, type Comparison, sortedBy, winner } from "../data/comparison";
 import { integer, inUnit, literal, MISSING, number, sentence } from "../format";
 import { button } from "../ui/controls";
 import { type Child, changeDetector, clipped, el, fill, set } from "../ui/dom";
@@ -9,7 +9,7 @@ import type { Stage } from "../ui/stage";
 import { linePaint } from "../ui/theme";
 import { swatch } from "../ui/tooltip";
 
-interface Column {
+interface SortableColumn {
   id: string;
   /** The heading over this column and its like. */
   over: string;
@@ -17,41 +17,41 @@ interface Column {
   numeric?: boolean;
   /** Whether the first click sorts from high to low. */
   descending?: boolean;
-  value: (entrant: Entrant) => unknown;
-  cell: (entrant: Entrant) => Child;
+  value: (candidate: Candidate) => unknown;
+  cell: (candidate: Candidate) => Child;
 }
 
-export function isShown(stage: Stage, { name }: Entrant): boolean {
-  return stage.isOn(`entrant ${name}`, true);
+export function isShown(stage: Stage, { name }: Candidate): boolean {
+  return stage.isOn(`candidate ${name}`, true);
 }
 
 export class ResultsTable {
   readonly element = el("div", "results");
   readonly #changed = changeDetector();
-  readonly #columns: Column[];
+  readonly #columns: SortableColumn[];
   /** Each button by what it acts on, so that focus can stay on it when the table is rebuilt. */
   readonly #buttons = new Map<string, HTMLElement>();
 
   constructor(
     private readonly stage: Stage,
     private readonly comparison: Comparison,
-    private readonly entrants: Entrant[],
+    private readonly candidates: Candidate[],
   ) {
     this.#columns = this.#buildColumns();
     this.element.addEventListener("pointerleave", () => this.#spotlight(undefined));
   }
 
   update(): void {
-    const { stage, entrants } = this;
-    if (!this.#changed(stage.state.sort, stage.theme, ...entrants.map((e) => isShown(stage, e))))
+    const { stage, candidates } = this;
+    if (!this.#changed(stage.state.sort, stage.theme, ...candidates.map((e) => isShown(stage, e))))
       return;
     const focused = [...this.#buttons].find(([, element]) => element.matches(":focus"))?.[0];
-    const rows = this.#sorted().map((entrant) => {
+    const rows = this.#sorted().map((candidate) => {
       const cells = this.#columns.map((column, i) =>
-        el("td", this.#classes(i), column.cell(entrant)),
+        el("td", this.#classes(i), column.cell(candidate)),
       );
-      const row = set(el("tr", "", ...cells), { "data-run": entrant.name });
-      row.addEventListener("pointerenter", () => this.#spotlight(entrant));
+      const row = set(el("tr", "", ...cells), { "data-run": candidate.name });
+      row.addEventListener("pointerenter", () => this.#spotlight(candidate));
       return row;
     });
     fill(this.element, el("table", "table", this.#buildHead(), el("tbody", "", ...rows)));
@@ -59,17 +59,17 @@ export class ResultsTable {
   }
 
   saveCsv(): void {
-    const heading = ({ id, over, title }: Column) =>
+    const heading = ({ id, over, title }: SortableColumn) =>
       id.startsWith("measure") ? `${title} ${over}` : title;
-    const cells = (entrant: Entrant) =>
+    const cells = (candidate: Candidate) =>
       this.#columns.map((column) => {
-        const value = column.value(entrant);
+        const value = column.value(candidate);
         return typeof value === "number" || value === undefined ? value : literal(value);
       });
     saveCsv("comparison", [this.#columns.map(heading), ...this.#sorted().map(cells)]);
   }
 
-  get #sort(): { column: Column | undefined; descending: boolean } {
+  get #sort(): { column: SortableColumn | undefined; descending: boolean } {
     const { sort } = this.stage.state;
     const find = (id: string | undefined) => this.#columns.find((column) => column.id === id);
     const chosen = find(sort?.column);
@@ -77,13 +77,13 @@ export class ResultsTable {
     return { column, descending: Boolean(chosen ? sort?.descending : column?.descending) };
   }
 
-  #sorted(): Entrant[] {
+  #sorted(): Candidate[] {
     const { column, descending } = this.#sort;
-    return column ? sortedBy(this.entrants, column.value, descending) : this.entrants;
+    return column ? sortedBy(this.candidates, column.value, descending) : this.candidates;
   }
 
-  #spotlight(entrant: Entrant | undefined): void {
-    this.stage.spotlight = entrant && isShown(this.stage, entrant) ? entrant.name : undefined;
+  #spotlight(candidate: Candidate | undefined): void {
+    this.stage.spotlight = candidate && isShown(this.stage, candidate) ? candidate.name : undefined;
     this.stage.refresh();
   }
 
@@ -119,45 +119,45 @@ export class ResultsTable {
     return el("thead", "", el("tr", "", ...overs), el("tr", "", ...titles));
   }
 
-  #nameCell(entrant: Entrant): HTMLElement {
+  #nameCell(candidate: Candidate): HTMLElement {
     const { stage } = this;
-    const { name, status } = entrant;
-    const shown = isShown(stage, entrant);
-    const { color, dashed } = linePaint(stage.theme, entrant.color);
+    const { name, status } = candidate;
+    const shown = isShown(stage, candidate);
+    const { color, dashed } = linePaint(stage.theme, candidate.color);
     const toggle = () => {
-      stage.turn(`entrant ${name}`, !shown);
-      this.#spotlight(entrant);
+      stage.turn(`candidate ${name}`, !shown);
+      this.#spotlight(candidate);
     };
     const unusual = status && status !== "finished";
     const badge = unusual && set(el("span", "status", sentence(status)), { "data-status": status });
     const control = button("legend-item", toggle, swatch(color, dashed), clipped("", name), badge);
-    this.#buttons.set(`entrant ${name}`, control);
+    this.#buttons.set(`candidate ${name}`, control);
     return set(control, { "aria-pressed": shown });
   }
 
-  #buildColumns(): Column[] {
+  #buildColumns(): SortableColumn[] {
     const { keys, measures, groups, groupBy } = this.comparison;
-    const grouped = this.entrants === groups;
-    const name: Column = {
+    const grouped = this.candidates === groups;
+    const name: SortableColumn = {
       id: "name",
       over: " ",
       title: grouped ? "Group" : "Run",
-      value: (entrant) => entrant.name,
-      cell: (entrant) => this.#nameCell(entrant),
+      value: (candidate) => candidate.name,
+      cell: (candidate) => this.#nameCell(candidate),
     };
-    const size: Column = {
+    const size: SortableColumn = {
       id: "size",
       over: "",
       title: grouped ? "Runs" : "Steps",
       numeric: true,
-      value: (entrant) => entrant.size,
-      cell: (entrant) => integer(entrant.size),
+      value: (candidate) => candidate.size,
+      cell: (candidate) => integer(candidate.size),
     };
-    const config = keys.map((key, index): Column => {
-      const text = ({ config }: Entrant) => config[index]?.map(literal).join(", ") || MISSING;
-      const value = (entrant: Entrant) => {
-        const [only, ...others] = entrant.config[index] ?? [];
-        return others.length ? text(entrant) : only;
+    const config = keys.map((key, index): SortableColumn => {
+      const text = ({ config }: Candidate) => config[index]?.map(literal).join(", ") || MISSING;
+      const value = (candidate: Candidate) => {
+        const [only, ...others] = candidate.config[index] ?? [];
+        return others.length ? text(candidate) : only;
       };
       return {
         id: `config ${key}`,
@@ -167,9 +167,9 @@ export class ResultsTable {
         cell: (e) => clipped("", text(e)),
       };
     });
-    const results = measures.map(({ which, series, direction }, index): Column => {
-      const best = winner(this.entrants, measures, index)?.values[index];
-      const cell = ({ values, spreads }: Entrant) => {
+    const results = measures.map(({ which, series, direction }, index): SortableColumn => {
+      const best = winner(this.candidates, measures, index)?.values[index];
+      const cell = ({ values, spreads }: Candidate) => {
         const [value, spread] = [values[index], spreads?.[index] ?? Number.NaN];
         const tone = !Number.isFinite(value ?? 0)
           ? "alarm"
@@ -180,7 +180,7 @@ export class ResultsTable {
           Number.isFinite(spread) && el("span", "remark spread", `± ${number(spread, 2)}`);
         return el("span", tone, inUnit(value), around);
       };
-      const value = ({ values }: Entrant) => values[index];
+      const value = ({ values }: Candidate) => values[index];
       const id = `measure ${index}`;
       return {
         id,

@@ -1,8 +1,8 @@
 /** Speed, memory, the monitor's own cost, the machine, and the operator profile. */
 
 import { ChartGrid } from "../charts/chart-grid";
-import { remarksOn } from "../data/facts";
 import type { Run } from "../data/run";
+import { remarksOn } from "../data/run-info";
 import { type SeriesInfo, withoutPrefix } from "../data/schema";
 import type { Series } from "../data/series";
 import { integer, inUnit, type Unit } from "../format";
@@ -11,9 +11,9 @@ import { Menu } from "../ui/controls";
 import { changeDetector, el, fill, refill } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
-import { sheet, tile } from "../ui/table";
+import { tableCard, tile } from "../ui/table";
 import { marksFor } from "./events";
-import { hardwareSheet, profileTable, ranksSheet, recordingSheet } from "./system-sheets";
+import { hardwareCard, profileTable, ranksCard, recordingCard } from "./system-tables";
 
 /** A system series whose name, after system/, fits the pattern goes on the chart, under the label. */
 const CHARTS: [pattern: RegExp, title: string, label: string, unit: Unit][] = [
@@ -75,7 +75,7 @@ export class System implements Part {
   readonly #totals = el("div", "tiles totals");
   readonly #grid: ChartGrid;
   readonly #ranks = el("div", "cell");
-  readonly #sheets = el("div", "columns");
+  readonly #tables = el("div", "columns");
   readonly #profiles: Menu<string>;
   readonly #changed = changeDetector();
 
@@ -85,7 +85,7 @@ export class System implements Part {
   ) {
     this.#grid = new ChartGrid(stage);
     this.#profiles = new Menu("Profiled step", (profile) => stage.change({ profile }));
-    this.element = el("div", "stack", this.#totals, this.#ranks, this.#grid.element, this.#sheets);
+    this.element = el("div", "stack", this.#totals, this.#ranks, this.#grid.element, this.#tables);
   }
 
   update(): void {
@@ -95,9 +95,9 @@ export class System implements Part {
       return values && tile(label, format(last(values)));
     });
     refill(this.#totals, ...totals);
-    refill(this.#ranks, ranksSheet(run));
+    refill(this.#ranks, ranksCard(run));
     this.#showCharts();
-    this.#showSheets();
+    this.#showTables();
   }
 
   #showCharts(): void {
@@ -124,7 +124,7 @@ export class System implements Part {
     });
   }
 
-  #showSheets(): void {
+  #showTables(): void {
     const { structure, notes } = this.run;
     const steps = notes.profiles.map(({ step }) => String(step));
     const profile = notes.profiles.at(steps.indexOf(this.stage.state.profile ?? ""));
@@ -135,9 +135,9 @@ export class System implements Part {
     }));
     this.#profiles.update(options, String(profile?.step));
     fill(
-      this.#sheets,
-      sheet("Operator profile", profile && this.#profiles.element, profileTable(profile)),
-      el("div", "stack", hardwareSheet(structure.session), recordingSheet(structure)),
+      this.#tables,
+      tableCard("Operator profile", profile && this.#profiles.element, profileTable(profile)),
+      el("div", "stack", hardwareCard(structure.session), recordingCard(structure)),
     );
   }
 }

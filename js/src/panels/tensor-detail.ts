@@ -3,8 +3,8 @@
 import { Card } from "../charts/card";
 import { distributionChart, histogramChart } from "../charts/histogram";
 import { LineChart } from "../charts/line-chart";
-import { remarksOn } from "../data/facts";
 import type { Run } from "../data/run";
+import { remarksOn } from "../data/run-info";
 import { describeStatistic, USUAL_RATIOS, unstyled, usualStatistic } from "../data/statistics";
 import type { Kind, Tensors } from "../data/tensors";
 import { integer, inUnit, plural, sentence } from "../format";

@@ -1,6 +1,6 @@
 /** Tables of text and numbers. */
 
-import type { Settings } from "../data/facts";
+import type { Settings } from "../data/run-info";
 import { literal } from "../format";
 import { type Child, el, set } from "./dom";
 
@@ -45,10 +45,10 @@ export function flatSettings(
 }
 
 /** A titled box. */
-export function sheet(title: string, remark: Child, ...content: Child[]): HTMLElement {
+export function tableCard(title: string, remark: Child, ...content: Child[]): HTMLElement {
   const head = el("div", "card-head", el("h3", "", title), el("span", "remark clip", remark));
-  const body = el("div", "sheet-body", ...content);
-  return set(el("section", "sheet", head, body), { "aria-label": title });
+  const body = el("div", "table-card-body", ...content);
+  return set(el("section", "table-card", head, body), { "aria-label": title });
 }
 
 /** A caption over a value. */

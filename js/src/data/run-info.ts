@@ -1,4 +1,4 @@
-/** The JSON of nbmonitor/view/facts.py. A run file may lack any key of its entries. */
+/** The JSON of nbmonitor/view/run_info.py. A run file may lack any key of its entries. */
 
 type Maybe<T> = { [Key in keyof T]?: T[Key] | null };
 
@@ -102,7 +102,7 @@ export interface Notes {
   batches: Batch[];
 }
 
-export interface Pulse {
+export interface Summary {
   step: number;
   status: Status;
   error: string | null;

@@ -1,4 +1,4 @@
-"""Puts records in step order, and runs the rules at steps that do not depend on the batching."""
+"""The listener that puts records in step order and runs the rules, however they were batched."""
 
 import math
 from collections import defaultdict, deque
@@ -9,10 +9,10 @@ import numpy as np
 
 from nbmonitor import schema
 from nbmonitor.diagnosis.curves import NO_POINTS, PointQueue
-from nbmonitor.diagnosis.facts import Facts, Model, Sample
-from nbmonitor.diagnosis.finding_filter import Verdicts
+from nbmonitor.diagnosis.finding_filter import FindingFilter
 from nbmonitor.diagnosis.non_finite import NonFinite
-from nbmonitor.diagnosis.verdicts import RULE_CLASSES
+from nbmonitor.diagnosis.registry import RULE_CLASSES
+from nbmonitor.diagnosis.run_state import ModelInfo, RunState, TensorSample
 from nbmonitor.listener import Listener, RecordEvent
 from nbmonitor.records import Clock, Entry, Finding, Record, Scalars, TensorStats
 from nbmonitor.schema import LOSS_SCALE, TRAIN, TRAINING_LOSS, SeriesInfo
@@ -30,16 +30,16 @@ class Diagnosis(Listener):
     """Calls `report` with each new finding. `earlier` are those of a run that is continued."""
 
     def __init__(self, report: Callable[[Finding], None], earlier: Sequence[Finding] = ()) -> None:
-        self._facts = facts = Facts()
-        self._verdicts = Verdicts(report, earlier)
+        self._state = state = RunState()
+        self._filter = FindingFilter(report, earlier)
         # It alone sees every sample, and can call for a check at any step.
-        self._non_finite = NonFinite(facts)
-        self._rules = [rule(facts) for rule in RULE_CLASSES if rule is not NonFinite]
+        self._non_finite = NonFinite(state)
+        self._rules = [rule(state) for rule in RULE_CLASSES if rule is not NonFinite]
         self._named_series = _CORE_SERIES.union(*(rule.series for rule in self._rules))
         # Of the series that are needed for their role.
         self._schema: dict[str, SeriesInfo] = {}
         self._queues: defaultdict[str, PointQueue] = defaultdict(PointQueue)
-        self._moments: dict[int, tuple[Sample, list[Entry]]] = {}
+        self._pending: dict[int, tuple[TensorSample, list[Entry]]] = {}
         self._metadata: deque[Entry] = deque()
         self._next_check = _MIN_GAP
         self._bad_loss_step: float = math.inf
@@ -49,7 +49,7 @@ class Diagnosis(Listener):
     @property
     def step(self) -> int:
         """The last step whose records the rules have seen."""
-        return self._facts.step
+        return self._state.step
 
     def on_record(self, event: RecordEvent) -> None:
         """Queue the record, and judge the steps that are now complete."""
@@ -66,25 +66,25 @@ class Diagnosis(Listener):
             case Scalars():
                 self._add_scalars(record)
             case TensorStats():
-                self._moment(record.step)[0].records.append(record)
+                self._pending_at(record.step)[0].records.append(record)
             case Finding():
-                self._verdicts.remember(record)
+                self._filter.remember(record)
             case _:
                 raise TypeError(f"{type(record).__name__} is not a record")
 
     def _add_entry(self, entry: Entry) -> None:
-        facts, topic = self._facts, entry.topic
+        state, topic = self._state, entry.topic
         if topic == "batch":
             self._metadata.append(entry)
         elif topic in ("model", "evidence"):
-            self._moment(entry.step)[1].append(entry)
+            self._pending_at(entry.step)[1].append(entry)
         elif topic == "series":
             self._describe(schema.from_entry(entry.data))
         elif topic == "progress":
             self._advance(entry.step - 1)
         elif topic == "session":
-            facts.first_step = facts.step = entry.step
-            facts.continued, self._losses_lag = entry.step > 0, "ranks" in entry.data
+            state.first_step = state.step = entry.step
+            state.continued, self._losses_lag = entry.step > 0, "ranks" in entry.data
             self._next_check = entry.step + _MIN_GAP
         elif topic == "status" and entry.data.get("status") != "running":
             self._run_until(entry.step)
@@ -105,10 +105,10 @@ class Diagnosis(Listener):
         if losses and not self._had_bad_loss and not (finite := np.isfinite(losses.values)).all():
             self._had_bad_loss, self._bad_loss_step = True, int(losses.steps[finite.argmin()])
 
-    def _moment(self, step: int) -> tuple[Sample, list[Entry]]:
-        if step not in self._moments:
-            self._moments[step] = Sample(step), []
-        return self._moments[step]
+    def _pending_at(self, step: int) -> tuple[TensorSample, list[Entry]]:
+        if step not in self._pending:
+            self._pending[step] = TensorSample(step), []
+        return self._pending[step]
 
     def _advance(self, complete: int) -> None:
         if self._losses_lag:
@@ -117,29 +117,29 @@ class Diagnosis(Listener):
         self._run_until(complete)
 
     def _run_until(self, complete: int) -> None:
-        moments = sorted(step for step in self._moments if step <= complete)
-        for step in moments:
+        steps = sorted(step for step in self._pending if step <= complete)
+        for step in steps:
             self._check_until(step - 1)
-            self._visit(*self._moments.pop(step))
+            self._visit(*self._pending.pop(step))
         self._check_until(complete)
 
     def _check_until(self, last: int) -> None:
         while (step := int(min(self._next_check, self._bad_loss_step))) <= last:
             self._check(step)
 
-    def _visit(self, sample: Sample, entries: list[Entry]) -> None:
-        facts, step = self._facts, sample.step
-        facts.step = max(facts.step, step)
+    def _visit(self, sample: TensorSample, entries: list[Entry]) -> None:
+        state, step = self._state, sample.step
+        state.step = max(state.step, step)
         for entry in entries:
             if entry.topic == "model":
-                facts.model = Model(entry.data)
+                state.model = ModelInfo(entry.data)
                 continue
             for rule in self._rules:
-                self._verdicts.consider(rule.on_evidence(step, entry.data))
+                self._filter.consider(rule.on_evidence(step, entry.data))
         if not sample.records:
             return
         if self._non_finite.hold(sample):
-            self._check(facts.step)
+            self._check(state.step)
             return
         # Update ratios may come at every step, and must not crowd out the full samples.
         is_full = any(record.kind != "updates" for record in sample.records)
@@ -147,49 +147,49 @@ class Diagnosis(Listener):
             self._last_sample = step
             self._last_full_sample = step if is_full else self._last_full_sample
             for rule in self._rules:
-                self._verdicts.consider(rule.on_sample(sample))
+                self._filter.consider(rule.on_sample(sample))
 
     def _check(self, step: int, *, ending: bool = False) -> None:
-        facts = self._facts
-        facts.step, facts.ending = max(facts.step, step), ending
+        state = self._state
+        state.step, state.ending = max(state.step, step), ending
         if step >= self._bad_loss_step:
             self._bad_loss_step = math.inf
         if step >= self._next_check:
-            self._next_check = step + min(max(facts.age // 80 * 10, _MIN_GAP), _MAX_GAP)
+            self._next_check = step + min(max(state.age // 80 * 10, _MIN_GAP), _MAX_GAP)
         self._gather(step)
         bad = self._non_finite.on_check()
         for rule in self._rules:
             found = rule.on_check()
             if found and (bad is None or rule.precedes_non_finite):
-                self._verdicts.consider(found)
-        self._verdicts.consider(bad)
+                self._filter.consider(found)
+        self._filter.consider(bad)
 
     def _gather(self, step: int) -> None:
-        facts, rates = self._facts, {}
-        facts.series, facts.pass_losses = {}, {}
+        state, rates = self._state, {}
+        state.series, state.pass_losses = {}, {}
         for name, queue in self._queues.items():
             if not len((points := queue.take(step)).steps):
                 continue
             if name in self._named_series:
-                facts.series[name] = points
+                state.series[name] = points
             if (info := self._schema.get(name)) is None:
                 continue
             if info.role == "learning_rate":
                 rates[info.group] = float(points.values[-1])
             elif info.is_pass:
-                facts.pass_losses[name] = points
+                state.pass_losses[name] = points
             else:
-                facts.named_losses = True
-        facts.rates.update(step, rates)
-        facts.loss.extend(facts.series.get(TRAINING_LOSS, NO_POINTS))
-        facts.scaled |= LOSS_SCALE in facts.series
-        if accuracy := facts.series.get(_TRAINING_ACCURACY):
-            facts.accuracy = float(accuracy.values[-1])
+                state.named_losses = True
+        state.rates.update(step, rates)
+        state.loss.extend(state.series.get(TRAINING_LOSS, NO_POINTS))
+        state.scaled |= LOSS_SCALE in state.series
+        if accuracy := state.series.get(_TRAINING_ACCURACY):
+            state.accuracy = float(accuracy.values[-1])
         metadata: dict[int, Any] = {}
         while self._metadata and self._metadata[0].step <= step:
             entry = self._metadata.popleft()
             metadata[entry.step] = entry.data.get("metadata")
-        facts.metadata = metadata
+        state.metadata = metadata
 
 
 def _is_needed(info: SeriesInfo) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps a run whole and findable, whatever happens to its file while it is being recorded."""
+"""The recovery of a run whose file is moved, deleted or overwritten while it is being recorded."""
 
 import contextlib
 import functools
@@ -11,10 +11,10 @@ from pathlib import Path
 
 from nbmonitor.errors import NbmonitorError, RunLockedError
 from nbmonitor.store import backlog, mirror
-from nbmonitor.store.backlog import Item
+from nbmonitor.store.backlog import PendingRecord
 from nbmonitor.store.layout import Section
 from nbmonitor.store.mirror import Mirror
-from nbmonitor.store.run_file import Claim, RunFile, empty_run, place
+from nbmonitor.store.run_file import LockedFile, RunFile, empty_run, place
 from nbmonitor.store.tables import DamageError
 
 # What a file needs, if it has to go on without the run's earlier records.
@@ -24,7 +24,7 @@ GRACE_SECONDS = 0.02
 _FAILURES = (OSError, NbmonitorError, DamageError)
 
 
-class Keeper:
+class RecoveringFile:
     """For the writer's thread. `report(subject, message)` tells the user what became of a file."""
 
     def __init__(
@@ -36,11 +36,11 @@ class Keeper:
     ) -> None:
         self._file, self._mirror, self._report = file, copies, report
         self._last_step = last_step
-        self._description: dict[str, Item] = {}
+        self._description: dict[str, PendingRecord] = {}
         # Each of these entries describes other series, so none replaces the one before.
-        self._schema: list[Item] = []
+        self._schema: list[PendingRecord] = []
         # Goes ahead of the next commit's records.
-        self._preface: list[Item] = []
+        self._preface: list[PendingRecord] = []
         self._sent = False
         self._worked_at, self._deleted_at = -math.inf, math.inf
         # A deleted file comes back once work has ended this much later than the deletion.
@@ -65,7 +65,7 @@ class Keeper:
         """Whether the path has every commit."""
         return self._mirror is None or self._sent
 
-    def commit(self, items: Sequence[Item]) -> None:
+    def commit(self, items: Sequence[PendingRecord]) -> None:
         """Commit all of `items`, or raise and commit none."""
         times = (item.clock["time"][-1] for item in reversed(items) if item.clock is not None)
         self.note_work(next(times, -math.inf))
@@ -98,7 +98,7 @@ class Keeper:
 
     def find_file(self) -> None:
         """Follow a file that has moved, and bring back one that was deleted in mid-run."""
-        if not self._file.claim.handle.is_at(self._file.path):
+        if not self._file.locked_file.handle.is_at(self._file.path):
             self._after_moving()
 
     def copy_across(self, *, now: bool, last: bool) -> None:
@@ -118,7 +118,7 @@ class Keeper:
         if self._mirror and self._sent:
             self._mirror.discard()
 
-    def save_elsewhere(self, items: Sequence[Item]) -> Path | None:
+    def save_elsewhere(self, items: Sequence[PendingRecord]) -> Path | None:
         """Commit `items` on another disk: after a copy of the run, or else in a file of their own.
 
         Returns that file, which is the run's from now on, or None if no disk has room.
@@ -140,7 +140,11 @@ class Keeper:
         return None
 
     def _try_to_save(
-        self, contents: Iterable[bytes], target: Path, preface: list[Item], items: Sequence[Item]
+        self,
+        contents: Iterable[bytes],
+        target: Path,
+        preface: list[PendingRecord],
+        items: Sequence[PendingRecord],
     ) -> RunFile | None:
         with contextlib.suppress(*_FAILURES), contextlib.ExitStack() as on_failure:
             file = place(contents, target)
@@ -151,17 +155,19 @@ class Keeper:
             return file
         return None
 
-    def _edit(self, file: RunFile, preface: list[Item], items: Sequence[Item]) -> None:
+    def _edit(
+        self, file: RunFile, preface: list[PendingRecord], items: Sequence[PendingRecord]
+    ) -> None:
         file.edit(functools.partial(backlog.store, [*preface, *items]))
 
     def _after_moving(self) -> None:
         """The path no longer leads to our file. We can still read all of it, as it is open."""
-        path, handle = self._file.path, self._file.claim.handle
+        path, handle = self._file.path, self._file.locked_file.handle
         if mirror.stamp(path) == mirror.stamp_of(handle):
             # An exact copy has taken its place. If that is locked, the inode numbers mislead.
             with contextlib.suppress(RunLockedError):
                 self._switch_to(_reopened(path))
-        elif self._mirror is None and (moved := handle.whereabouts()):
+        elif self._mirror is None and (moved := handle.moved_to()):
             handle.path = moved
             self._report(f"moved {moved}", f"{path} was moved, and the run goes on in {moved}.")
         else:
@@ -217,21 +223,21 @@ class Keeper:
         old, self._file, self._deleted_at = self._file, file, math.inf
         old.close()
 
-    def _introduction(self) -> list[Item]:
+    def _introduction(self) -> list[PendingRecord]:
         return [*self._description.values(), *self._schema]
 
-    def _lost(self, first: int, fate: str) -> list[Item]:
+    def _lost(self, first: int, fate: str) -> list[PendingRecord]:
         if first > self._last_step:
             return []
         return [backlog.gap("steps", first, self._last_step, f"These steps {fate}.")]
 
 
 def _reopened(path: Path) -> RunFile:
-    claim = Claim(path)
+    locked_file = LockedFile(path)
     try:
-        return RunFile(claim)
+        return RunFile(locked_file)
     except BaseException:
-        claim.release()
+        locked_file.release()
         raise
 
 

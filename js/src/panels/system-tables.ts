@@ -1,11 +1,11 @@
 /** The System tab's tables. */
 
-import type { Notes, Operator, Session, Structure } from "../data/facts";
 import type { Run } from "../data/run";
+import type { Notes, Operator, Session, Structure } from "../data/run-info";
 import { integer, inUnit, plural, type Unit } from "../format";
 import { last } from "../numbers";
 import { clipped, hint } from "../ui/dom";
-import { type Column, flatSettings, pairs, sheet, table } from "../ui/table";
+import { type Column, flatSettings, pairs, table, tableCard } from "../ui/table";
 import { shareBar } from "./model";
 
 function date(unix: number | null | undefined): string {
@@ -20,7 +20,7 @@ function joined(...parts: unknown[]): string {
   return parts.filter(Boolean).join(", ");
 }
 
-export function hardwareSheet(session: Session): HTMLElement {
+export function hardwareCard(session: Session): HTMLElement {
   const { processors, memory_bytes: memory } = session;
   const cores = processors?.physical && plural(processors.physical, "core");
   const threads = processors?.logical && plural(processors.logical, "thread");
@@ -42,19 +42,19 @@ export function hardwareSheet(session: Session): HTMLElement {
     ["nbmonitor", session.nbmonitor],
     ...flatSettings(session.environment),
   ]);
-  return sheet("Hardware and software", "", entries);
+  return tableCard("Hardware and software", "", entries);
 }
 
-export function recordingSheet({ session, sessions }: Structure): HTMLElement {
+export function recordingCard({ session, sessions }: Structure): HTMLElement {
   const starts = sessions.map(({ step, started, host }, index): [string, string] => [
     index ? `Continued after step ${integer(step)}` : "Started",
     joined(date(started), sessions.length > 1 && host),
   ]);
   const entries = pairs([["Run id", session.run_id], ...starts, ...flatSettings(session.settings)]);
-  return sheet("Recording", "", entries);
+  return tableCard("Recording", "", entries);
 }
 
-export function ranksSheet(run: Run): HTMLElement | undefined {
+export function ranksCard(run: Run): HTMLElement | undefined {
   const { ranks } = run.structure.session;
   if (!ranks?.length) return undefined;
   type Rank = (typeof ranks)[number];
@@ -74,7 +74,7 @@ export function ranksSheet(run: Run): HTMLElement | undefined {
     latest("Data wait", "data_wait_fraction", "percent"),
     latest("Memory", "process_bytes", "bytes"),
   ];
-  return sheet("Processes", plural(ranks.length, "rank"), table(columns, ranks));
+  return tableCard("Processes", plural(ranks.length, "rank"), table(columns, ranks));
 }
 
 export function profileTable(profile: Notes["profiles"][number] | undefined): HTMLElement {

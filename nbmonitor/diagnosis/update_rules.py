@@ -1,12 +1,12 @@
-"""Trainable parameters that never move, and why."""
+"""The rule for trainable parameters that never move, and why."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbmonitor.diagnosis.facts import Facts, Sample
 from nbmonitor.diagnosis.rule import NO_PROGRESS, Rule
+from nbmonitor.diagnosis.run_state import RunState, TensorSample
 from nbmonitor.records import Finding, Severity
 from nbmonitor.text import name_list
 
@@ -21,7 +21,7 @@ _CALL_STEP = "Each update needs zero_grad(), loss.backward() and optimizer.step(
 
 
 @dataclass
-class _Track:
+class _ParameterHistory:
     """One parameter, over the samples in which it was trainable."""
 
     since: int
@@ -39,9 +39,9 @@ class NotUpdating(Rule):
     names = ("not_updating",)
     explains = NO_PROGRESS
 
-    def __init__(self, facts: Facts) -> None:
-        super().__init__(facts)
-        self._tracks: dict[str, _Track] = {}
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._tracks: dict[str, _ParameterHistory] = {}
         self._without_graph: set[str] = set()
         self._first_step = self._last_step = self._judged_step = 0
         self._any_update = self._reads_gradients = False
@@ -51,7 +51,7 @@ class NotUpdating(Rule):
         """Layers that run under `no_grad` are frozen on purpose."""
         self._without_graph.update(data.get("ran_without_graph", ()))
         if starved := data.get("without_gradient"):
-            parameters = self.facts.model.parameters
+            parameters = self.state.model.parameters
             names = [
                 name for name in starved["names"] if name in parameters and parameters[name].group
             ]
@@ -62,18 +62,20 @@ class NotUpdating(Rule):
         message = f"In {steps} steps the optimizer never stepped, and no parameter changed."
         return Finding("not_updating", "error", step - steps + 1, None, message, _CALL_STEP)
 
-    def on_sample(self, sample: Sample) -> None:
+    def on_sample(self, sample: TensorSample) -> None:
         """Note what has moved, by its update or by its own statistics."""
         means, sizes = sample.column("parameters", "mean"), sample.column("parameters", "l2")
         updates, gradients = sample.column("updates", "l2"), sample.gradient_norms
         self._first_step, self._last_step = self._first_step or sample.step, sample.step
         self._any_update |= bool(updates)
         self._reads_gradients |= bool(gradients)
-        for name, parameter in self.facts.model.parameters.items():
+        for name, parameter in self.state.model.parameters.items():
             if not (parameter.trainable and parameter.size):
                 self._tracks.pop(name, None)
             elif name in means or name in updates:
-                track = self._tracks.get(name) or self._tracks.setdefault(name, _Track(sample.step))
+                track = self._tracks.get(name) or self._tracks.setdefault(
+                    name, _ParameterHistory(sample.step)
+                )
                 track.samples += 1
                 track.updates += name in updates
                 track.had_gradient |= name in gradients
@@ -85,25 +87,25 @@ class NotUpdating(Rule):
 
     def on_check(self) -> Finding | None:
         """Judge the samples so far."""
-        facts = self.facts
-        if self._last_step == self._judged_step and facts.age > 2 * _STEPS and not facts.ending:
+        state = self.state
+        if self._last_step == self._judged_step and state.age > 2 * _STEPS and not state.ending:
             return None
         self._judged_step = self._last_step
-        steps = _STEPS_AT_THE_END if facts.ending else _STEPS
+        steps = _STEPS_AT_THE_END if state.ending else _STEPS
         still = [
             name
             for name, track in self._tracks.items()
             if not track.moved
             and track.samples >= _SAMPLES
-            and facts.step - track.since >= steps - 1
+            and state.step - track.since >= steps - 1
         ]
         all_still = bool(still) and len(still) == len(self._tracks)
-        if all_still and not (self._any_update and self._reads_gradients and facts.rates.peak != 0):
+        if all_still and not (self._any_update and self._reads_gradients and state.rates.peak != 0):
             return self._nothing_moves()
         return self._lost_to_rounding() or self._some_never_move(still)
 
-    def _note_rounding(self, sample: Sample) -> None:
-        parameters = self.facts.model.parameters
+    def _note_rounding(self, sample: TensorSample) -> None:
+        parameters = self.state.model.parameters
         halves = [name for name, each in parameters.items() if each.dtype in _HALF_PRECISION]
         if not halves:
             return
@@ -122,24 +124,24 @@ class NotUpdating(Rule):
                 self._least_lost = min(self._least_lost, 1 - moved / pushed)
 
     def _nothing_moves(self) -> Finding | None:
-        facts, span = self.facts, self._last_step - self._first_step + 1
-        waited = (facts.ending and span >= _STEPS) or span >= _LONG_WAIT
+        state, span = self.state, self._last_step - self._first_step + 1
+        waited = (state.ending and span >= _STEPS) or span >= _LONG_WAIT
         message = f"No parameter has changed in {span} steps"
-        if facts.rates.peak == 0:
+        if state.rates.peak == 0:
             advice = "Check the optimizer's lr, and that scheduler.step() is called."
             found = self._finding("error", [], f"{message}: the learning rate is 0.", advice)
             return found if waited else None
         # Without an optimizer or gradients, the steps may be inference.
-        if self._any_update or (waited and (facts.model.optimizers or self._reads_gradients)):
+        if self._any_update or (waited and (state.model.optimizers or self._reads_gradients)):
             return self._finding("error", [], f"{message}.", _CALL_STEP)
         return None
 
     def _lost_to_rounding(self) -> Finding | None:
-        rates = self.facts.rates
-        warming_up = rates.last_rise > self.facts.step - self.facts.age // 2
-        if self.facts.age < _STEPS or self._half_samples < _SAMPLES or warming_up:
+        rates = self.state.rates
+        warming_up = rates.last_rise > self.state.step - self.state.age // 2
+        if self.state.age < _STEPS or self._half_samples < _SAMPLES or warming_up:
             return None
-        parameters = self.facts.model.parameters
+        parameters = self.state.model.parameters
         names = [name for name in self._tracks if parameters[name].dtype in _HALF_PRECISION]
         if not names or self._least_lost < _LOST_SHARE or rates.decayed:
             return None
@@ -153,7 +155,7 @@ class NotUpdating(Rule):
         )
 
     def _some_never_move(self, still: list[str]) -> Finding | None:
-        model, tracks, rates = self.facts.model, self._tracks, self.facts.rates
+        model, tracks, rates = self.state.model, self._tracks, self.state.rates
         # A group with a rate of 0 is frozen on purpose.
         still = [n for n in still if rates.by_group.get(model.parameters[n].group or "") != 0]
         loose = [n for n in still if model.parameters[n].group is None and tracks[n].had_gradient]
@@ -168,7 +170,7 @@ class NotUpdating(Rule):
         matrices = [name for name in still if model.parameters[name].is_matrix]
         flat = [n for n in matrices if tracks[n].had_gradient and not tracks[n].largest_gradient]
         # Dead units would say more, so they get time to be found.
-        if flat and self.facts.age >= 2 * _STEPS and self.facts.stalled(0.2):
+        if flat and self.state.age >= 2 * _STEPS and self.state.stalled(0.2):
             advice = "Look for layers initialised to zero one after another, and for round or sign."
             return self._finding(
                 "warning", flat, _which(flat, "get a gradient of exactly 0"), advice
@@ -177,7 +179,7 @@ class NotUpdating(Rule):
 
     def _without_gradient(self, names: list[str], span: str) -> Finding:
         """A cut in the graph starves the first layers. An unused side branch is no harm."""
-        model = self.facts.model
+        model = self.state.model
         ran = {
             name: model.order[parameter.module]
             for name, parameter in model.parameters.items()
@@ -197,7 +199,7 @@ class NotUpdating(Rule):
 
     def _finding(self, severity: Severity, names: list[str], message: str, advice: str) -> Finding:
         track = self._tracks.get(names[0]) if names else None
-        since = track.since if track else self.facts.first_step + 1
+        since = track.since if track else self.state.first_step + 1
         return Finding(
             "not_updating", severity, since, names[0] if names else None, message, advice
         )

@@ -1,4 +1,4 @@
-"""What the dashboard shows besides numbers, as bounded JSON. js/src/data/facts.ts types it."""
+"""A run's entries and findings for the page, as bounded JSON. js/src/data/run-info.ts types it."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,8 +16,8 @@ _MAX_PROFILES = 4
 _MAX_OPERATORS = 100
 
 
-class Facts:
-    """Three groups, by how often they change: `structure`, `notes` and `pulse`."""
+class RunInfo:
+    """Three groups, by how often they change: `structure`, `notes` and `summary`."""
 
     def __init__(self) -> None:
         self.structure_revision = 0
@@ -92,7 +92,7 @@ class Facts:
             "batches": self.spikes.to_json(),
         }
 
-    def pulse(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         return {
             "status": self._status.get("status", "running"),
             "error": self._status.get("error"),

@@ -1,12 +1,12 @@
 """The list of rules."""
 
 from nbmonitor.diagnosis import loop_rules, loss_rules
-from nbmonitor.diagnosis.gradient_rules import Gradients
-from nbmonitor.diagnosis.movement import NotUpdating
+from nbmonitor.diagnosis.gradient_rules import GradientNorms
 from nbmonitor.diagnosis.non_finite import NonFinite
-from nbmonitor.diagnosis.rate_rules import LearningRate
+from nbmonitor.diagnosis.rate_rules import UpdateRatios
 from nbmonitor.diagnosis.rule import Rule
 from nbmonitor.diagnosis.unit_rules import DeadUnits, SaturatedUnits
+from nbmonitor.diagnosis.update_rules import NotUpdating
 
 # Causes come before their symptoms.
 RULE_CLASSES: tuple[type[Rule], ...] = (
@@ -16,10 +16,10 @@ RULE_CLASSES: tuple[type[Rule], ...] = (
     loop_rules.TrainingInEvalMode,
     loop_rules.PassInTrainMode,
     loss_rules.Diverging,
-    LearningRate,
+    UpdateRatios,
     DeadUnits,
     SaturatedUnits,
-    Gradients,
+    GradientNorms,
     NotUpdating,
     loss_rules.LossSpike,
     loss_rules.Overfitting,

@@ -1,4 +1,4 @@
-"""What the rules know of a run: its model, its loss and its latest tensor sample."""
+"""The state that rules read: a run's model, loss, learning rates and tensor samples."""
 
 import math
 from collections.abc import Mapping
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbmonitor.diagnosis.curves import LossCurve, Rates
+from nbmonitor.diagnosis.curves import LearningRates, LossCurve
 from nbmonitor.records import Points, TensorStats
 from nbmonitor.schema import STATISTICS, Kind
 
 
-class Parameter(NamedTuple):
+class ParameterInfo(NamedTuple):
     """`group` is None if no optimizer holds it."""
 
     module: str
@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
     group: str | None
 
 
-class Model:
+class ModelInfo:
     """The latest "model" entry. `order` has only the modules that were seen to run."""
 
     def __init__(self, data: Mapping[str, Any]) -> None:
@@ -35,7 +35,7 @@ class Model:
             if module.get("order") is not None
         }
         self.parameters = {
-            each["name"]: Parameter(
+            each["name"]: ParameterInfo(
                 each.get("module", ""),
                 each.get("count", 0),
                 sum(size > 1 for size in each.get("shape") or ()) > 1,
@@ -52,7 +52,7 @@ class Model:
 
 
 @dataclass
-class Sample:
+class TensorSample:
     """The tensor statistics of one step."""
 
     step: int
@@ -86,16 +86,16 @@ class Sample:
         return self.column("gradients", "l2")
 
 
-class Facts:
+class RunState:
     """`step` is how far the rules have got.
 
     `series` and `pass_losses` have the points that are new at this check, by series name.
     """
 
     def __init__(self) -> None:
-        self.model = Model({})
+        self.model = ModelInfo({})
         self.loss = LossCurve()
-        self.rates = Rates()
+        self.rates = LearningRates()
         self.series: dict[str, Points] = {}
         self.pass_losses: dict[str, Points] = {}
         self.metadata: dict[int, list[Any]] = {}
