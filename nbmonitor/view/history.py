@@ -5,11 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nbmonitor.errors import unknown_name
-from nbmonitor.records import Clock, Entry, Floats, Ints, Points, Record, Scalars, TensorStats
-from nbmonitor.schema import Kind
+from nbmonitor.records import (
+    Clock,
+    Entry,
+    Finding,
+    Floats,
+    Ints,
+    Points,
+    Record,
+    Scalars,
+    TensorStats,
+)
+from nbmonitor.schema import TRAINING_LOSS, Kind, from_entry
 from nbmonitor.view import wire
-from nbmonitor.view.facts import Facts
 from nbmonitor.view.replay import Replay
+from nbmonitor.view.run_info import RunInfo
 from nbmonitor.view.series_history import SeriesHistory
 from nbmonitor.view.tensor_history import TensorHistory
 
@@ -24,7 +34,7 @@ class History:
         self.name = name
         self.series = SeriesHistory()
         self.tensors = TensorHistory()
-        self.facts = Facts()
+        self.info = RunInfo()
 
     @classmethod
     def load(cls, reader: RunReader) -> History:
@@ -35,28 +45,33 @@ class History:
 
     def catch_up(self, reader: RunReader, replay: Replay) -> None:
         """Add what `replay` has not yet read from the file."""
-        known = set(self.facts.spikes.unexplained())
+        known = set(self.info.spikes.unexplained())
         for record in replay.read():
             self.add(record)
-        for step in set(self.facts.spikes.unexplained()) - known:
+        for step in set(self.info.spikes.unexplained()) - known:
             for entry in reader.entries("batch", first=step, last=step):
                 self.add(entry)
 
     def add(self, record: Record) -> None:
-        if isinstance(record, Scalars):
-            self.series.add(record.series)
-            if "loss/total" in record.series:
-                self.facts.add_loss(record.series["loss/total"])
-        elif isinstance(record, Clock):
-            self.series.add_clock(record)
-        elif isinstance(record, TensorStats):
-            self.tensors.add(record)
-        elif isinstance(record, Entry):
-            self.facts.add(record)
-            if begins_pause(record):
-                self.series.pause(record.step)
-        else:
-            self.facts.add_finding(record)
+        match record:
+            case Scalars():
+                self.series.add(record.series)
+                if TRAINING_LOSS in record.series:
+                    self.info.add_loss(record.series[TRAINING_LOSS])
+            case Clock():
+                self.series.add_clock(record)
+            case TensorStats():
+                self.tensors.add(record)
+            case Entry(topic="series"):
+                self.series.describe(from_entry(record.data))
+            case Entry():
+                self.info.add(record)
+                if begins_pause(record):
+                    self.series.pause(record.step)
+            case Finding():
+                self.info.add_finding(record)
+            case _:
+                raise TypeError(f"{type(record).__name__} is not a record")
 
     def series_names(self) -> list[str]:
         return list(self.series.numbers)
@@ -73,11 +88,11 @@ class History:
         return history.latest_sample(name) if history else None
 
     def pack_structure(self) -> bytes:
-        return wire.pack({"name": self.name, **self.facts.structure()})
+        return wire.pack({"name": self.name, **self.info.structure()})
 
-    def pulse(self) -> dict[str, object]:
+    def summary(self) -> dict[str, object]:
         """What the header shows, and changes at nearly every update."""
-        return {"step": self.series.last_step, **self.facts.pulse()}
+        return {"step": self.series.last_step, **self.info.summary()}
 
 
 def begins_pause(entry: Entry) -> bool:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import matplotlib.style
 import numpy as np
@@ -11,11 +11,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from nbmonitor.records import Floats, Points
-from nbmonitor.schema import STATISTICS
+from nbmonitor.schema import STATISTICS, TRAIN, TRAIN_EPOCH, TRAINING_LOSS, SeriesInfo
 from nbmonitor.text import counted, printable
 from nbmonitor.view import curves
 from nbmonitor.view.history import History
 from nbmonitor.view.plots import LITERAL, add_legend, draw_series
+from nbmonitor.view.series_history import MAIN_SERIES
 
 _FIRST = ("loss", "accuracy", "f1", "learning rate")
 _COLUMNS = 3
@@ -42,18 +43,19 @@ _LOG_RATIO = STATISTICS["updates"].index("log_ratio")
 def snapshot(history: History) -> bytes:
     """A PNG of the header and the first few charts, whatever the user's matplotlib style."""
     ratios = _update_ratios(history)
-    charts = list(_charts(history.series_names()).items())[: _MAX_CHARTS - bool(ratios)]
+    series = map(history.series.info, history.series_names())
+    charts = list(_charts(series).items())[: _MAX_CHARTS - bool(ratios)]
     count = len(charts) + bool(ratios)
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # Such as a glyph that the font lacks, which the user can do nothing about.
         warnings.simplefilter("ignore")
-        figure, places = _sheet(count)
+        figure, places = _axes_grid(count)
         _draw_header(figure, history)
         for axes, (title, names) in zip(places, charts, strict=False):
             shown = list(names.items())[:_MAX_LINES]
             lines = draw_series(axes, {label: history.points(name) for label, name in shown})
             axes.yaxis.set_major_formatter("{x:.5g}")
-            _entitle(axes, title[:1].upper() + title[1:] if title in _FIRST else title)
+            _set_title(axes, title[:1].upper() + title[1:] if title in _FIRST else title)
             if len(lines) > 1:
                 add_legend(axes, lines, handlelength=1.2)
         if ratios:
@@ -61,26 +63,28 @@ def snapshot(history: History) -> bytes:
         return _png(figure)
 
 
-def _charts(names: list[str]) -> dict[str, dict[str, str]]:
+def _charts(series: Iterable[SeriesInfo]) -> dict[str, dict[str, str]]:
     """Series names by chart title and label. Training and the passes share a metric's chart."""
-    passes = {"train", "validation", "test"}
-    passes |= {name.removesuffix("/loss") for name in names if name.endswith("/loss")}
     charts: dict[str, dict[str, str]] = {title: {} for title in _FIRST}
-    for name in sorted(names, key=lambda name: not name.startswith(("loss/total", "train/"))):
-        prefix, _, rest = name.partition("/")
-        if prefix in {"system", "train_epoch", "amp"}:
+    for info in sorted(series, key=_line_order):
+        if info.role in ("system", "loss_scale") or info.phase == TRAIN_EPOCH:
             continue
-        if prefix == "loss" and rest:
-            title, label = "loss", "train" if rest == "total" else rest
-        elif prefix == "learning_rate" and rest:
-            title, label = "learning rate", f"group {rest}"
-        elif prefix in passes and rest:
-            title, label = rest, prefix
+        if info.role == "loss" and info.phase == TRAIN:
+            title, label = "loss", info.quantity.partition("/")[2] or TRAIN
+        elif info.role == "learning_rate":
+            title, label = "learning rate", f"group {info.group}"
+        elif info.phase is not None:
+            title, label = info.quantity, info.phase
         else:
-            title, label = name, name
+            title, label = info.name, info.name
         chart = charts.setdefault(title, {})
-        chart[name if _clipped(label) in chart else _clipped(label)] = name
+        chart[info.name if _clipped(label) in chart else _clipped(label)] = info.name
     return {title: chart for title, chart in charts.items() if chart}
+
+
+def _line_order(info: SeriesInfo) -> tuple[bool, bool]:
+    """Training's line comes first on each chart, and so has the same colour on all."""
+    return info.name != TRAINING_LOSS, info.phase != TRAIN or info.role == "loss"
 
 
 def _update_ratios(history: History) -> dict[int, Floats]:
@@ -94,7 +98,7 @@ def _update_ratios(history: History) -> dict[int, Floats]:
     return summary
 
 
-def _sheet(count: int) -> tuple[Figure, list[Axes]]:
+def _axes_grid(count: int) -> tuple[Figure, list[Axes]]:
     columns = 2 if count == 4 else min(max(count, 1), _COLUMNS)
     rows = -(-count // columns)
     height, width = _HEADER + rows * _ROW, _WIDTH / columns
@@ -108,17 +112,18 @@ def _sheet(count: int) -> tuple[Figure, list[Axes]]:
 
 
 def _draw_header(figure: Figure, history: History) -> None:
-    pulse = history.pulse()
-    facts = [str(pulse["status"]), f"step {pulse['step']:,}"]
-    for name in ("loss/total", "validation/loss", "validation/accuracy"):
+    summary = history.summary()
+    fields = [str(summary["status"]), f"step {summary['step']:,}"]
+    for name in MAIN_SERIES:
         if name in history.series_names() and len(values := history.points(name).values):
-            facts.append(f"{name.removesuffix('/total').replace('/', ' ')} {values[-1]:.4g}")
-    if findings := history.facts.notes()["finding_count"]:
-        facts.append(counted(findings, "finding"))
+            caption = "loss" if name == TRAINING_LOSS else name.replace("/", " ")
+            fields.append(f"{caption} {values[-1]:.4g}")
+    if findings := history.info.notes()["finding_count"]:
+        fields.append(counted(findings, "finding"))
     place = {"transform": figure.dpi_scale_trans, "va": "baseline", **LITERAL}
     top = figure.get_figheight() - 0.38
     figure.text(0.2, top, _clipped(history.name, 24), size=13, weight="bold", **place)
-    figure.text(_WIDTH - 0.25, top, "  ·  ".join(facts), size=9, color=_MUTED, ha="right", **place)
+    figure.text(_WIDTH - 0.25, top, "  ·  ".join(fields), size=9, color=_MUTED, ha="right", **place)
 
 
 def _draw_ratios(axes: Axes, ratios: Mapping[int, Floats]) -> None:
@@ -129,7 +134,7 @@ def _draw_ratios(axes: Axes, ratios: Mapping[int, Floats]) -> None:
         steps, lowest, highest, color=curves.PALETTE[0], alpha=0.2, linewidth=0
     )
     (line,) = draw_series(axes, {"median": Points(steps, median)})
-    _entitle(axes, "Update ratio, log10")
+    _set_title(axes, "Update ratio, log10")
     axes.legend(
         [line, spread, band],
         ["median", "all tensors", "usual"],
@@ -144,7 +149,7 @@ def _draw_ratios(axes: Axes, ratios: Mapping[int, Floats]) -> None:
     axes.set_ylim(low - 0.2 * (high - low), high)
 
 
-def _entitle(axes: Axes, title: str) -> None:
+def _set_title(axes: Axes, title: str) -> None:
     axes.set_title(_clipped(title), loc="left", size=9.5, weight="bold", y=1.04, **LITERAL)
 
 

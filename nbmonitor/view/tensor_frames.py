@@ -7,8 +7,8 @@ import numpy as np
 from nbmonitor.records import Floats, Ints
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.view import wire
-from nbmonitor.view.histograms import Histograms, histogram_arrays, quantise
-from nbmonitor.view.tensor_history import TensorHistory, allowance
+from nbmonitor.view.histograms import WireHistograms, histogram_arrays, quantise
+from nbmonitor.view.tensor_history import TensorHistory, tensor_budget
 
 # The latest histograms are exact while they have fewer bins in all than the first of these, and
 # are merged into wider bins beyond the second.
@@ -17,7 +17,7 @@ _QUANTISED_BINS = 200_000
 
 _ABSENT, _FINITE, _NON_FINITE = 0, 1, 2
 
-# A big model's views hold the first few of these that a kind has.
+# A big model's views hold the first few of these that a kind has. Any others come last.
 _BY_USEFULNESS = (
     "log_ratio",
     "std",
@@ -36,10 +36,11 @@ _BY_USEFULNESS = (
 
 def pack_past(tensors: TensorHistory) -> bytes:
     """The thinned past of every kind."""
-    allowed = allowance(tensors.tensor_count)
+    allowed = tensor_budget(tensors.tensor_count)
     frames: dict[str, bytes] = {}
     for kind, history in tensors.kinds.items():
-        statistics = [name for name in _BY_USEFULNESS if name in STATISTICS[kind]]
+        ordered = dict.fromkeys((*_BY_USEFULNESS, *STATISTICS[kind]))
+        statistics = [name for name in ordered if name in STATISTICS[kind]]
         histograms = history.histograms.at_most(allowed.histogram_samples).values()
         frames[kind] = pack_samples(
             kind,
@@ -56,16 +57,18 @@ def pack_samples(
     names: Sequence[str],
     samples: Mapping[int, Sequence[tuple[Ints, Floats]]],
     statistics: Sequence[str],
-    histograms: Sequence[Histograms] = (),
+    histograms: Sequence[WireHistograms] = (),
 ) -> bytes:
     """One kind's `statistics` as (tensor, sample) grids. A sample's parts are rows and values."""
     columns = [STATISTICS[kind].index(name) for name in (*statistics, "non_finite")]
     grid = np.full((len(samples), len(names), len(columns)), np.nan)
+    present = np.zeros(grid.shape[:2], bool)
     for position, parts in enumerate(samples.values()):
         for rows, values in parts:
             grid[position, rows] = values[:, columns]
+            present[position, rows] = True
     *grids, non_finite = grid.T
-    states = np.where(np.isnan(non_finite), _ABSENT, np.where(non_finite > 0, _NON_FINITE, _FINITE))
+    states = np.where(present.T, np.where(non_finite > 0, _NON_FINITE, _FINITE), _ABSENT)
     arrays = {
         "steps": wire.whole(np.array(list(samples), np.int64)),
         "states": states.astype(np.uint8),

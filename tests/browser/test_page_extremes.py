@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 import nbmonitor
+from nbmonitor import schema
 from nbmonitor.records import Entry, Finding
 from nbmonitor.view.history import History
 from nbmonitor.view.page import document, fragment
@@ -20,7 +21,7 @@ from tests.browser.page_runs import (
     rows_of,
     samples,
 )
-from tests.view.frames import clock, scalars, tensor_stats, write_run
+from tests.view.frames import clock, describe, described, scalars, tensor_stats, write_run
 
 TABS = ["Layers", "Model", "System", "Findings", "Overview"]
 HOSTILE = "</script><img src=x onerror=alert(1)>"
@@ -30,7 +31,7 @@ ALARM = "#cf2440"
 
 def history_of(records):
     history = History("run")
-    for record in records:
+    for record in described(records):
         history.add(record)
     return history
 
@@ -55,6 +56,44 @@ def test_empty_panels_say_which_code_would_fill_them(show):
     ]:
         dashboard.open(tab)
         expect(dashboard.root.get_by_role("tabpanel")).to_contain_text(code)
+
+
+def test_charts_follow_the_schema_in_a_run_and_in_a_comparison(page, monkeypatch):
+    metrics = {"auc": schema.Metric(HOSTILE, "max", "classification"), **schema.METRICS}
+    for module in ("nbmonitor.schema", "nbmonitor.view.wire_schema"):
+        monkeypatch.setattr(f"{module}.METRICS", metrics)
+    series = [
+        schema.logged_series("regulariser/loss"),
+        *(schema.metric_series("a/b", metric) for metric in ("accuracy", "auc")),
+        *map(schema.loss_series, ("train", "a/b")),
+    ]
+    points = {info.name: [at, at] for at, info in enumerate(series, start=1)}
+    write_run("run.h5", [describe(*series), clock([1, 2]), scalars([1, 2], **points)])
+
+    def charts(view):
+        each = view.root.locator("[data-chart]")
+        return each.evaluate_all("all => all.map((chart) => chart.dataset.chart)")
+
+    view = open_dashboard(page, nbmonitor.open_run("run.h5").to_html("run.html"))
+    assert view.value_range("loss") == [4, 5]
+    assert charts(view)[:4] == ["loss", "auc", "accuracy", "regulariser/loss"]
+    expect(view.root.locator("header")).to_contain_text(f"Loss4Loss, a/b5{HOSTILE}, a/b3")
+    expect(page.locator("img")).to_have_count(0)
+
+    view = open_dashboard(page, nbmonitor.compare("run.h5").to_html("runs.html"))
+    assert view.value_range("a/b/auc") == [3, 3]
+    assert charts(view) == ["a/b/loss", "a/b/auc", "a/b/accuracy", "loss/total", "regulariser/loss"]
+
+
+def test_the_page_shows_whichever_statistics_python_has(show, monkeypatch):
+    monkeypatch.setitem(schema.STATISTICS, "gradients", (*schema.BASE_STATISTICS, "kurtosis"))
+    tensors = {"w": np.arange(4.0)}
+    records = [tensor_stats(step, "gradients", tensors, kurtosis=[step + 6]) for step in (1, 2)]
+    dashboard = show([clock([1, 2]), *records])
+    dashboard.open("Layers")
+    expect(dashboard.root.locator("[data-kind=gradients]")).to_contain_text("kurtosis 8")
+    dashboard.root.get_by_label("Statistic", exact=True).select_option("kurtosis")
+    expect(dashboard.chart("statistic gradients")).to_have_attribute("data-range", "7,8")
 
 
 def test_a_lone_point_is_visible(show):

@@ -11,6 +11,7 @@ from nbmonitor.view.history import History
 from nbmonitor.view.thinning import merge, tabulate, thin
 from tests.view.frames import (
     clock,
+    described,
     scalars,
     shown_series,
     tensor_stats,
@@ -21,7 +22,7 @@ from tests.view.frames import (
 
 def history_of(records):
     history = History("run")
-    for record in records:
+    for record in described(records):
         history.add(record)
     return history
 
@@ -88,6 +89,11 @@ def test_a_superseded_spike_does_not_take_its_buckets_maximum_with_it():
     values[-3], values[-1] = 5, 9
     history = history_of([scalars(np.arange(50_000), a=values), scalars([49_999], a=[0])])
     assert history.points("a").values.max() == 5
+
+
+def test_an_unknown_type_of_record_is_refused():
+    with pytest.raises(TypeError, match="Points is not a record"):
+        history_of([Points(np.array([1]), np.array([1.0]))])
 
 
 def test_an_unknown_series_names_the_nearest():

@@ -1,8 +1,9 @@
 /** Speed, memory, the monitor's own cost, the machine, and the operator profile. */
 
 import { ChartGrid } from "../charts/chart-grid";
-import { remarksOn } from "../data/facts";
 import type { Run } from "../data/run";
+import { remarksOn } from "../data/run-info";
+import { type SeriesInfo, withoutPrefix } from "../data/schema";
 import type { Series } from "../data/series";
 import { integer, inUnit, type Unit } from "../format";
 import { last } from "../numbers";
@@ -10,11 +11,11 @@ import { Menu } from "../ui/controls";
 import { changeDetector, el, fill, refill } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
-import { sheet, tile } from "../ui/table";
+import { tableCard, tile } from "../ui/table";
 import { marksFor } from "./events";
-import { hardwareSheet, profileTable, ranksSheet, recordingSheet } from "./system-sheets";
+import { hardwareCard, profileTable, ranksCard, recordingCard } from "./system-tables";
 
-/** A series whose name, after system/, fits the pattern goes on the chart, under the label. */
+/** A system series whose name, after system/, fits the pattern goes on the chart, under the label. */
 const CHARTS: [pattern: RegExp, title: string, label: string, unit: Unit][] = [
   [/^examples_per_second$/, "Examples a second", "total", "number"],
   [/^rank\/(\d+)\/examples_per_second$/, "Examples a second", "rank $1", "number"],
@@ -50,23 +51,22 @@ interface SystemChart {
   members: { name: string; label: string }[];
 }
 
-function groupSystem(names: string[]): Map<string, SystemChart> {
+function groupSystem(series: SeriesInfo[]): Map<string, SystemChart> {
   const charts = new Map<string, SystemChart>();
-  const rest = new Set(
-    names.filter((name) => name.startsWith("system/")).map((name) => name.slice(7)),
-  );
-  const add = (name: string, title: string, label: string, unit: Unit) => {
+  const own = series.filter(({ role }) => role === "system");
+  const rest = new Map(own.map((info) => [withoutPrefix(info.name, "system"), info]));
+  const add = (key: string, name: string, title: string, label: string, unit: Unit) => {
     const members = charts.get(title)?.members ?? [];
-    charts.set(title, { unit, members: [...members, { name: `system/${name}`, label }] });
-    rest.delete(name);
+    charts.set(title, { unit, members: [...members, { name, label }] });
+    rest.delete(key);
   };
   for (const [pattern, title, label, unit] of CHARTS) {
-    for (const name of [...rest].filter((each) => pattern.test(each))) {
-      add(name, name.replace(pattern, title), name.replace(pattern, label), unit);
+    for (const [key, { name }] of [...rest].filter(([each]) => pattern.test(each))) {
+      add(key, name, key.replace(pattern, title), key.replace(pattern, label), unit);
     }
   }
-  for (const [name] of TOTALS) rest.delete(name);
-  for (const name of [...rest]) add(name, `system/${name}`, name, "number");
+  for (const [key] of TOTALS) rest.delete(key);
+  for (const [key, { name, title }] of [...rest]) add(key, name, title, key, "number");
   return charts;
 }
 
@@ -75,7 +75,7 @@ export class System implements Part {
   readonly #totals = el("div", "tiles totals");
   readonly #grid: ChartGrid;
   readonly #ranks = el("div", "cell");
-  readonly #sheets = el("div", "columns");
+  readonly #tables = el("div", "columns");
   readonly #profiles: Menu<string>;
   readonly #changed = changeDetector();
 
@@ -85,7 +85,7 @@ export class System implements Part {
   ) {
     this.#grid = new ChartGrid(stage);
     this.#profiles = new Menu("Profiled step", (profile) => stage.change({ profile }));
-    this.element = el("div", "stack", this.#totals, this.#ranks, this.#grid.element, this.#sheets);
+    this.element = el("div", "stack", this.#totals, this.#ranks, this.#grid.element, this.#tables);
   }
 
   update(): void {
@@ -95,15 +95,15 @@ export class System implements Part {
       return values && tile(label, format(last(values)));
     });
     refill(this.#totals, ...totals);
-    refill(this.#ranks, ranksSheet(run));
+    refill(this.#ranks, ranksCard(run));
     this.#showCharts();
-    this.#showSheets();
+    this.#showTables();
   }
 
   #showCharts(): void {
     const { run, stage } = this;
     let detailed = new Map<string, Series>();
-    const items = [...groupSystem([...run.series.keys()])].map(([title, { unit, members }]) => {
+    const items = [...groupSystem(run.seriesInfo)].map(([title, { unit, members }]) => {
       const names = members.map(({ name }) => name);
       return this.#grid.lines(`system ${title}`, title, names, () => ({
         unit,
@@ -124,7 +124,7 @@ export class System implements Part {
     });
   }
 
-  #showSheets(): void {
+  #showTables(): void {
     const { structure, notes } = this.run;
     const steps = notes.profiles.map(({ step }) => String(step));
     const profile = notes.profiles.at(steps.indexOf(this.stage.state.profile ?? ""));
@@ -135,9 +135,9 @@ export class System implements Part {
     }));
     this.#profiles.update(options, String(profile?.step));
     fill(
-      this.#sheets,
-      sheet("Operator profile", profile && this.#profiles.element, profileTable(profile)),
-      el("div", "stack", hardwareSheet(structure.session), recordingSheet(structure)),
+      this.#tables,
+      tableCard("Operator profile", profile && this.#profiles.element, profileTable(profile)),
+      el("div", "stack", hardwareCard(structure.session), recordingCard(structure)),
     );
   }
 }

@@ -1,0 +1,38 @@
+"""The list of rules."""
+
+from nbmonitor.diagnosis import loop_rules, loss_rules
+from nbmonitor.diagnosis.gradient_rules import GradientNorms
+from nbmonitor.diagnosis.non_finite import NonFinite
+from nbmonitor.diagnosis.rate_rules import UpdateRatios
+from nbmonitor.diagnosis.rule import Rule
+from nbmonitor.diagnosis.unit_rules import DeadUnits, SaturatedUnits
+from nbmonitor.diagnosis.update_rules import NotUpdating
+
+# Causes come before their symptoms.
+RULE_CLASSES: tuple[type[Rule], ...] = (
+    NonFinite,
+    loop_rules.GradientsNotZeroed,
+    loop_rules.DoubleSoftmax,
+    loop_rules.TrainingInEvalMode,
+    loop_rules.PassInTrainMode,
+    loss_rules.Diverging,
+    UpdateRatios,
+    DeadUnits,
+    SaturatedUnits,
+    GradientNorms,
+    NotUpdating,
+    loss_rules.LossSpike,
+    loss_rules.Overfitting,
+    loss_rules.Plateau,
+    loop_rules.DataLoadingBound,
+)
+
+# The set-up check makes these, outside the diagnosis.
+_SET_UP_RULES = ("hidden_layer", "foreign_parameter", "duplicate_parameter", "gradient_shape")
+
+RULES = (*dict.fromkeys(name for rule in RULE_CLASSES for name in rule.names), *_SET_UP_RULES)
+
+
+def rule_class(name: str) -> type[Rule]:
+    """The class that makes findings of this name, or the base class if none does."""
+    return next((rule for rule in RULE_CLASSES if name in rule.names), Rule)
