@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbmonitor import signals
 from nbmonitor.errors import RunFileError, unknown_name, warn
 from nbmonitor.records import NO_EPOCH, Finding, Ints, Status, Topic
 from nbmonitor.redaction import without_home
@@ -80,7 +81,8 @@ class Run:
 
     def series(self, name: str, superseded: bool = False) -> pd.Series[float]:
         """One series, indexed by step."""
-        import pandas as pd
+        with signals.deferred():
+            import pandas as pd
 
         steps, values = self._reader.series(name, superseded=superseded)
         return pd.Series(values, index=_step_index(steps), name=name, copy=False)
@@ -91,7 +93,8 @@ class Run:
         A series that is itself called "time" or "epoch" keeps its name, and ours gets a leading
         underscore.
         """
-        import pandas as pd
+        with signals.deferred():
+            import pandas as pd
 
         clock = self._reader.clock()
         series = {name: self._reader.series(name) for name in self.names}
@@ -121,7 +124,8 @@ class Run:
 
     def stats(self, kind: Kind, name: str, superseded: bool = False) -> pd.DataFrame:
         """One tensor's statistics, with a row for each step at which it was sampled."""
-        import pandas as pd
+        with signals.deferred():
+            import pandas as pd
 
         steps, values = self._reader.tensor_stats(kind, name, superseded=superseded)
         return pd.DataFrame(values, index=_step_index(steps), columns=list(STATISTICS[kind]))
@@ -148,7 +152,8 @@ class Run:
     @property
     def profiles(self) -> dict[int, pd.DataFrame]:
         """By step, a table of operators. Its `attrs["seconds"]` is the length of the step."""
-        import pandas as pd
+        with signals.deferred():
+            import pandas as pd
 
         tables = {}
         for entry in self._reader.entries("profile"):
@@ -165,7 +170,8 @@ class Run:
 
         `phase` is a pass's name or "train_epoch". `head` is needed if there are several.
         """
-        import pandas as pd
+        with signals.deferred():
+            import pandas as pd
 
         found = self._entries("confusion")
         if not found:
@@ -194,25 +200,29 @@ class Run:
 
     def dashboard(self) -> Dashboard:
         """The dashboard widget. It follows a run that is still being written."""
-        from nbmonitor.view.follow import FileDashboard
+        with signals.deferred():
+            from nbmonitor.view.follow import FileDashboard
 
         return FileDashboard(self._reader)
 
     def figure(self, *names: str) -> Any:
         """A bqplot figure of some series."""
-        from nbmonitor.view.figures import series_figure
+        with signals.deferred():
+            from nbmonitor.view.figures import series_figure
 
         return series_figure(self._reader, names)
 
     def histogram_figure(self, kind: Kind, name: str) -> Any:
         """A bqplot figure of one tensor's histogram."""
-        from nbmonitor.view.figures import histogram_figure
+        with signals.deferred():
+            from nbmonitor.view.figures import histogram_figure
 
         return histogram_figure(self._reader, kind, name)
 
     def plot(self, *names: str) -> Figure:
         """A matplotlib figure of some series."""
-        from nbmonitor.view.plots import plot
+        with signals.deferred():
+            from nbmonitor.view.plots import plot
 
         return plot(self._reader, names)
 
@@ -242,7 +252,8 @@ class Run:
 
 
 def _step_index(steps: Ints) -> pd.Index[int]:
-    import pandas as pd
+    with signals.deferred():
+        import pandas as pd
 
     return pd.Index(steps, name="step", copy=False)
 

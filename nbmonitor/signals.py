@@ -41,7 +41,7 @@ class Deferral:
 
     def __init__(self) -> None:
         self._is_outermost = False
-        self._replaced: list[tuple[int, Handler, Any]] = []
+        self._replaced: list[tuple[int, functools.partial[None], Any]] = []
 
     def begin(self) -> None:
         """Call this inside the `try` whose `finally` calls `end`."""
@@ -65,13 +65,22 @@ class Deferral:
         if not self._is_outermost:
             return
         try:
-            for number, holder, action in reversed(self._replaced):
-                if _signal.getsignal(number) is holder:
-                    _signal.signal(number, holder.args[0])
-                    _sigaction(number, action, None)
+            self._restore()
+        except BaseException:
+            # From a handler that is back in place already.
+            self._restore()
+            raise
         finally:
             self._is_outermost = _holding = False
             _deliver()
+
+    def _restore(self) -> None:
+        for number, holder, action in reversed(self._replaced):
+            if _signal.getsignal(number) is holder:
+                try:
+                    _signal.signal(number, holder.args[0])
+                finally:
+                    _sigaction(number, action, None)
 
 
 @contextlib.contextmanager
@@ -142,8 +151,8 @@ def _deliver() -> None:
 
 def _raise_again(usual_hook: Callable[[Any], object], unraisable: Any) -> None:
     error = unraisable.exc_value
-    frames = traceback.walk_tb(unraisable.exc_traceback)
-    in_ours = any(f.f_globals.get("__name__", "").startswith("nbmonitor.") for f, _ in frames)
+    frames = [*(f for f, _ in traceback.walk_tb(unraisable.exc_traceback)), sys._getframe().f_back]
+    in_ours = any(f and f.f_globals.get("__name__", "").startswith("nbmonitor.") for f in frames)
     if not (in_ours and is_interrupt(error)):
         usual_hook(unraisable)
         return

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbmonitor.checks.report import Comparison
+from nbmonitor.checks.report import ElementComparison
 from nbmonitor.checks.sandbox import Sandbox
 from nbmonitor.checks.verdict import Judge, Quotient, Verdict
 
@@ -53,12 +53,12 @@ class Differences:
         self._loss = self._repeatable_loss()
         self._judge = Judge(max_rel_error, min_abs_error, self._noise(targets))
 
-    def elements(self, target: Target) -> Iterator[Comparison]:
+    def elements(self, target: Target) -> Iterator[ElementComparison]:
         """One comparison for each selected element."""
         for position in target.positions.tolist():
             yield self._element(target, position)
 
-    def directions(self, target: Target) -> Iterator[Comparison]:
+    def directions(self, target: Target) -> Iterator[ElementComparison]:
         """Comparisons along random directions, up to the first that fails."""
         non_finite = target.positions[~target.gradient[target.positions].isfinite()]
         if len(non_finite):
@@ -72,7 +72,7 @@ class Differences:
             if verdict.outcome == "failed":
                 return
 
-    def locate(self, target: Target) -> Comparison:
+    def locate(self, target: Target) -> ElementComparison:
         """The element found by halving a tensor again and again, keeping the worse half."""
         weights = self._weights(len(target.positions))
         error = self._error(target, weights)
@@ -87,7 +87,7 @@ class Differences:
                 weights, error = weights[middle:], error - left_error
         return self._element(target, int(target.positions[0]))
 
-    def _element(self, target: Target, position: int) -> Comparison:
+    def _element(self, target: Target, position: int) -> ElementComparison:
         single = target._replace(positions=torch.tensor([position], device="cpu"))
         analytic = target.gradient[position].item()
         weight = target.gradient.new_ones(1)
@@ -179,8 +179,10 @@ def _spread(target: Target, values: Tensor) -> Tensor:
 
 def _comparison(
     target: Target, index: tuple[int, ...] | None, analytic: float, verdict: Verdict
-) -> Comparison:
+) -> ElementComparison:
     reason = verdict.reason
     if verdict.outcome == "failed" and not reason and not target.reached:
         reason = "no gradient arrives: look for detach()"
-    return Comparison(target.name, index, analytic, verdict.numerical, verdict.outcome, reason)
+    return ElementComparison(
+        target.name, index, analytic, verdict.numerical, verdict.outcome, reason
+    )

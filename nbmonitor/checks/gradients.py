@@ -13,7 +13,7 @@ from nbmonitor.checks.backward import Backward, backward_findings, run_backward
 from nbmonitor.checks.differences import DIRECTIONS_PER_TENSOR, Differences, Target
 from nbmonitor.checks.inventory import name_models
 from nbmonitor.checks.model import setup_findings
-from nbmonitor.checks.report import Comparison, GradientReport, Method
+from nbmonitor.checks.report import ElementComparison, GradientReport, Method
 from nbmonitor.checks.sandbox import LossFunction, Models, Sandbox, as_real, obstacle
 from nbmonitor.checks.selection import select
 from nbmonitor.errors import unknown_name
@@ -96,9 +96,9 @@ def _compare(
     backward: Backward,
     method: Method,
     stop_at_first: bool,
-) -> Iterator[Comparison]:
+) -> Iterator[ElementComparison]:
     for name, complaint in backward.misshapen.items():
-        yield Comparison(name, None, math.nan, math.nan, "failed", complaint)
+        yield ElementComparison(name, None, math.nan, math.nan, "failed", complaint)
         if stop_at_first:
             return
     remaining = [target for name, target in targets.items() if name not in backward.misshapen]

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from nbmonitor import signals
 from nbmonitor.checks.tables import Block, Table, as_html, as_text
 from nbmonitor.checks.verdict import Outcome, relative_error
 from nbmonitor.errors import unknown_name
@@ -26,7 +27,7 @@ _COLUMNS = ("name", "index", "analytic", "numerical", "abs_error", "rel_error", 
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ElementComparison:
     """Both derivatives for one element, or along a random direction if `index` is None."""
 
     name: str
@@ -68,7 +69,7 @@ class GradientReport:
     """What `check_gradients` found. It is true if something was verified and nothing failed."""
 
     method: Method
-    comparisons: tuple[Comparison, ...]
+    comparisons: tuple[ElementComparison, ...]
     findings: list[Finding]
     skipped: list[str]
     """Tensors left out by `skip` or `masks`, or because they are sparse or empty."""
@@ -118,7 +119,7 @@ class GradientReport:
         return max(map(self._error, self.comparisons), default=0.0)
 
     @property
-    def worst(self) -> list[Comparison]:
+    def worst(self) -> list[ElementComparison]:
         """Up to ten comparisons: the failures if any, elements first, from the largest error."""
         failures = [each for each in self.comparisons if each.outcome == "failed"]
         return heapq.nlargest(
@@ -129,7 +130,8 @@ class GradientReport:
 
     def to_pandas(self, by: Literal["comparison", "tensor"] = "comparison") -> pd.DataFrame:
         """A row for each comparison, or the counts and largest error of each tensor."""
-        import pandas as pd
+        with signals.deferred():
+            import pandas as pd
 
         if by == "tensor":
             return pd.DataFrame(self._tallies(), columns=_Tally._fields).set_index("name")
@@ -150,7 +152,7 @@ class GradientReport:
     def _count(self, outcome: Outcome) -> int:
         return sum(each.outcome == outcome for each in self.comparisons)
 
-    def _error(self, comparison: Comparison) -> float:
+    def _error(self, comparison: ElementComparison) -> float:
         """0 under the absolute floor, where a true gradient of zero has a relative error of 1."""
         error = comparison.rel_error
         if comparison.outcome == "failed":
@@ -224,7 +226,7 @@ def _result(tally: _Tally) -> str:
     return "FAILED" if tally.failed else "ok" if tally.passed else "unverified"
 
 
-def _worst_table(worst: Iterable[Comparison]) -> Table:
+def _worst_table(worst: Iterable[ElementComparison]) -> Table:
     rows = [
         [_place(c), f"{c.analytic:.7g}", f"{c.numerical:.7g}", f"{c.rel_error:.1e}", _remark(c)]
         for c in worst
@@ -232,14 +234,14 @@ def _worst_table(worst: Iterable[Comparison]) -> Table:
     return Table(["worst", "analytic", "numerical", "error", "remark"], rows, text_columns=(0, 4))
 
 
-def _remark(comparison: Comparison) -> str:
+def _remark(comparison: ElementComparison) -> str:
     """The ratio gives many faults away: -1 is a sign, 2 or 0.5 a forgotten factor."""
     if comparison.reason or not comparison.numerical:
         return comparison.reason
     return f"{comparison.analytic / comparison.numerical + 0:.6g} times the numerical"
 
 
-def _place(comparison: Comparison) -> str:
+def _place(comparison: ElementComparison) -> str:
     if comparison.index is None:
         return f"{comparison.name} (as a whole)"
     return comparison.name + (str(list(comparison.index)) if comparison.index else "")

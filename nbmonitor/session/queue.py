@@ -21,7 +21,7 @@ class _Fence(NamedTuple):
 
 
 class RecordQueue:
-    """Others only append to `rows`, as `put` does. `undelivered` and `errors` are for the training thread to take."""
+    """`put` appends to `rows`. The training thread takes what is `undelivered`, and `errors`."""
 
     def __init__(self, write: Callable[[Record], None], totals: Totals, loss_every: int) -> None:
         self._write, self.totals, self._loss_every = write, totals, loss_every

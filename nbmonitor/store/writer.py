@@ -128,9 +128,14 @@ class RunWriter:
         self._process_id = os.getpid()
         self._report_opening(opening)
         self._thread = threading.Thread(target=self._work, name="nbmonitor-writer", daemon=True)
-        self._thread.start()
-        _open_writers.add(self)
         exits.at_exit(_close_all)
+        try:
+            _open_writers.add(self)
+            self._thread.start()
+        except BaseException:
+            self._finished = True
+            _open_writers.discard(self)
+            raise
 
     @property
     def path(self) -> Path:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from nbmonitor import signals
 from nbmonitor.errors import unknown_name
 from nbmonitor.store.exports import exporting
 from nbmonitor.text import counted, to_json
@@ -95,7 +96,8 @@ class Comparison:
         return f"<Comparison of {counted(len(self._results), 'run')}{grouping}>"
 
     def _run_table(self) -> pd.DataFrame:
-        import pandas as pd
+        with signals.deferred():
+            import pandas as pd
 
         results = self._results
         values = {
@@ -115,7 +117,8 @@ class Comparison:
         return pd.DataFrame(columns | values, index=index)
 
     def _group_table(self) -> pd.DataFrame:
-        import pandas as pd
+        with signals.deferred():
+            import pandas as pd
 
         if self._group_by is None:
             raise ValueError('grouped=True needs groups, as in compare("runs/", group_by="lr").')

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nbmonitor import signals
 from nbmonitor.hosts import in_notebook
 from nbmonitor.listener import Listener, RecordEvent
 from nbmonitor.store.reader import RunReader
@@ -64,7 +65,8 @@ class LiveView(Listener):
 
     def show(self) -> Dashboard:
         """The live dashboard as a widget. It is the user's: nothing here closes it."""
-        from nbmonitor.view.widget import Dashboard
+        with signals.deferred():
+            from nbmonitor.view.widget import Dashboard
 
         # One widget serves any number of views, so asking again adds no cost to a step.
         if self._dashboard is None or self._dashboard.comm is None:
@@ -74,13 +76,15 @@ class LiveView(Listener):
 
     def figure(self, *names: str) -> bqplot.Figure:
         """A live figure of series, which need not have been recorded yet."""
-        from nbmonitor.view.figures import SeriesFigure
+        with signals.deferred():
+            from nbmonitor.view.figures import SeriesFigure
 
         return self._keep_live(SeriesFigure(self._kept_history(), names))
 
     def histogram_figure(self, kind: Kind, name: str) -> bqplot.Figure:
         """A live figure of a tensor's latest histogram."""
-        from nbmonitor.view.figures import HistogramFigure
+        with signals.deferred():
+            from nbmonitor.view.figures import HistogramFigure
 
         return self._keep_live(HistogramFigure(self._kept_history(), kind, name))
 

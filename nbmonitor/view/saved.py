@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 from typing import TYPE_CHECKING, Any
 
+from nbmonitor import signals
 from nbmonitor.errors import warn
 from nbmonitor.view.history import History
 from nbmonitor.view.page import fragment
@@ -34,7 +35,8 @@ def history_bundle(
 
 def _image(history: History) -> bytes | None:
     try:
-        from nbmonitor.view.snapshot import snapshot
+        with signals.deferred():
+            from nbmonitor.view.snapshot import snapshot
 
         return snapshot(history)
     # The page matters more than its stand-in.

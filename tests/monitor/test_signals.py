@@ -15,7 +15,7 @@ import time
 import warnings
 from pathlib import Path
 
-import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -160,6 +160,23 @@ def test_an_interrupt_at_any_moment_arrives_once(handler, error, status, survive
             assert_whole(script, ["finished" if script.is_complete else status])
 
 
+def test_an_exception_from_another_thread_at_any_moment_leaves_exact_totals():
+    """Unlike a signal, it cannot be made to wait."""
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    for moment in seeded_moments("thread")[: MOMENTS // 2]:
+        script = Script(f"{moment}.h5")
+        before = process_state(script)
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            with at_moment(moment, interrupt):
+                train(script)
+            time.sleep(0.02)
+        assert process_state(script) == before, moment
+        assert_whole(script, ["finished", "interrupted"] if script.is_complete else ["interrupted"])
+
+
 def test_a_handler_may_save_a_checkpoint_at_any_moment():
     plain = Script("plain.h5")
     train(plain)
@@ -180,7 +197,7 @@ def test_a_handler_may_save_a_checkpoint_at_any_moment():
             assert saved[-1] is None or saved[-1][0] == saved[-1][1]
             assert_whole(script, ["finished"])
             found = script.monitor.run.to_pandas().filter(regex="^(?!system|time)")
-            np.testing.assert_allclose(found[expected.columns], expected, err_msg=str(moment))
+            pd.testing.assert_frame_equal(found[expected.columns], expected, obj=str(moment))
 
 
 def test_a_handler_may_close_the_monitor_and_exit_at_any_moment():
@@ -208,6 +225,7 @@ def test_an_interrupt_during_a_garbage_collection_arrives():
 
     with nbmonitor.watch(classifier()[0], path="run.h5", show=False) as monitor:
         monitor.step(1.0)
+        gc.collect()
         with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):  # noqa: PT012
             cycle = Garbage()
             cycle.itself = cycle
