@@ -120,8 +120,12 @@ class ProvisionalWriter:
         self._open_new = self._collect = None
         self._writer.close()
 
+    def _info(self, name: str) -> SeriesInfo:
+        """Only another rank may have described it."""
+        return self._schema.get(name) or schema.other_series(name)
+
     def _is_guarded(self, name: str) -> bool:
-        return bool(self._guarded and self._schema[name].role != "system" and self._guarded(name))
+        return bool(self._guarded and self._info(name).role != "system" and self._guarded(name))
 
     def _add_passes(self) -> None:
         held, self._held, step = self._held, [], self._writer.last_step
@@ -137,9 +141,9 @@ class ProvisionalWriter:
         results = {
             name: Points(np.array([step]), points.values[-1:])
             for name, points in record.series.items()
-            if self._schema[name].role != "system"
+            if self._info(name).role != "system"
         }
-        described = [self._schema[name] for name in results]
+        described = [self._info(name) for name in results]
         if described:
             self._writer.write(Entry(0, "series", schema.to_entry(described)))
         self._writer.write(Scalars(results))

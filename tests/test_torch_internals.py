@@ -1,0 +1,160 @@
+"""Each private part of torch that we use still does what we take it to do."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from nbmonitor.torch_utils import internals
+
+
+def test_the_layers_base_classes():
+    assert isinstance(nn.Dropout2d(), internals.DROPOUT)
+    assert isinstance(nn.InstanceNorm1d(2), internals.BATCH_NORM)
+    assert isinstance(nn.ConvTranspose1d(1, 1, 1), internals.CONVOLUTION)
+    lstm = nn.LSTM(1, 1)
+    assert getattr(lstm, internals.RNN_WEIGHTS)[0] is lstm.weight_ih_l0
+
+
+def test_versions_views_and_stored_values():
+    base = torch.zeros(4)
+    view, before = base[:2], internals.version(base)
+    view.add_(1)
+    assert internals.version(base) == before + 1
+    assert (internals.view_base(view) is base, internals.view_base(base)) == (True, None)
+    assert internals.stored_values(base.to_sparse()).tolist() == [1, 1]
+
+
+def test_a_modules_own_tensors():
+    layer = nn.BatchNorm1d(2)
+    assert [*internals.own_parameters(layer)] == ["weight", "bias"]
+    assert "running_mean" in internals.own_buffers(layer)
+    with pytest.warns(DeprecationWarning, match="torch.jit"):
+        scripted = torch.jit.script(layer)
+    assert internals.script_object(scripted).getattr("training") is True
+
+
+def test_our_operators_are_hidden_from_dispatch_modes():
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            self.count += 1
+            return operator(*args, **(kwargs or {}))
+
+    x = torch.ones(2)
+    with Counting() as mode:
+        x.neg()
+        with internals.outside_dispatch_modes():
+            x.neg()
+    assert mode.count == 1
+
+
+def test_recomputation_and_tracing_are_recognised():
+    seen = []
+
+    def square(x):
+        seen.append((internals.is_recomputation(), internals.is_tracing()))
+        return x * x
+
+    checkpoint(square, torch.ones(2, requires_grad=True), use_reentrant=True).sum().backward()
+    torch.vmap(square)(torch.ones(2))
+    with pytest.warns(DeprecationWarning, match="torch.jit"):
+        torch.jit.trace(square, torch.ones(2), check_trace=False)
+    assert seen == [(False, False), (True, False), (False, True), (False, True)]
+
+
+def test_compiled_models_are_recognised():
+    layer, starts = nn.Sequential(nn.Linear(2, 3), nn.Tanhshrink()), []
+    wrapper = torch.compile(layer, backend="eager")
+    assert [*map(internals.is_compile_wrapper, (wrapper, layer))] == [True, False]
+    assert wrapper.get_submodule(internals.COMPILED_CHILD) is layer
+    assert internals.WRAPPER_NAMES.sub("", next(wrapper.named_parameters())[0]) == ".0.weight"
+    assert internals.compiler_is_loaded()
+    internals.compile_callbacks().register_start_callback(starts.append)
+    try:
+        wrapper(torch.ones(2))
+    finally:
+        internals.compile_callbacks().remove_start_callback(starts.append)
+    assert (len(starts), internals.anything_compiled()) == (1, True)
+    assert not internals.is_compiled_in_place(layer)
+    layer.compile(backend="eager")
+    assert internals.is_compiled_in_place(layer)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_what_a_scaler_shows_during_a_step(fused):
+    weight, seen = nn.Parameter(torch.ones(2)), []
+    optimizer = torch.optim.Adam([weight], fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+
+    def look(*_):
+        found = internals.calling_instance(torch.amp.GradScaler, "step")
+        seen.append((found, *internals.fused_step_scaling(optimizer)))
+
+    optimizer.register_step_pre_hook(look)
+    assert (internals.loss_scale(scaler), internals.initial_scale(scaler)) == (None, 8)
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert seen == [(scaler, 8, 0) if fused else (scaler, None, None)]
+    assert internals.loss_scale(scaler) == 8
+
+
+def test_a_step_within_a_step_is_recognised():
+    class Derived(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    weights, depths = [nn.Parameter(torch.ones(2))], []
+    # Making one is what gives the base class its hooks.
+    torch.optim.SGD(weights)
+    optimizer = Derived(weights)
+    optimizer.register_step_pre_hook(lambda *_: depths.append(internals.step_depth(optimizer)))
+    optimizer.step()
+    assert depths == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_other_profilers_are_noticed_from_their_warm_up():
+    starts = []
+    undo = internals.before_any_profiler(lambda: starts.append(1))
+    try:
+        with torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=1)):
+            assert internals.profiler_is_active()
+    finally:
+        undo()
+    with torch.profiler.profile():
+        assert internals.profiler_is_active()
+    assert starts == [1]
+
+
+def test_the_distributed_parts(tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FlatParameter, fully_shard
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        internals.job_store("ours").set("key", "value")
+        assert internals.job_store("ours").get("key") == b"value"
+        group = dist.new_group(backend="gloo")
+        assert internals.group_exists(group)
+        dist.destroy_process_group(group)
+        assert not internals.group_exists(group)
+
+        replicated = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        assert not internals.is_joining(replicated)
+        replicated.join()
+        assert internals.is_joining(replicated)
+
+        sharded = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
+        shard = sharded.weight
+        assert type(internals.local_tensor(shard)) is torch.Tensor
+        sharded(torch.ones(2))
+        whole, its_shard = next(internals.gathered_parameters(sharded))
+        assert (whole is sharded.weight, its_shard is shard) == (True, True)
+        assert internals.is_flat_parameter(FlatParameter(torch.ones(2)))
+    finally:
+        dist.destroy_process_group()
