@@ -22,12 +22,21 @@ class TrainingClock:
     """Time between a notebook's cells counts nowhere. `step_began` is a `perf_counter` value."""
 
     def __init__(self) -> None:
-        self._started = self._resumed_at = self.step_began = time.perf_counter()
+        self._started = self._resumed_at = self._origin = self.step_began = time.perf_counter()
         self._paused_at: float | None = None
-        self.training_seconds = self.data_wait_seconds = 0.0
+        self.data_wait_seconds = 0.0
         self.waits = 0
         # Spent in `step` itself, apart from what the guard has timed.
         self.own_seconds = 0.0
+
+    @property
+    def training_seconds(self) -> float:
+        """The time of this session's finished steps."""
+        return self.step_began - self._origin
+
+    def restart_step(self) -> None:
+        """Leave the open step's time so far out of `training_seconds`."""
+        self._skip(time.perf_counter() - self.step_began)
 
     def elapsed(self) -> float:
         """This session's time, passes included."""
@@ -49,7 +58,8 @@ class TrainingClock:
     def resume(self) -> None:
         """A cell begins, and may turn out to train."""
         if self._paused_at is not None:
-            self._resumed_at = self.step_began = time.perf_counter()
+            self.restart_step()
+            self._resumed_at = self.step_began
             self._started += self.step_began - self._paused_at
             self._paused_at = None
 
@@ -60,7 +70,10 @@ class TrainingClock:
         try:
             yield
         finally:
-            self.step_began = step_began + time.perf_counter() - began
+            self._skip(step_began + time.perf_counter() - began - self.step_began)
+
+    def _skip(self, seconds: float) -> None:
+        self.step_began, self._origin = self.step_began + seconds, self._origin + seconds
 
 
 @dataclass

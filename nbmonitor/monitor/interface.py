@@ -119,7 +119,6 @@ class Monitor:
             return
         if sys.exc_info()[0] is not None:
             loop.exceptions.note_handled()
-        step = loop.position.step
         try:
             if loss is outputs is targets is mask is batch_size is None and loop.training.batches:
                 loop.add_metadata(metadata)
@@ -128,7 +127,7 @@ class Monitor:
             loop.end_step(began)
         except BaseException as error:
             # An interrupted step is recorded whole or not at all. After bad input it stays open.
-            if signals.is_interrupt(error) and loop.position.step == step:
+            if signals.is_interrupt(error):
                 loop.abandon_step()
             raise
 

@@ -14,7 +14,7 @@ from nbmonitor.torch_utils.ranks import Ranks
 # The tasks that an automatic sample pays for. What listeners ask for has other names.
 _CHARGED = (*KINDS, "findings")
 # Once the budget has said no, a very fast loop goes on for this long before it asks again.
-_RETRY_SECONDS = 0.005
+_RETRY_SECONDS = 0.05
 
 
 class SampleRequest(NamedTuple):

@@ -67,7 +67,7 @@ class SystemSampler:
             if step == self._session.start.step + 1:
                 # The model may have moved since `watch`.
                 self._devices = self._models.devices()
-            values = self._time_values(window) | memory_values(self._devices, capacity=slow_too)
+            values = self._time_values(window) | memory_values(self._devices, slow_too=slow_too)
             if slow_too:
                 self._next_slow = now + _SLOW_SECONDS
                 values |= self._collections.values()

@@ -118,11 +118,12 @@ class TrainingLoop:
         if self._guard.annotation is not None:
             read = self._guard.annotation()(read)
         batch = read(loss, outputs, targets, batch_size, phase.batch)
-        labels = () if metadata is None else self._read_metadata(metadata)
-        if outputs is not None or targets is not None:
-            self.score(outputs, targets, mask)
+        if not (metadata is outputs is targets is None):
+            labels = self._read_metadata(metadata)
+            if outputs is not None or targets is not None:
+                self.score(outputs, targets, mask)
+            phase.metadata += labels
         phase.batches.append(batch)
-        phase.metadata += labels
         if phase is not self.training:
             self._end_pass_batch(phase)
         elif self.sampler.probes.is_active:
@@ -139,7 +140,7 @@ class TrainingLoop:
 
     def add_metadata(self, metadata: Any) -> None:
         """Add what identifies the step's batches."""
-        self.phase.metadata += () if metadata is None else self._read_metadata(metadata)
+        self.phase.metadata += self._read_metadata(metadata)
 
     def set_loss(self, loss: Any) -> None:
         """Give the open step a loss that is known only as a whole, whatever its batches were."""
@@ -160,35 +161,33 @@ class TrainingLoop:
 
     def end_step(self, began: float) -> None:
         """End the open step. An ordinary one only queues a row. `began` is when our part did."""
-        position, phase, clock, sampler = self.position, self.training, self.clock, self.sampler
-        step, epoch = position.step + 1, NO_EPOCH if position.epoch is None else position.epoch
-        batches, guarded_seconds, timed = (
-            phase.batches,
-            self._guard.seconds,
-            not self.system.profile,
-        )
+        position, phase, clock = self.position, self.training, self.clock
+        step, batches, timed = position.step + 1, phase.batches, True
+        epoch = NO_EPOCH if position.epoch is None else position.epoch
         scheduled = signals.Deferral() if step >= self._due_step else None
         try:
-            own_batches = batches
             if scheduled:
                 scheduled.begin()
-                own_batches = self._finish_scheduled(step, epoch, timed)
-            values = sampler.end_step(step) if scheduled or sampler.updated else {}
-            row = (step, time.time(), epoch, values, own_batches, timed)
+                observed, timed, guarded = batches, self.system.profile is None, self._guard.seconds
+                batches = self._finish_scheduled(step, epoch, timed)
+                began += self._guard.seconds - guarded
+                if not timed:
+                    clock.restart_step()
+            values = self.sampler.end_step(step) if scheduled or self.sampler.updated else {}
+            now = time.perf_counter()
+            row = (step, time.time(), epoch, values, batches, timed)
             # Python handles signals at calls, so there is none in these two lines.
             position.step, phase.batches, phase.fetched = step, [], False
             self._queue.rows += (row,)
+            clock.own_seconds += now - began
+            clock.step_began = now
             if self.weights.snapshot is not None:
                 self.weights.snapshot.take()
             if phase.metadata:
                 metadata, phase.metadata = phase.metadata, []
                 self.session.emit(Entry(step, "batch", {"metadata": metadata}))
-            now = time.perf_counter()
-            clock.training_seconds += (now - clock.step_began) * timed
-            clock.own_seconds += now - began - (self._guard.seconds - guarded_seconds)
-            clock.step_began = now
             if scheduled:
-                self._after_scheduled(step, batches)
+                self._after_scheduled(step, observed)
             phase.batch = phase.data_wait = None
         finally:
             if scheduled:
@@ -256,7 +255,8 @@ class TrainingLoop:
 
     def _read_metadata(self, metadata: Any) -> list[Any]:
         try:
-            return [plain_metadata(metadata)] if self.phase is self.training else []
+            is_kept = metadata is not None and self.phase is self.training
+            return [plain_metadata(metadata)] if is_kept else []
         except Exception as error:
             self._guard.bad_input("batch metadata", error)
             return []
@@ -443,7 +443,8 @@ class TrainingLoop:
         """Get ready for the first step."""
         self.exceptions.follow_caller()
         self.plan_step()
-        self._running_since = self.clock.step_began = time.perf_counter()
+        self.clock.restart_step()
+        self._running_since = time.perf_counter()
 
     def suspend(self) -> None:
         """Remove the hooks that would see the work of other notebook cells."""

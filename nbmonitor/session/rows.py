@@ -5,6 +5,7 @@ Resolving rows changes nothing outside the `Resolver`, so it can be interrupted 
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -147,14 +148,16 @@ class Resolver:
         timed: Sequence[bool],
     ) -> None:
         totals, every = self.totals, self._loss_every
-        everything, timed_ones = _joined(batches), _joined(itertools.compress(batches, timed))
-        in_epoch = itertools.compress(batches, map(NO_EPOCH.__ne__, epochs))
+        timed_ones = _joined(itertools.compress(batches, timed))
+        others = _joined(itertools.compress(batches, map(operator.not_, timed)))
+        in_epoch = _joined(itertools.compress(batches, map(NO_EPOCH.__ne__, epochs)))
+        timed_examples = count_examples(timed_ones)
         self.totals = Totals(
-            totals.examples + count_examples(everything),
-            totals.batches + len(everything),
-            totals.timed_examples + count_examples(timed_ones),
+            totals.examples + timed_examples + count_examples(others),
+            totals.batches + len(timed_ones) + len(others),
+            totals.timed_examples + timed_examples,
             totals.timed_batches + len(timed_ones),
-            add_batches(totals.epoch_losses, _joined(in_epoch)),
+            add_batches(totals.epoch_losses, in_epoch),
         )
         if every != 1:
             due = [is_due(every, step) for step in steps]
@@ -180,8 +183,9 @@ class Resolver:
         self, steps: Sequence[int], values: Sequence[Any], series_of: Callable[[str], str] = str
     ) -> None:
         for key in dict.fromkeys(itertools.chain.from_iterable(values)):
-            present = [key in each for each in values]
-            numbers = [float(each[key]) for each in itertools.compress(values, present)]
+            present = list(map(operator.contains, values, itertools.repeat(key)))
+            given = map(operator.itemgetter(key), itertools.compress(values, present))
+            numbers = list(map(float, given))
             self._extend(series_of(key), list(itertools.compress(steps, present)), numbers)
 
     def _extend(self, name: str, steps: list[int], values: list[float]) -> None:

@@ -12,19 +12,19 @@ import torch
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def memory_values(devices: Iterable[torch.device], *, capacity: bool = True) -> dict[str, float]:
+def memory_values(devices: Iterable[torch.device], *, slow_too: bool = True) -> dict[str, float]:
     """The `system/memory/` series. Nothing is reset, and no device is waited for."""
-    process, machine = psutil.Process().memory_info(), psutil.virtual_memory()
-    values = {
-        "process_bytes": process.rss,
-        "process_peak_bytes": max(_process_peak(process), process.rss),
-        "machine_used_bytes": machine.total - machine.available,
-        "machine_capacity_bytes": machine.total,
-    }
+    process = psutil.Process().memory_info()
+    values = {"process_bytes": process.rss}
+    if slow_too:
+        machine = psutil.virtual_memory()
+        values["process_peak_bytes"] = max(_process_peak(process), process.rss)
+        values["machine_used_bytes"] = machine.total - machine.available
+        values["machine_capacity_bytes"] = machine.total
     for device in devices:
-        values.update({f"{device}/{name}": size for name, size in _device_memory(device).items()})
-    wanted = (name for name in values if capacity or "capacity" not in name)
-    return {f"system/memory/{name}": float(values[name]) for name in wanted}
+        sizes = _device_memory(device).items()
+        values |= {f"{device}/{k}": size for k, size in sizes if slow_too or k != "capacity_bytes"}
+    return {f"system/memory/{name}": float(size) for name, size in values.items()}
 
 
 def free_bytes(device: torch.device) -> float:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from nbmonitor.torch_utils import devices, internals
@@ -78,7 +79,7 @@ class OptimizerHooks:
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return _uncompiled(self._before)(optimizer, args, kwargs)
         if self._observer is None or (self._may_nest and internals.step_depth(optimizer) > 1):
             return None
@@ -99,7 +100,7 @@ class OptimizerHooks:
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._followed:
             return
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             _uncompiled(self._after)(optimizer, args, kwargs)
         elif self._observer and not (self._may_nest and internals.step_depth(optimizer) > 1):
             self._followed = False
