@@ -87,9 +87,9 @@ class Progress:
 
 
 def progress_data(
-    position: Position, outer: Progress | None, batches: Progress | None, now: float
+    position: Position, outer: Progress | None, batches: Progress | None, now: float, base: int
 ) -> dict[str, Any]:
-    """The "progress" entry's data. `now` is on the clock of the loops' `started`."""
+    """The "progress" entry's data. `now` is on the loops' clock, and epochs count from `base`."""
     within = min(batches.done / batches.total, 1.0) if batches and batches.total else None
     fraction, started = within, batches.started if batches else now
     if outer:
@@ -99,6 +99,7 @@ def progress_data(
         "phase": position.phase,
         "epoch": position.epoch,
         "last_epoch": outer.last_epoch if outer else None,
+        "epoch_base": base,
         "batch": batches.done if batches else None,
         "batches": batches.total if batches else None,
         "fraction": fraction,

@@ -57,7 +57,7 @@ class TrainingLoop:
             parts = self.heads, self.clock, schedule, self.system
             self.rank_sync = RankSync(session, options, ranks, *parts)
         self.next_epoch, self._loss_curve = session.start.last_epoch + 1, session.start.loss_curve
-        self._epoch_start = (0, 0.0)
+        self._first_epoch, self._epoch_start = session.start.first_epoch, (0, 0.0)
         # When the epoch's loop was left: by a break, or by an error that is yet to be seen.
         self.left_epoch_at: float | None = None
         self._progress: Progress | None = None
@@ -303,6 +303,8 @@ class TrainingLoop:
             self._queue.put(EpochRow())
             self._epoch_start = (self.position.step, self.clock.elapsed())
             self.position.epoch, self.next_epoch = epoch, epoch + 1
+            if not self.position.step:
+                self._first_epoch = epoch
             self._listeners.notify("on_epoch_start", Event(*self._where()))
 
     def leave_epoch(self, epoch: int) -> None:
@@ -436,7 +438,9 @@ class TrainingLoop:
         if self._progress is not None and self._planned_from_step is not None:
             self._progress.done = self.position.step - self._planned_from_step
         loops = self._progress, self._batch_progress
-        data = progress_data(self.position, *loops, self.clock.elapsed())
+        data = progress_data(
+            self.position, *loops, self.clock.elapsed(), int(self._first_epoch == 1)
+        )
         self.session.emit(Entry(self.position.step, "progress", data))
 
     def start(self) -> None:

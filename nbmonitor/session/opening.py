@@ -47,6 +47,7 @@ class Start:
     step: int
     last_epoch: int = NO_EPOCH
     continued: bool = False
+    first_epoch: int = NO_EPOCH
     # Unlike the run's id, it differs after a job has restarted.
     session_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     # The last "status" entry of a run that is continued.
@@ -121,6 +122,7 @@ def read_start(writer: Writer, destination: Destination) -> Start:
         # After a resume, "running" is only what the run said at that step.
         unended = {"status": "killed" if destination.resume is None else "finished"}
         start.ending = unended if status.data.get("status") == "running" else status.data
+    start.first_epoch = int(reader.clock(last=1).epochs.max(initial=NO_EPOCH))
     start.schema, start.findings = reader.schema(), reader.findings()
 
     def last_point(name: str) -> tuple[int, float]:
