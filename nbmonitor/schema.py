@@ -146,6 +146,11 @@ def logged_series(name: str, passes: Collection[str] = ()) -> SeriesInfo:
     return _by_convention(name, {*passes, *_USUAL_PASSES})._replace(logged=True)
 
 
+def restored_name(phase: str, number: int = 1) -> str:
+    """The name of a pass that is run again with other weights, such as the best checkpoint's."""
+    return f"{phase}_restored" + (f"_{number}" if number > 1 else "")
+
+
 def to_entry(series: Iterable[SeriesInfo]) -> dict[str, Any]:
     """The data of a "series" entry."""
     return {info.name: dict(zip(info._fields[1:], info[1:], strict=True)) for info in series}

@@ -290,6 +290,13 @@ class Monitor:
             # The user's own exception matters more.
             warn(f"A listener failed while the monitor closed: {failure!r}.")
 
+    def __deepcopy__(self, memo: object) -> Monitor:
+        """A copy of a model that holds its monitor holds the same one."""
+        return self
+
+    def __reduce__(self) -> tuple[type[Monitor], tuple[Recorder]]:
+        return Monitor, (self._recorder,)
+
     def __repr__(self) -> str:
         state, step = "open" if self._recorder.loop else "closed", self._session.position.step
         return f"<Monitor of {without_home(self.path)!r}, {state}, at step {step}>"

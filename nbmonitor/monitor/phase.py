@@ -21,7 +21,7 @@ class Phase:
     metrics: BatchMetrics
     batches: list[Batch] = field(default_factory=list)
     metadata: list[Any] = field(default_factory=list)
-    logged: dict[str, Value] = field(default_factory=dict)
+    logged: dict[str, list[Value]] = field(default_factory=dict)
     batch: Any = None
     data_wait: float | None = None
     fetched: bool = False

@@ -14,7 +14,9 @@ from nbmonitor.monitor.training_loop import TrainingLoop
 from nbmonitor.records import Entry
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import TRAIN, loss_series
-from nbmonitor.session.session import status_after
+from nbmonitor.session.opening import Start
+from nbmonitor.session.session import Session, status_after
+from nbmonitor.store.names import settled
 from nbmonitor.torch_utils.ranks import Ranks
 
 
@@ -47,6 +49,15 @@ class Recorder:
             self._ranks.disconnect()
             self.session.close()
             raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.resume_point()
+
+    def __setstate__(self, point: dict[str, Any]) -> None:
+        """A copy is closed, and only knows where the run is."""
+        start = Start(settled(point["path"]), point["run_id"], point["step"])
+        self.session, self.loop, self.outcome = Session(None, start), None, Outcome()
+        self._link, self._process_id = point.get("link"), os.getpid()
 
     @property
     def is_ours(self) -> bool:
@@ -189,6 +200,7 @@ class Recorder:
         # Scoring the batches that wait brings their errors to light.
         loop.training.metrics.counts(loop.position.step)
         loop.sampler.release_held()
+        loop.logged.record_means()
         self.session.flush(closing=loop.closed)
 
     def _end(self, loop: TrainingLoop, error: BaseException | None, digest: str | None) -> None:

@@ -81,7 +81,7 @@ class TensorSampler:
         self._request = self._newly_due = NOTHING
         self._next_due = 0.0
         # The numbers of steps between updates so far, which show how long gradients accumulate.
-        self._last_update, self._gaps = step, set[int]()
+        self.last_update, self._gaps = step, set[int]()
         self._held: list[Row] = []
         self._outline: object = None
         # The open step's learning rates, gradient norms and loss scale, and its records.
@@ -168,8 +168,8 @@ class TensorSampler:
     def end_step(self, step: int) -> dict[str, Value]:
         """The step's values."""
         if self.updated:
-            self._gaps.add(step - self._last_update)
-            self._last_update, self._held = step, []
+            self._gaps.add(step - self.last_update)
+            self.last_update, self._held = step, []
         values, self._values, self._parameters = self._values, {}, None
         self.updated = self._overflowed = False
         return values
@@ -229,7 +229,7 @@ class TensorSampler:
 
     def _update_is_likely(self, step: int, *, newly_due: bool) -> bool:
         """Under steady accumulation, only the micro-batch before an update is worth sampling."""
-        idle = step - self._last_update
+        idle = step - self.last_update
         return idle >= min(self._gaps) if self._gaps else idle <= _FIRST_GUESSES or newly_due
 
     def _has_stalled(self, step: int, last_update: int) -> bool:
@@ -272,12 +272,12 @@ class TensorSampler:
     def _close_sample(self, step: int) -> None:
         automatic = self._request.tensors
         with self._guard("tensors"):
-            is_late = step - self._last_update > max(self._gaps, default=0)
+            is_late = step - self.last_update > max(self._gaps, default=0)
             if self.updated or (not self._states and not self._was_skipped()):
                 self._complete(step)
             elif self._newly_due and is_late and not self._was_skipped():
                 self._held += self._read_the_rest(step, self._newly_due, with_gradients=True)
-            if not self.updated and self._held and self._has_stalled(step, self._last_update):
+            if not self.updated and self._held and self._has_stalled(step, self.last_update):
                 self.release_held()
                 self._request = NOTHING
         self._rows, self._norms = [], {}

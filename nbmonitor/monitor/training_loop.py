@@ -11,6 +11,7 @@ from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.monitor.batch_metrics import BatchMetrics, training_metrics
 from nbmonitor.monitor.clock import Progress, TrainingClock, progress_data
 from nbmonitor.monitor.exception_tracker import ExceptionTracker
+from nbmonitor.monitor.logged_values import LoggedValues, means
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.phase import LazyLosses, Phase, plain_metadata
 from nbmonitor.monitor.rank_buffer import RankStep
@@ -51,6 +52,7 @@ class TrainingLoop:
         )
         self.system = SystemSampler(session, options, self.clock)
         self.weights = WeightsTracker(session, options.models)
+        self.logged = LoggedValues(session.queue)
         self.exceptions = ExceptionTracker(self.position, self._tick_soon)
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:
@@ -155,9 +157,10 @@ class TrainingLoop:
     def record_values(self, values: dict[str, Value], step: int) -> None:
         """Record values whose series have been claimed: with the open pass, or else at `step`."""
         if self.phase is self.training:
-            self._queue.put(ValuesRow(step, values))
+            self.logged.add(step, values)
         else:
-            self.phase.logged.update(values)
+            for name, value in values.items():
+                self.phase.logged.setdefault(name, []).append(value)
 
     def end_step(self, began: float) -> None:
         """End the open step. An ordinary one only queues a row. `began` is when our part did."""
@@ -353,11 +356,14 @@ class TrainingLoop:
     def evaluation_pass(self, name: str, all_ranks: bool) -> Iterator[None]:
         """Observe into a phase of its own, and record one point if it ends without an error."""
         self.finish_left_epoch()
-        outer, phase, began = self.phase, self._new_phase(name), time.perf_counter()
+        outer, outer_name, began = self.phase, self.position.phase, time.perf_counter()
         with self.clock.outside_step():
             try:
                 with signals.deferred():
                     self.system.suspend_profile()
+                    # In mid-step, the weights may be the next step's already.
+                    settled = not self.step_has_begun
+                    phase = self._new_phase(self.weights.name_pass(name) if settled else name)
                     self.phase, self.position.phase, self._due_step = phase, name, 0
                     with self._guard("findings"):
                         self.sampler.probes.pass_started()
@@ -366,7 +372,7 @@ class TrainingLoop:
                 if not self.closed:
                     self._end_pass(phase, all_ranks, began)
             finally:
-                self.phase, self.position.phase = outer, outer.name
+                self.phase, self.position.phase = outer, outer_name
         if not self.closed:
             self._begin_profile()
             self.tick()
@@ -385,13 +391,17 @@ class TrainingLoop:
         with self._guard(f"the {name} pass"):
             batches, counts = phase.batches, phase.metrics.counts(self.position.step)
             if all_ranks:
-                batches, counts = self.sync_ranks(f"the {name} pass", batches, counts)
+                batches, counts = self.sync_ranks(
+                    f"the {self.position.phase} pass", batches, counts
+                )
             if self.rank_sync is not None and not (all_ranks and self.rank_sync.is_connected):
                 self._guard.label(name, "rank 0 only")
             self._queue.drain(wait=True)
-            results = phase.metrics.record_results(name, mean_losses(batches), counts, phase.logged)
-            if not self.step_has_begun:
-                self.weights.record()
+            for series, values in phase.logged.items():
+                for value in values if len(values) > 1 else ():
+                    self._queue.put(ValuesRow(self.position.step, {series: value}))
+            logged = dict(means(phase.logged))
+            results = phase.metrics.record_results(name, mean_losses(batches), counts, logged)
             if self.session.writer is not None:
                 self.session.writer.note_pass()
         seconds = time.perf_counter() - began
@@ -428,6 +438,8 @@ class TrainingLoop:
                     self.weights.follow()
                 if self.rank_sync is None:
                     self.system.sample_if_due(now, short_run=is_short)
+                if self.logged.step < self.position.step:
+                    self.logged.record_means()
                 self.emit_progress()
                 self._queue.drain(wait=self.transfers.wait_is_due(now))
             self.session.deliver()
@@ -453,6 +465,7 @@ class TrainingLoop:
     def suspend(self) -> None:
         """Remove the hooks that would see the work of other notebook cells."""
         self.sampler.suspend()
+        self.logged.restart()
         self.system.suspend_profile()
         self._due_step = 0
 

@@ -26,7 +26,6 @@ class Guard:
         self, emit: Callable[[Entry], None], position: Position, redactor: Redactor
     ) -> None:
         self._emit, self._position, self._redactor = emit, position, redactor
-        self._start_step = position.step
         self._counts: Counter[tuple[str, str]] = Counter()
         self._unwritten: dict[tuple[str, str], Entry] = {}
         self._said: set[tuple[str, ...]] = set()
@@ -36,8 +35,8 @@ class Guard:
 
     @property
     def is_strict(self) -> bool:
-        """Until the first step has ended, bad input raises, as no training can be lost yet."""
-        return self._position.step == self._start_step
+        """Until the run's first step has ended, bad input raises: no training can be lost yet."""
+        return not self._position.step
 
     @contextlib.contextmanager
     def __call__(self, what: str) -> Iterator[None]:

@@ -57,6 +57,8 @@ class Start:
     totals_step: int = 0
     seconds: float = 0.0
     loss_curve: dict[str, list[float]] = field(default_factory=dict)
+    # The fingerprints that steps are known to have had.
+    weights: dict[int, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -108,6 +110,11 @@ def open_file(destination: Destination, model: ModelIdentity) -> Writer:
                 first_step=destination.first_step,
                 weights_step=step,
                 guarded=functools.partial(_is_curve, earlier) if may_train else None,
+                curves={
+                    info.phase
+                    for info in earlier.schema().values()
+                    if info.is_pass and _is_curve(earlier, info.name)
+                },
             )
     return open_at(path, destination.mode)
 
@@ -122,6 +129,8 @@ def read_start(writer: Writer, destination: Destination) -> Start:
         # After a resume, "running" is only what the run said at that step.
         unended = {"status": "killed" if destination.resume is None else "finished"}
         start.ending = unended if status.data.get("status") == "running" else status.data
+    noted = reader.entries("weights")
+    start.weights = {e.step: digest for e in noted if (digest := e.data.get("fingerprint"))}
     start.first_epoch = int(reader.clock(last=1).epochs.max(initial=NO_EPOCH))
     start.schema, start.findings = reader.schema(), reader.findings()
 

@@ -5,7 +5,7 @@ know which, so the records wait for the first sign.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,8 @@ class ProvisionalWriter:
     """Looks like the writer of a new run. `earlier` has the run that is there, open at its end.
 
     `weights_step` is the step that had these weights, if that is known. A pass that would add to
-    a series that is `guarded` may be a new run's baseline, so it is held back for longer.
+    a series that is `guarded` may be a new run's baseline, so it is held back for longer. One
+    that is among the earlier run's `curves` gets another name there.
     """
 
     def __init__(
@@ -34,11 +35,12 @@ class ProvisionalWriter:
         first_step: int,
         weights_step: int | None,
         guarded: Callable[[str], bool] | None,
+        curves: Collection[str | None],
     ) -> None:
         self.continued, self.last_step, self.last_epoch = False, first_step, NO_EPOCH
         self._writer, self._new_id = earlier, run_id
         self._open_new: Callable[[], RunWriter] | None = open_new
-        self._weights_step, self._guarded = weights_step, guarded
+        self._weights_step, self._guarded, self._curves = weights_step, guarded, curves
         # All that a new run would hold. None once it does.
         self._records: list[Record] | None = []
         self._held: list[Record] = []
@@ -135,19 +137,33 @@ class ProvisionalWriter:
             elif isinstance(record, Finding) or (
                 isinstance(record, Entry) and record.topic in _PASS_TOPICS
             ):
+                phase = record.data.get("phase") if isinstance(record, Entry) else None
+                if (
+                    isinstance(record, Entry)
+                    and phase in self._curves
+                    and self._weights_step != step
+                ):
+                    record = Entry(
+                        step,
+                        record.topic,
+                        {**record.data, "phase": schema.restored_name(str(phase))},
+                    )
                 self._writer.write(dataclasses.replace(record, step=step))
 
     def _add_results(self, record: Scalars, step: int) -> None:
-        results = {
-            name: Points(np.array([step]), points.values[-1:])
-            for name, points in record.series.items()
-            if self._info(name).role != "system"
-        }
-        described = [self._info(name) for name in results]
+        known = self._weights_step
+        described, results = [], {}
+        for name, points in record.series.items():
+            if (info := self._info(name)).role == "system":
+                continue
+            if info.phase and info.phase in self._curves and known != step:
+                phase = schema.restored_name(info.phase)
+                info = info._replace(name=f"{phase}/{info.quantity}", phase=phase)
+            described.append(info)
+            results[info.name] = Points(np.array([step]), points.values[-1:])
         if described:
             self._writer.write(Entry(0, "series", schema.to_entry(described)))
         self._writer.write(Scalars(results))
-        known = self._weights_step
         whose = "weights loaded after training" if known is None else f"the weights of step {known}"
         for about in {
             info.phase or info.name.partition("/")[0] for info in described

@@ -6,6 +6,7 @@ torch has one profiler per process. A second one erases the first one's trace, o
 import time
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -62,7 +63,13 @@ class StepProfile:
         self.cancel()
         totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(int))
         for event in self._profile.events() or ():
-            if not _is_own_work(event):
+            if event.name == OWN_WORK and not _is_own_work(event.cpu_parent):
+                # Our hooks run inside such operators as `Adam.step`.
+                seconds -= event.cpu_time_total / 1e6
+                for outer in _enclosing(event.cpu_parent):
+                    totals[outer.key]["cpu_seconds"] -= event.cpu_time_total / 1e6
+                    totals[outer.key]["device_seconds"] -= event.device_time_total / 1e6
+            elif not _is_own_work(event):
                 totals[event.key]["calls"] += 1
                 for name, attribute in _FIELDS.items():
                     totals[event.key][name] += getattr(event, attribute) / 1e6
@@ -70,7 +77,12 @@ class StepProfile:
         return {"seconds": seconds, "operators": [{"name": n, **totals[n]} for n in slowest]}
 
 
-def _is_own_work(event: Any) -> bool:
-    while event is not None and event.name != OWN_WORK:
+def _enclosing(event: Any) -> Iterator[Any]:
+    """The event, and those that it is part of."""
+    while event is not None:
+        yield event
         event = event.cpu_parent
-    return event is not None
+
+
+def _is_own_work(event: Any) -> bool:
+    return any(each.name == OWN_WORK for each in _enclosing(event))

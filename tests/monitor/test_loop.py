@@ -164,7 +164,7 @@ def test_log_goes_to_the_open_step_or_the_last_finished_one():
     run = monitor.run
     assert run.series("before").to_dict() == {0: 1}
     assert run.series("inside").to_dict() == {1: 1, 2: 1}
-    assert run.series("after").to_dict() == {1: 2, 2: 2}
+    assert run.series("after").to_dict() == {1: 1.5, 2: 1.5}
     assert run.series("after", superseded=True).to_dict() == {1: 1, 2: 1}
 
 

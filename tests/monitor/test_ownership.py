@@ -78,11 +78,10 @@ def test_log_cannot_replace_what_an_earlier_session_recorded(name):
             with monitor.validation():
                 monitor.observe(0.5, outputs=torch.eye(2), targets=torch.tensor([0, 0]))
     with watch(model, mode="append") as monitor:
-        with pytest.raises(ValueError, match=r"records .* itself"):
+        with pytest.warns(MonitorWarning, match=r"records .* itself"):
             monitor.log({name: 99})
         monitor.step(0.5)
-        with pytest.warns(MonitorWarning, match=r"records .* itself"):
-            monitor.log({name: 99, "mine": 2})
+        monitor.log({"mine": 2})
     assert monitor.run.series(name).to_dict() == {1: 0.5}
     assert monitor.run.series("mine").to_dict() == {1: 1, 2: 2}
 
