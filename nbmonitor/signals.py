@@ -32,7 +32,7 @@ _SIGNALS = sorted(map(int, signal.valid_signals()), key=lambda number: number !=
 _ACTION_BYTES = 256
 _sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 
-_holding = False
+_outermost: "Deferral | None" = None
 _held: list[tuple[Handler, int, float]] = []
 
 
@@ -40,29 +40,26 @@ class Deferral:
     """From `begin` until `end`, signals wait. Deferrals nest, and only the main thread's count."""
 
     def __init__(self) -> None:
-        self._is_outermost = False
         self._replaced: list[tuple[int, functools.partial[None], Any]] = []
 
     def begin(self) -> None:
         """Call this inside the `try` whose `finally` calls `end`."""
-        global _holding
-        if _holding or not _on_main_thread():
+        global _outermost
+        if _outermost is not None or not _on_main_thread():
             return
-        self._is_outermost = _holding = True
-        # The `signal` module's own functions take 30 times as long, to convert to enums.
-        handlers = list(map(_signal.getsignal, _SIGNALS))
-        for number in itertools.compress(_SIGNALS, map(callable, handlers)):
+        _outermost, self._replaced = self, []
+        for number, handler in _handlers():
             # A C library may have put its own handler in front of Python's.
             action = ctypes.create_string_buffer(_ACTION_BYTES)
             _sigaction(number, None, action)
-            holder = functools.partial(_hold, _signal.getsignal(number))
+            holder = functools.partial(_hold, handler)
             self._replaced.append((number, holder, action))
             _signal.signal(number, holder)
 
     def end(self) -> None:
         """Put the handlers back, and run those whose signal came meanwhile."""
-        global _holding
-        if not self._is_outermost:
+        global _outermost
+        if _outermost is not self:
             return
         try:
             self._restore()
@@ -71,7 +68,7 @@ class Deferral:
             self._restore()
             raise
         finally:
-            self._is_outermost = _holding = False
+            _outermost = None
             _deliver()
 
     def _restore(self) -> None:
@@ -90,48 +87,68 @@ def deferred() -> Iterator[None]:
     try:
         deferral.begin()
         yield
+        # Once more below, should an exception from another thread cut this one short.
+        deferral.end()
     finally:
         deferral.end()
 
 
 def call_interruptibly(function: Callable[[Any], Any], argument: object) -> Any:
     """Call the user's code, which may take long, from a deferred block."""
-    global _holding
-    if not (_holding and _on_main_thread()):
+    if (deferral := _outermost) is None or not _on_main_thread():
         return function(argument)
     try:
-        _holding = False
-        _deliver()
+        deferral.end()
         return function(argument)
     finally:
-        _holding = True
+        deferral.begin()
 
 
 def is_interrupt(error: BaseException) -> bool:
     """Whether this is Ctrl-C, an exit, or anything that a signal's handler has raised."""
-    if not isinstance(error, Exception):
-        return True
-    # A handler is given a number and the frame that it interrupts.
+    return not isinstance(error, Exception) or _came_from_handler(error)
+
+
+def protect_finalizers() -> None:
+    """Python drops an exception in a finalizer. If a signal raised it, raise it again.
+
+    That holds for any finalizer: our threads and weak references leave some in other modules.
+    """
+    if getattr(sys.unraisablehook, "func", None) is not _raise_again:
+        sys.unraisablehook = functools.partial(_raise_again, sys.unraisablehook)
+
+
+def _handlers() -> Iterator[tuple[int, Handler]]:
+    # The `signal` module's own function takes 30 times as long, to convert to enums.
+    handlers = list(map(_signal.getsignal, _SIGNALS))
+    return itertools.compress(zip(_SIGNALS, handlers, strict=True), map(callable, handlers))
+
+
+def _came_from_handler(error: BaseException) -> bool:
+    codes = {_code_of(handler) for _, handler in _handlers()} | {_deliver.__code__}
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     for caller, callee in itertools.pairwise(frames):
+        # One that has put another in its place was given a number and its caller's frame.
         names, more, _, values = inspect.getargvalues(callee)
         rest = values.get(more or "")
-        arguments = [*map(values.get, names), *(rest if type(rest) is tuple else ())]
-        if any(type(a) is int and b is caller for a, b in itertools.pairwise(arguments)):
+        arguments = itertools.pairwise(
+            [*map(values.get, names), *(rest if type(rest) is tuple else ())]
+        )
+        if callee.f_code in codes or any(type(a) is int and b is caller for a, b in arguments):
             return True
     return False
 
 
-def protect_finalizers() -> None:
-    """Python drops an exception in a finalizer. If a signal raised it in ours, raise it again."""
-    if getattr(sys.unraisablehook, "func", None) is not _raise_again:
-        sys.unraisablehook = functools.partial(_raise_again, sys.unraisablehook)
+def _code_of(handler: Any) -> object:
+    if isinstance(handler, functools.partial):
+        return _code_of(handler.func)
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
 
 def _hold(handler: Handler, number: int, frame: FrameType | None) -> None:
     now = time.monotonic()
     overdue = any(held == number and now - since > _PATIENCE_SECONDS for _, held, since in _held)
-    if _holding and not overdue:
+    if _outermost is not None and not overdue:
         _held.append((handler, number, now))
     else:
         _held[:] = [each for each in _held if each[1] != number]
@@ -151,13 +168,11 @@ def _deliver() -> None:
 
 def _raise_again(usual_hook: Callable[[Any], object], unraisable: Any) -> None:
     error = unraisable.exc_value
-    frames = [*(f for f, _ in traceback.walk_tb(unraisable.exc_traceback)), sys._getframe().f_back]
-    in_ours = any(f and f.f_globals.get("__name__", "").startswith("nbmonitor.") for f in frames)
-    if not (in_ours and is_interrupt(error)):
+    if not (isinstance(error, KeyboardInterrupt) or (error and _came_from_handler(error))):
         usual_hook(unraisable)
         return
     # The C function takes a class. From this thread, it would raise in this hook.
-    again = type(type(error).__name__, (type(error),), {"__new__": lambda _: error})
+    again = type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
     arguments = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(again)
     _thread.start_new_thread(ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments)
 
@@ -167,8 +182,8 @@ def _on_main_thread() -> bool:
 
 
 def _forget_after_fork() -> None:
-    global _holding
-    _holding = False
+    global _outermost
+    _outermost = None
     _held.clear()
 
 

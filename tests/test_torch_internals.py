@@ -66,6 +66,30 @@ def test_recomputation_and_tracing_are_recognised():
     assert seen == [(False, False), (True, False), (False, True), (False, True)]
 
 
+def test_backward_is_told_from_autograd_grad_and_its_end_is_heard():
+    x, heard = torch.ones(2, requires_grad=True), []
+
+    def listen(_):
+        internals.after_backward(lambda: heard.append(x.grad is not None))
+        heard.append(internals.is_accumulating())
+
+    y = x * 2
+    y.register_hook(listen)
+    torch.autograd.grad(y.sum(), x, retain_graph=True)
+    y.sum().backward()
+    assert heard == [False, False, True, True]
+
+
+def test_no_grad_is_told_from_a_checkpoint():
+    seen = []
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            seen.append(internals.is_without_grad())
+    x = torch.ones(2, requires_grad=True)
+    checkpoint(lambda x: seen.append(internals.is_without_grad()) or x * 2, x, use_reentrant=True)
+    assert seen == [False, True, True, False]
+
+
 def test_compiled_models_are_recognised():
     layer, starts = nn.Sequential(nn.Linear(2, 3), nn.Tanhshrink()), []
     wrapper = torch.compile(layer, backend="eager")
@@ -112,9 +136,9 @@ def test_a_step_within_a_step_is_recognised():
     # Making one is what gives the base class its hooks.
     torch.optim.SGD(weights)
     optimizer = Derived(weights)
-    optimizer.register_step_pre_hook(lambda *_: depths.append(internals.step_depth(optimizer)))
+    optimizer.register_step_pre_hook(lambda *_: depths.append(internals.stepping_optimizers()))
     optimizer.step()
-    assert depths == [1, 2]
+    assert depths == [[optimizer], [optimizer] * 2]
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from nbmonitor import signals
 from nbmonitor.listener import ActivationEvent, ModuleEndEvent, ModuleStartEvent
 from nbmonitor.monitor.options import Options
 from nbmonitor.probes.collector import Probes
@@ -23,8 +24,14 @@ class ActivationSampler:
     """The hooks exist only while a sample is open or a listener wants module events."""
 
     def __init__(
-        self, session: Session, options: Options, probes: Probes, announce_step: Callable[[], None]
+        self,
+        session: Session,
+        options: Options,
+        probes: Probes,
+        announce_step: Callable[[], None],
+        before_forward: Callable[[], None],
     ) -> None:
+        self._before_forward = before_forward
         self._position, self._guard = session.position, session.guard
         self._listeners, self._options = session.listeners, options
         self._probes, self._announce_step = probes, announce_step
@@ -32,7 +39,7 @@ class ActivationSampler:
         self._hooks = ForwardHooks(options.models, self)
         self.sample: ActivationSample | None = None
         self._sample_kinds: frozenset[Kind] = frozenset()
-        self._ran_in_eval_mode = False
+        self._ran_in_eval_mode = self._stopped = False
         self._next_look = 0
         self.trace = ModuleTrace()
 
@@ -49,11 +56,12 @@ class ActivationSampler:
 
     def arm(self) -> None:
         """Put the hooks in place if anything needs them."""
-        if self.sample is None and not self._listeners.want_modules:
+        if self._stopped or (self.sample is None and not self._listeners.want_modules):
             self._hooks.disarm()
             return
-        with self._guard("activations"):
-            self._hooks.arm()
+        with signals.deferred(), self._guard("activations"):
+            if not self._stopped:
+                self._hooks.arm()
 
     def restart(self) -> None:
         """A step's first batch begins, so any forward call before it was not training."""
@@ -61,16 +69,22 @@ class ActivationSampler:
             self._new_sample()
             self.arm()
 
-    def seal(self) -> None:
+    def end_batch(self) -> None:
         """A batch is over."""
         if self.sample is not None:
-            self.sample.seal()
+            self.sample.end_batch()
 
     def suspend(self) -> None:
         """Remove every hook until `arm`."""
         self._hooks.disarm()
         if self.sample is not None:
             self._new_sample()
+
+    def stop(self) -> None:
+        """Remove every hook, for good."""
+        self._stopped = True
+        self.discard()
+        self._hooks.disarm()
 
     def finish(self, gradient_scale: Callable[[], float], *, updated: bool) -> list[TensorStats]:
         """Close the sample, and return its records."""
@@ -96,8 +110,9 @@ class ActivationSampler:
     def module_started(self, name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         """From the forward hooks."""
         position, listeners = self._position, self._listeners
-        if self.sample is not None and position.phase == TRAIN:
-            self.sample.module_started(name)
+        self._before_forward()
+        if (sample := self.sample) is not None and position.phase == TRAIN:
+            sample.module_started(name)
         if listeners.want_modules and not is_recomputation():
             self._announce_step()
             where = position.open_step, position.epoch, position.phase
@@ -110,12 +125,13 @@ class ActivationSampler:
     ) -> None:
         """From the forward hooks."""
         position, listeners = self._position, self._listeners
-        if self.sample is not None and position.phase == TRAIN:
+        if (sample := self.sample) is not None and position.phase == TRAIN:
             if training:
                 with self._guard("activations"):
-                    self.sample.module_ended(name, module, inputs, outputs)
+                    sample.module_ended(name, module, inputs, outputs)
             else:
                 self._ran_in_eval_mode = True
+                sample.module_skipped(name)
             if self._probes.is_active:
                 with self._guard("findings"):
                     self._probes.module_ended(name, module, inputs, outputs)
@@ -150,5 +166,12 @@ class ActivationSampler:
                 guard.unavailable("activations", reason, loudly=options.kinds_were_chosen)
         elif self._sample_kinds and self._ran_in_eval_mode and not sample.seen:
             guard.unavailable("activations", "the model ran in eval mode; call model.train()")
+        elif self._sample_kinds and not sample.has_trained_call:
+            if self._hooks.saw_transform:
+                guard.unavailable("activations", "the model ran under torch.func or a tracer")
+            elif sample.saw_other_call:
+                guard.unavailable(
+                    "activations", "no call of the model was one that backward reached"
+                )
         for name in self.trace.complex_names:
             guard.label(name, "magnitudes of complex values")

@@ -6,14 +6,53 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from nbmonitor.records import Entry
+from nbmonitor.session.session import Session
 from nbmonitor.stats import units
 from nbmonitor.stats.activations import ModuleTrace
 from nbmonitor.text import to_json
 from nbmonitor.torch_utils.models import WatchedModels
 from nbmonitor.torch_utils.optimizer_hooks import OptimizerHooks, ParametersByOptimizer
 
+# Seeing more modules run brings on this many descriptions, and then one whenever they double.
+_PROMPT_DESCRIPTIONS = 4
 
-def describe_model(
+
+class ModelDescription:
+    """Records the "model" entry again when it has changed. Batch sizes and rates do not count."""
+
+    def __init__(self, session: Session, models: WatchedModels, trace: ModuleTrace) -> None:
+        self._session, self._models, self._trace = session, models, trace
+        self._hooks: list[OptimizerHooks] = []
+        self._structure: object = None
+        self._traced = self._count = 0
+
+    def update(self, step: int, held: ParametersByOptimizer) -> None:
+        """Describe the model if it needs that."""
+        with self._session.guard("the model's description"):
+            self._hooks = [hooked for hooked in held if hooked]
+            parameters = [
+                [(n, p.requires_grad, p.shape) for n, p in each.items()] for each in held.values()
+            ]
+            structure = parameters, [type(hooked.optimizer) for hooked in self._hooks]
+            # In a mixture of experts, nearly every sample sees a module for the first time.
+            enough = self._traced * (1 if self._count < _PROMPT_DESCRIPTIONS else 2)
+            if structure != self._structure or self._trace.size() > enough:
+                self._structure = structure
+                self._record(step)
+
+    def catch_up(self, step: int) -> None:
+        """Describe the modules that have been seen to run since the last description."""
+        if self._trace.size() > self._traced:
+            with self._session.guard("the model's description"):
+                self._record(step)
+
+    def _record(self, step: int) -> None:
+        self._traced, self._count = self._trace.size(), self._count + 1
+        self._session.emit(Entry(step, "model", _describe(self._models, self._hooks, self._trace)))
+
+
+def _describe(
     models: WatchedModels, hooks: Sequence[OptimizerHooks], trace: ModuleTrace
 ) -> dict[str, Any]:
     """Modules, parameters and optimizers as they are now."""
@@ -53,15 +92,6 @@ def describe_model(
         "parameters": parameters,
         "optimizers": [_describe_optimizer(hooked) for hooked in hooks],
     }
-
-
-def outline(held: ParametersByOptimizer, trace: ModuleTrace) -> object:
-    """Differs whenever the model needs describing again. Batch sizes and rates do not count."""
-    return (
-        [[(name, p.requires_grad, p.shape) for name, p in part.items()] for part in held.values()],
-        len(trace.shapes),
-        len(trace.functions),
-    )
 
 
 def _describe_optimizer(hooked: OptimizerHooks) -> dict[str, Any]:

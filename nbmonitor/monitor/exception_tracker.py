@@ -41,7 +41,7 @@ class ExceptionTracker:
         # The exception that was being handled during a step, and that step. Not the object itself,
         # which holds its frames.
         self._handled = id(sys.exc_info()[1]), position.step + 1
-        self._wants_marker, self._handed_over_at = True, -1
+        self._wants_marker, self._yielded_at = True, -1
         # Whether the loop's thread, task or callback is over.
         self.caller_has_left = False
         # The monitor turns this off where a `with` block, or a framework, will say how it ends.
@@ -64,23 +64,23 @@ class ExceptionTracker:
         if self.is_needed and statement.is_unwinding():
             self._error = self._position.step, _Handled()
 
-    def hand_over(self) -> None:
+    def yield_to_new_run(self) -> None:
         """Other training begins, and later exceptions are about that, unless this makes a step."""
         error = self.error()
         self.clear()
-        self._handed_over_at = self._position.step
+        self._yielded_at = self._position.step
         if error is not None:
             self._error = self._position.step, exits.without_frames(error)
 
     @property
-    def has_handed_over(self) -> bool:
-        """Whether `hand_over` has come after the last step."""
-        return self._handed_over_at == self._position.step
+    def has_yielded(self) -> bool:
+        """Whether `yield_to_new_run` has come after the last step."""
+        return self._yielded_at == self._position.step
 
     def clear(self) -> None:
         """Forget all that has happened."""
         self._markers.clear()
-        self._error, self._wants_marker, self.caller_has_left, self._handed_over_at = (
+        self._error, self._wants_marker, self.caller_has_left, self._yielded_at = (
             None,
             True,
             False,

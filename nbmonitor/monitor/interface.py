@@ -87,7 +87,9 @@ def watch(
         show: False shows nothing. By default, the dashboard in a notebook and a progress bar
             elsewhere.
     """
-    return lifetime.open_recorder(read_options(**locals()), Monitor)
+    options = read_options(**locals())
+    variables = sys._getframe(1).f_globals
+    return lifetime.open_recorder(options, Monitor, variables)
 
 
 class Monitor:
@@ -110,7 +112,8 @@ class Monitor:
         """`observe` a batch, if one is given, and end the step. Call it last in the loop body."""
         began, loop = time.perf_counter(), self._recorder.loop
         # `_loop` only where it has something to do: a call shows in a small model's step.
-        if (loop is None or loop.left_epoch_at is not None) and (loop := self._loop()) is None:
+        is_ready = loop is not None and loop.left_epoch_at is None and not loop.model_in_doubt
+        if (loop := loop if is_ready else self._training_loop()) is None:
             return
         if loop.phase is not loop.training:
             advice = "step() was called inside validation(). Call observe() there."
@@ -151,9 +154,9 @@ class Monitor:
             batch_size: The batch's weight in averages. By default its number of examples.
             metadata: Anything that identifies the batch, for `run.batch_metadata(step)`.
         """
-        if loop := self._loop():
+        if loop := self._training_loop():
             loop.observe(loss, outputs, targets, mask, batch_size, metadata)
-            loop.sampler.activations.seal()
+            loop.sampler.activations.end_batch()
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Record scalars of your own: at the open step if a batch has begun, else at the last."""
@@ -168,6 +171,7 @@ class Monitor:
             raise ValueError(f"epochs takes no negative numbers, but got {n!r}.")
 
         def begin() -> Iterator[int]:
+            lifetime.follow_rebuilt_model(self._recorder, self._adopt)
             loop = self._recorder.loop
             first = loop.next_epoch if loop else self._recorder.outcome.next_epoch
             chosen = n if isinstance(n, range) else range(first, first + n)
@@ -181,6 +185,7 @@ class Monitor:
             raise TypeError(f"batches takes a loader or another iterable, not {loader!r}.")
 
         def begin() -> Iterator[T]:
+            lifetime.follow_rebuilt_model(self._recorder, self._adopt)
             loop = self._recorder.loop
             return iterators.batches(loop, loader) if loop else iter(loader)
 
@@ -310,9 +315,18 @@ class Monitor:
         # A listener may have closed the monitor at the epoch's end.
         return self._recorder.loop
 
+    def _training_loop(self) -> TrainingLoop | None:
+        if (loop := self._recorder.loop) is not None and loop.model_in_doubt:
+            lifetime.follow_rebuilt_model(self._recorder, self._adopt)
+        return self._loop()
+
+    def _adopt(self, recorder: Recorder) -> Monitor:
+        self._recorder, self._session = recorder, recorder.session
+        return self
+
     def _view(self) -> LiveView | None:
         if self._recorder.loop:
             # A live view shows this session's steps, so they need a run of their own.
-            self._session.claim_run()
+            self._session.confirm_new_run()
         self.flush()
         return self._session.view

@@ -9,7 +9,10 @@ from nbmonitor.torch_utils.scalars import Value, read_number
 
 
 class LearningRateReader:
-    """A point that is `due` waits for the next update."""
+    """A point that is `due` waits for the next update.
+
+    A schedule-free optimizer `sets_own_rate` during the update, which is then read afterwards.
+    """
 
     def __init__(
         self, session: Session, hooked: OptimizerHooks, transfers: Transfers, every: int
@@ -17,7 +20,7 @@ class LearningRateReader:
         self._session, self._hooked, self._transfers = session, hooked, transfers
         self._given_names: list[object] = []
         self._series: list[str] = []
-        self.due, self._every = False, every
+        self.due, self._every, self.sets_own_rate = False, every, False
 
     def begin_step(self, step: int) -> None:
         """Note whether a point falls due."""
@@ -28,7 +31,14 @@ class LearningRateReader:
         series = [group_series("learning_rate", name) for name in self._hooked.group_names()]
         self._session.series.claim(series)
         self._series = [info.name for info in series]
-        self._given_names = [group.get("name") for group in self._hooked.optimizer.param_groups]
+        groups = self._hooked.optimizer.param_groups
+        self._given_names = [group.get("name") for group in groups]
+        self.sets_own_rate = any("scheduled_lr" in group for group in groups)
+
+    def forget(self, values: dict[str, Value]) -> None:
+        """Take this optimizer's rates out of a step's values."""
+        for series in self._series:
+            self.due |= values.pop(series, None) is not None
 
     def read_into(self, values: dict[str, Value]) -> None:
         """Add each group's rate to a step's values. Of several updates, the first counts."""
@@ -41,6 +51,11 @@ class LearningRateReader:
             series, rate = self._series[index], group.get("lr")
             if series in values:
                 continue
+            if self.sets_own_rate:
+                rate = group.get("scheduled_lr", rate)
+            elif "d" in group and "growth_rate" in group:
+                # Prodigy and D-Adaptation estimate a distance, of which `lr` is a factor.
+                rate = rate * group["d"]
             if type(rate) is float:
                 values[series] = rate
             elif rate is None:

@@ -1,11 +1,12 @@
 """Opens recorders, and ends those that nobody closes: after a cell, at the next watch, at exit."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,21 +14,27 @@ from nbmonitor import exits, signals
 from nbmonitor.errors import NbmonitorError, warn
 from nbmonitor.hosts import ipython_shell
 from nbmonitor.monitor.options import Options
+from nbmonitor.monitor.rebuilt import RebuildDetector
 from nbmonitor.monitor.recorder import Recorder
 from nbmonitor.records import Entry
+from nbmonitor.session.destination import Destination
 from nbmonitor.session.session import Session, ending, status_after
 from nbmonitor.store.reader import RunReader
-from nbmonitor.store.writer import open_writer, save_waiting
+from nbmonitor.store.writer import fresh_path, open_writer, save_waiting
+from nbmonitor.text import run_name
 
 Owner = TypeVar("Owner")
 
 # A script that catches its error, closes the monitor and exits with 1 does so within this time.
 _EXIT_SECONDS = 10.0
+# By this step, every model of a loop that trains several has had its turn.
+_TURNS = 10
 
 
 class _Open(NamedTuple):
     owner: Callable[[], object]
     earlier_error: BaseException | None
+    rebuilds: RebuildDetector | None
 
 
 class _Finished(NamedTuple):
@@ -41,15 +48,23 @@ _open: dict[Recorder, _Open] = {}
 _shells: list[Any] = []
 
 
-def open_recorder(options: Options, make_owner: Callable[[Recorder], Owner]) -> Owner:
-    """Start recording. Once nobody holds the owner, nobody can go on, and the recorder closes."""
+def open_recorder(
+    options: Options,
+    make_owner: Callable[[Recorder], Owner],
+    variables: Mapping[str, Any] | None = None,
+) -> Owner:
+    """Start recording. Once nobody holds the owner, nobody can go on, and the recorder closes.
+
+    `variables` are the globals of the user's code, which show when the model is built anew.
+    """
     recorder = None
     try:
         with signals.deferred():
             _close_superseded(options)
             recorder = Recorder(options)
             owner = make_owner(recorder)
-            _open[recorder] = _Open(weakref.ref(owner), exits.uncaught_error())
+            rebuilds = None if variables is None else RebuildDetector(options.models, variables)
+            _open[recorder] = _Open(weakref.ref(owner), exits.uncaught_error(), rebuilds)
             _install_handlers()
             recorder.start(in_shell=bool(_shells))
     except BaseException as error:
@@ -57,6 +72,40 @@ def open_recorder(options: Options, make_owner: Callable[[Recorder], Owner]) -> 
             close(recorder, error)
         raise
     return owner
+
+
+def follow_rebuilt_model(recorder: Recorder, make_owner: Callable[[Recorder], object]) -> None:
+    """Training goes on. If it is a new model's, that gets a run of its own beside the old one."""
+    loop, entry, old = recorder.loop, _open.get(recorder), recorder.session
+    if loop is None or entry is None or loop.phase is not loop.training:
+        return
+    optimizer, rebuilds, models = loop.take_doubt(), entry.rebuilds, None
+    if rebuilds is None or loop.rank_sync or loop.sampler.has_stepped or not recorder.is_ours:
+        return
+    with old.guard("the new model"):
+        watched = (each.loop.options.models for each in _open if each.loop)
+        models = rebuilds.successors(optimizer, watched, any_twin=old.position.step >= _TURNS)
+    if not models:
+        return
+    with signals.deferred(), old.guard("the new model"):
+        path = fresh_path(old.path.parent, run_name(old.path))
+        cause = f"the model was built anew after step {old.position.step} of {old.path.name}"
+        old.guard.unavailable("later steps", f"{cause}, and they are in {path.name}")
+        close(recorder, None)
+        warn(f"The watched model is idle: {cause}. The new one is recorded in {path}.")
+
+        def adopt(new: Recorder) -> object:
+            assert new.loop is not None
+            new.loop.exceptions.is_needed = loop.exceptions.is_needed
+            missed = "the config" + " and the first update" * (optimizer is not None)
+            new.session.guard.unavailable(missed, f"{cause}, without a new call of watch")
+            return make_owner(new)
+
+        # The config, too, may have changed with the model.
+        fresh: dict[str, Any] = {"optimizers": {}, "scaler": None, "config": {}}
+        destination = Destination(path, "create", None, None)
+        options = dataclasses.replace(loop.options, models=models, destination=destination, **fresh)
+        open_recorder(options, adopt, rebuilds.variables)
 
 
 def close(recorder: Recorder, error: BaseException | None) -> None:
@@ -74,7 +123,7 @@ def unseen_error(recorder: Recorder, *, in_flight: bool) -> BaseException | None
         return None
     at_hand = loop.exceptions.error_in_flight() if in_flight else None
     at_hand = at_hand or exits.fatal_error(entry.earlier_error)
-    is_ours = not loop.exceptions.has_handed_over and status_after(at_hand) != "finished"
+    is_ours = not loop.exceptions.has_yielded and status_after(at_hand) != "finished"
     return at_hand if is_ours else loop.exceptions.error()
 
 
@@ -120,7 +169,7 @@ def _close_superseded(options: Options) -> None:
             # The weights may have been reset in place since its last step.
             _close(recorder, unseen_error(recorder, in_flight=False), weights_are_current=False)
         elif loop and recorder.is_ours and session.running and session.has_stepped:
-            loop.exceptions.hand_over()
+            loop.exceptions.yield_to_new_run()
     _just_finished = None
 
 

@@ -80,7 +80,7 @@ def describe_session(
 
 def _identify(options: Options) -> ModelIdentity:
     models = options.models
-    roots = list(models.roots.values())
+    roots = tuple(models.roots.values())
     name = re.sub(r"\W", "", type(roots[0]).__name__).lower()
     weights = functools.partial(fingerprint, models)
     return ModelIdentity(name, roots, models.shapes(), weights, bool(options.optimizers))

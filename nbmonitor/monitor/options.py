@@ -33,6 +33,7 @@ class Options:
     """What to watch, and how."""
 
     models: WatchedModels
+    # The `OptimizerTracker` keeps this up to date.
     optimizers: dict[str, Optimizer]
     destination: Destination
     every: Every
@@ -58,13 +59,7 @@ def read_options(model: Any, optimizer: Any, path: Any, **given: Any) -> Options
         raise TypeError(
             f"optimizer must be a torch optimizer, not a path. Pass it as path={optimizer!r}."
         )
-    if isinstance(optimizer, Mapping):
-        optimizer = {key: unwrap_optimizer(value) for key, value in optimizer.items()}
-    optimizers = (
-        {}
-        if optimizer is None
-        else _by_key("optimizer", unwrap_optimizer(optimizer), Optimizer, "a torch optimizer")
-    )
+    optimizers = _optimizers(optimizer)
     include = None if given["include"] is None else _texts("include", given["include"])
     evaluation = given["evaluation"]
     heads = _by_key("evaluation", evaluation or Evaluation(), Evaluation, "an Evaluation")
@@ -108,6 +103,20 @@ def _by_key(argument: str, value: Any, kind: type[T], expected: str) -> dict[str
         if not isinstance(item, kind):
             raise wrong_type(f"{argument}[{key!r}]", item, expected)
     return dict(value)
+
+
+def _optimizers(given: Any) -> dict[str, Optimizer]:
+    """A wrapper that hides its optimizer is left out. That one is found when it steps."""
+
+    def is_opaque(each: Any) -> bool:
+        return callable(getattr(each, "step", None)) and not isinstance(each, Optimizer | type)
+
+    if isinstance(given, Mapping):
+        inner = {key: unwrap_optimizer(value) for key, value in given.items()}
+        given = {key: value for key, value in inner.items() if not is_opaque(value)}
+    elif given is None or is_opaque(given := unwrap_optimizer(given)):
+        given = {}
+    return _by_key("optimizer", given, Optimizer, "a torch optimizer")
 
 
 def _texts(argument: str, value: Any) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """One sample of a set of parameters, their gradients and their updates, as records."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from torch import nn
 
@@ -10,7 +12,7 @@ from nbmonitor.schema import Kind
 from nbmonitor.session.rows import RecordRow
 from nbmonitor.session.session import Session
 from nbmonitor.stats.parameters import NamedSummary, ParameterReader, joined
-from nbmonitor.stats.summary import global_norm, log_ratios
+from nbmonitor.stats.summary import l2_norms, log_ratios
 from nbmonitor.torch_utils.ranks import Ranks
 
 
@@ -27,12 +29,12 @@ class ParameterSample:
     ) -> None:
         self._guard, self._options, self._request = session.guard, options, request
         self._selects, self._step = options.models.selects, session.position.open_step
-        self.reader = ParameterReader(
-            parameters, ranks if options.models.sharded else None, self._step
-        )
+        self._ranks = ranks if options.models.sharded else None
+        self.reader = ParameterReader(parameters, self._ranks, self._step)
         self._before: NamedSummary | None = None
         self.rows: list[RecordRow] = []
-        self.gradient_norm: float | None = None
+        # By the id of the parameter; NaN where a value is not finite.
+        self.gradient_norms: dict[int, float] = {}
         self._updates_wanted = request.ratios or self._stores("updates")
 
     def read_parameters(self, *, update_follows: bool) -> None:
@@ -58,16 +60,26 @@ class ParameterSample:
                 wanted = (lambda _: True) if for_listeners else self._selects
                 self.reader.keep_copies(wanted, has_state=has_state)
 
-    def read_gradients(self, scale: float) -> None:
-        """Call when the gradients are those that the update applies, times `scale`."""
-        if self._stores("gradients") or self._request.intervals:
-            with self._guard("gradients"):
-                chosen = self.reader.gradients(self._selects, self._bins("gradients"), scale)
-                # The global norm covers the gradients that `include` and `exclude` leave out.
-                others = self.reader.gradients(self._rejects, 0, scale)
-                self._add("gradients", chosen, others)
-                if self._stores("gradients") and (everything := joined(chosen, others)):
-                    self.gradient_norm = global_norm(everything.summary)
+    def read_gradients(self, scale: float, also: Iterable[nn.Parameter] = ()) -> None:
+        """Call when the gradients are those that the update applies, times `scale`.
+
+        The norms cover what `include` and `exclude` leave out, and `also` other parameters.
+        """
+        if not (self._stores("gradients") or self._request.intervals):
+            return
+        with self._guard("gradients"):
+            chosen = self.reader.gradients(self._selects, self._bins("gradients"), scale)
+            others = self.reader.gradients(self._rejects, 0, scale)
+            self._add("gradients", chosen, others)
+            if self._stores("gradients"):
+                own = set(map(id, self.reader.parameters.values()))
+                rest = {f"#{index}": each for index, each in enumerate(also) if id(each) not in own}
+                reader = ParameterReader(rest, self._ranks, self._step)
+                outside = reader.gradients(lambda _: True, 0, scale) if rest else None
+                if table := joined(chosen, others, outside):
+                    parameters = map((self.reader.parameters | rest).__getitem__, table.names)
+                    norms = l2_norms(table.summary).tolist()
+                    self.gradient_norms = dict(zip(map(id, parameters), norms, strict=True))
 
     def read_updates(self) -> None:
         """Call after the update."""

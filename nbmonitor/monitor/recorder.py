@@ -78,7 +78,7 @@ class Recorder:
         session.listeners.notify("on_phase_start", Event(step, None, TRAIN))
         loop.sampler.start()
         loop.system.start()
-        self._qualify(options)
+        self._label_limits(options)
         with session.guard("the model check"):
             for finding in setup_findings(options.models.wrapped, options.optimizers):
                 session.add_finding(dataclasses.replace(finding, step=step))
@@ -103,7 +103,7 @@ class Recorder:
     def checkpoint(self) -> dict[str, Any]:
         """Commit all that `watch(resume=...)` needs, and return `resume_point`."""
         if (loop := self.loop) is not None and self.is_ours:
-            self.session.claim_run()
+            self.session.confirm_new_run()
             if not loop.step_has_begun:
                 loop.weights.record()
             if loop.rank_sync is None:
@@ -126,13 +126,14 @@ class Recorder:
             self._step_at_cell_start = loop.position.step
             loop.clock.resume()
             loop.sampler.activations.arm()
+            loop.sampler.hook_backward()
 
     def pause(self, error: BaseException | None) -> None:
         """A notebook cell, or a worker's task, has ended. The run is at an end for now."""
         if (loop := self.loop) is None:
             return
         session, step = self.session, loop.position.step
-        error = (None if loop.exceptions.has_handed_over else error) or loop.exceptions.error()
+        error = (None if loop.exceptions.has_yielded else error) or loop.exceptions.error()
         loop.exceptions.clear()
         try:
             loop.finish_left_epoch(error)
@@ -199,12 +200,12 @@ class Recorder:
     def _flush(self, loop: TrainingLoop) -> None:
         # Scoring the batches that wait brings their errors to light.
         loop.training.metrics.counts(loop.position.step)
-        loop.sampler.release_held()
+        loop.sampler.record_held_samples()
         loop.logged.record_means()
         self.session.flush(closing=loop.closed)
 
     def _end(self, loop: TrainingLoop, error: BaseException | None, digest: str | None) -> None:
-        loop.sampler.release_held()
+        loop.sampler.record_held_samples()
         if loop.rank_sync is None or not loop.rank_sync.buffer.has_steps:
             loop.system.sample()
         loop.emit_progress()
@@ -223,11 +224,9 @@ class Recorder:
             self._reminded = True
             warn("No step was recorded. Call monitor.step() at the end of each training step.")
 
-    def _qualify(self, options: Options) -> None:
+    def _label_limits(self, options: Options) -> None:
         """Say what the numbers are not."""
         guard, start = self.session.guard, self.session.start
-        if "gradients" in options.kinds and options.optimizers:
-            guard.label("gradients", "as the optimizer applies them, after any clipping")
         for kind in sorted(options.kinds):
             if kind in ("activations", "activation_gradients"):
                 if self._ranks.size > 1:

@@ -7,16 +7,19 @@ update follows soon, and recorded if none does.
 
 import functools
 import math
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 
 from nbmonitor.listener import UpdateEvent
 from nbmonitor.monitor.activation_sampler import ActivationSampler
-from nbmonitor.monitor.description import describe_model, outline
+from nbmonitor.monitor.description import ModelDescription
 from nbmonitor.monitor.learning_rates import LearningRateReader
+from nbmonitor.monitor.optimizer_tracker import OptimizerTracker
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.parameter_sample import ParameterSample
 from nbmonitor.monitor.sample_schedule import NOTHING, SampleRequest, SampleSchedule
@@ -25,9 +28,11 @@ from nbmonitor.records import Entry
 from nbmonitor.schema import LOSS_SCALE, SKIPPED_STEPS, TRAIN, amp_series, group_series
 from nbmonitor.session.rows import RecordRow, Row, ValuesRow
 from nbmonitor.session.session import Session
+from nbmonitor.torch_utils.backward_hooks import BackwardHooks
 from nbmonitor.torch_utils.devices import Transfers
-from nbmonitor.torch_utils.internals import calling_instance
-from nbmonitor.torch_utils.loss_scale import LossScale
+from nbmonitor.torch_utils.internals import calling_instance, outside_dispatch_modes
+from nbmonitor.torch_utils.loss_scale import LossScale, any_scaler_is_in_use
+from nbmonitor.torch_utils.models import held_ids
 from nbmonitor.torch_utils.optimizer_hooks import (
     OptimizerHooks,
     ParametersByOptimizer,
@@ -50,7 +55,8 @@ class _OptimizerState:
     rates: LearningRateReader
     request: SampleRequest = NOTHING
     sample: ParameterSample | None = None
-    sampled_at: int = 0
+    # The step in which it was found, before which nobody knows who else steps its parameters.
+    found_at: int = 0
 
 
 class TensorSampler:
@@ -64,30 +70,39 @@ class TensorSampler:
         schedule: SampleSchedule,
         transfers: Transfers,
         announce_step: Callable[[], None],
+        schedule_step: Callable[[], None],
+        on_foreign: Callable[[Optimizer], None],
     ) -> None:
         self._session, self._position, self._guard = session, session.position, session.guard
         self._options, self._schedule, self._transfers = options, schedule, transfers
         self._listeners, self._announce_step = session.listeners, announce_step
+        self._schedule_step, self._on_foreign = schedule_step, on_foreign
         self._new_sample = functools.partial(ParameterSample, session, options, ranks)
         step, optimizers = session.position.step, options.optimizers
         self._states: dict[OptimizerHooks, _OptimizerState] = {}
-        for key, optimizer in optimizers.items():
-            hooked = OptimizerHooks(key, optimizer, f"{key}/" if len(optimizers) > 1 else "")
-            rates = LearningRateReader(session, hooked, transfers, options.every.learning_rate)
-            self._states[hooked] = _OptimizerState(step, rates)
+        self._optimizers = OptimizerTracker(session, options, self)
         self.probes = Probes(options.models, optimizers, self._report, enabled=session.diagnoses)
-        self.activations = ActivationSampler(session, options, self.probes, announce_step)
+        self.activations = ActivationSampler(
+            session, options, self.probes, announce_step, self._before_forward
+        )
         self._scale: LossScale | None = None
+        self._scaler_exists: bool | None = None
         self._request = self._newly_due = NOTHING
         self._next_due = 0.0
         # The numbers of steps between updates so far, which show how long gradients accumulate.
-        self.last_update, self._gaps = step, set[int]()
+        self.last_update, self._update_intervals = step, set[int]()
         self._held: list[Row] = []
-        self._outline: object = None
+        self._description = ModelDescription(session, options.models, self.activations.trace)
         # The open step's learning rates, gradient norms and loss scale, and its records.
         self._values: dict[str, Value] = {}
         self._rows: list[Row] = []
-        self._norms: dict[str, float] = {}
+        # The gradient norms of the parameters that each optimizer has stepped, by their ids.
+        self._norms: dict[Optimizer, dict[int, float]] = {}
+        self._sampled: set[str] = set()
+        # Samples whose update may go on outside the optimizer, and whether others share in it.
+        self._updating: list[tuple[ParameterSample, bool]] = []
+        self._backward: BackwardHooks | None = None
+        self._backward_sample: ParameterSample | None = None
         self._parameters: ParametersByOptimizer | None = None
         self.updated = self._overflowed = False
 
@@ -98,36 +113,38 @@ class TensorSampler:
 
     def start(self) -> None:
         """Describe the model, and hook the optimizers."""
-        self._describe(self._position.step)
+        self._optimizers.start()
+        for state in self._states.values():
+            state.found_at = 0
+        self._description.update(self._position.step, self._by_optimizer())
         self._parameters = None
         self._follow_scaler(self._options.scaler)
-        for hooked, state in self._states.items():
-            state.rates.claim_names()
-            hooked.attach(self)
 
     def stop(self) -> None:
         """Remove every hook."""
-        for hooked in self._states:
-            hooked.detach()
-        self.activations.discard()
+        self._optimizers.stop()
+        self.activations.stop()
         self.suspend()
 
     def suspend(self) -> None:
         """Remove the hooks that would see the work of other notebook cells."""
         self.activations.suspend()
+        self._unhook_backward()
+        self._description.catch_up(self._position.step)
         with self._guard("findings"):
             self.probes.suspend()
 
     def abandon_step(self) -> None:
         """Forget what an unfinished step has read, and sample the next one in its place."""
-        self._values, self._rows, self._norms, self._parameters = {}, [], {}, None
+        self._values, self._parameters = {}, None
+        self._forget_sample()
         self.updated = self._overflowed = False
         for state in self._states.values():
             state.request = self._request.plus(state.request) or NOTHING
-            state.sample, state.sampled_at = None, 0
+            state.sample = None
             state.rates.begin_step(self._position.step + 1)
 
-    def release_held(self) -> None:
+    def record_held_samples(self) -> None:
         """Record the samples that no update has overtaken."""
         held, self._held = self._held, []
         for row in held:
@@ -149,13 +166,30 @@ class TensorSampler:
             tensors = self._request.tensors
             self._schedule.begin_step()
             self.probes.begin_step(sampled=tensors)
+            self._optimizers.look_again()
+            self.hook_backward()
             if is_first or (tensors and self._update_is_likely(step, newly_due=due.tensors)):
                 self.activations.open(statistics=tensors)
             return step
         return self._next_due - 1 if self._is_at_rest() else step
 
+    def hook_backward(self) -> None:
+        """Where no update can be expected, gradients are read before the loop can clear them."""
+        idle, request = self._position.step + 1 - self.last_update, self._newly_due
+        wanted = request.intervals or (request.tensors and "gradients" in self._options.kinds)
+        if (
+            wanted
+            and idle > max(self._update_intervals, default=0)
+            and not self._options.models.sharded
+        ):
+            self._unhook_backward()
+            with self._guard("gradients"):
+                parameters = self._options.models.readable_parameters()
+                self._backward = BackwardHooks(parameters, self._after_backward)
+
     def finish_sample(self, step: int) -> None:
         """Read what is left to read at the end of a step."""
+        self._read_updates(shared_too=True)
         if self.probes.is_active:
             with self._guard("findings"):
                 self.probes.end_step(step, updated=self.updated)
@@ -168,7 +202,7 @@ class TensorSampler:
     def end_step(self, step: int) -> dict[str, Value]:
         """The step's values."""
         if self.updated:
-            self._gaps.add(step - self.last_update)
+            self._update_intervals.add(step - self.last_update)
             self.last_update, self._held = step, []
         values, self._values, self._parameters = self._values, {}, None
         self.updated = self._overflowed = False
@@ -182,16 +216,16 @@ class TensorSampler:
         if listeners.want_steps:
             self._announce_step()
         try:
-            if state.rates.due:
+            if state.rates.due and not state.rates.sets_own_rate:
                 state.rates.read_into(self._values)
-            if not self._gaps and self._scale is None:
+            if not self._update_intervals and self._scale is None:
                 self._follow_scaler(calling_instance(GradScaler, "step"))
             if state.request is not NOTHING or listeners.want_updates:
                 return self._begin_sample(hooked, state)
         except Exception as error:
             self._guard.failed("the optimizer's step", error)
         self.updated, state.last_update = True, position.step + 1
-        return False
+        return state.rates.sets_own_rate
 
     def update_captured(self) -> None:
         """From the optimizer's hooks."""
@@ -200,40 +234,111 @@ class TensorSampler:
 
     def gradients_ready(self, hooked: OptimizerHooks) -> None:
         """From the optimizer's hooks."""
-        self.activations.seal()
+        # With several optimizers, the step's later calls may train another, as in a GAN.
+        if all(map(self.has_updated, self._states)):
+            self.activations.end_batch()
         if sample := self._states[hooked].sample:
-            sample.read_gradients(hooked.gradient_scale())
+            held = (each for group in hooked.optimizer.param_groups for each in group["params"])
+            sample.read_gradients(hooked.gradient_scale(), held)
 
     def after_update(self, hooked: OptimizerHooks) -> None:
         """From the optimizer's hooks."""
         state, position = self._states[hooked], self._position
+        if state.rates.due and state.rates.sets_own_rate:
+            with self._guard("the optimizer's step"):
+                state.rates.read_into(self._values)
         sample, state.sample = state.sample, None
         if sample is None:
             return
-        sample.read_updates()
-        self._rows += sample.rows
-        if sample.gradient_norm is not None:
-            self._norms[hooked.key] = sample.gradient_norm
         if state.request:
-            state.request, state.sampled_at = NOTHING, position.open_step
+            state.request, names = NOTHING, sample.reader.parameters.keys()
+            self._sampled.update(names)
+            self._norms[hooked.optimizer] = sample.gradient_norms
+            others = (held for other, held in self._by_optimizer().items() if other is not hooked)
+            is_shared = any(not names.isdisjoint(held) for held in others)
+            self._updating.append((sample, is_shared or state.found_at == position.open_step))
+            if self._options.models.sharded:
+                # Every rank has to read them at the same point.
+                self._read_updates(shared_too=True)
         if self._listeners.wanting("on_update"):
             for change in sample.reader.changes():
                 event = UpdateEvent(position.open_step, position.epoch, position.phase, *change)
                 self._listeners.notify("on_update", event)
 
+    def has_updated(self, hooked: OptimizerHooks) -> bool:
+        """Whether this optimizer has stepped in the open step."""
+        return self._states[hooked].last_update > self._position.step
+
+    def foreign_optimizer_found(self, optimizer: Optimizer) -> None:
+        """From the optimizer tracker."""
+        self._on_foreign(optimizer)
+
+    def optimizer_changed(self, hooked: OptimizerHooks, *, was_mistaken: bool) -> None:
+        """From the optimizer tracker."""
+        step, every = self._position.step, self._options.every.learning_rate
+        if hooked not in self._states:
+            rates = LearningRateReader(self._session, hooked, self._transfers, every)
+            self._states[hooked] = _OptimizerState(step, rates)
+            self.probes.restart()
+            if "gradients" in self._options.kinds:
+                self._guard.label("gradients", "as the optimizer applies them, after any clipping")
+        state, self._parameters = self._states[hooked], None
+        if was_mistaken:
+            state.rates.forget(self._values)
+        state.request = self._request.plus(state.request) or NOTHING
+        state.found_at = step + 1
+        state.rates.claim_names()
+        state.rates.begin_step(step + 1)
+        self._schedule_step()
+
+    def _before_forward(self) -> None:
+        """The weights are about to be used, so any wrapper has finished moving them."""
+        if self._updating:
+            with outside_dispatch_modes():
+                self._read_updates(shared_too=False)
+
+    def _read_updates(self, *, shared_too: bool) -> None:
+        updating = self._updating
+        self._updating = [each for each in updating if each[1] and not shared_too]
+        for sample, is_shared in updating:
+            if shared_too or not is_shared:
+                sample.read_updates()
+                self._rows += sample.rows
+
+    def _after_backward(self) -> None:
+        with self._guard("gradients"):
+            if self._position.phase == TRAIN and not self.updated:
+                parameters = self._options.models.readable_parameters()
+                self._backward_sample = self._new_sample(parameters, self._newly_due)
+                self._backward_sample.read_gradients(self._gradient_scale())
+
+    def _unhook_backward(self) -> None:
+        if self._backward is not None:
+            self._backward.remove()
+        self._backward = None
+
+    def _forget_sample(self) -> None:
+        self._rows, self._norms, self._sampled, self._updating = [], {}, set(), []
+        self._backward_sample = None
+        self._unhook_backward()
+
     def _is_at_rest(self) -> bool:
         """Whether no optimizer's sample waits, and neither a probe nor a scaler is followed."""
         waiting = any(state.request for state in self._states.values())
-        may_scale = self._scale is not None or (self._states and not self._gaps)
+        may_scale = self._scale is not None or (self._states and not self._update_intervals)
         return not (waiting or may_scale or self.probes.is_active or self.activations.sample)
 
     def _update_is_likely(self, step: int, *, newly_due: bool) -> bool:
         """Under steady accumulation, only the micro-batch before an update is worth sampling."""
         idle = step - self.last_update
-        return idle >= min(self._gaps) if self._gaps else idle <= _FIRST_GUESSES or newly_due
+        return (
+            idle >= min(self._update_intervals)
+            if self._update_intervals
+            else idle <= _FIRST_GUESSES or newly_due
+        )
 
     def _has_stalled(self, step: int, last_update: int) -> bool:
-        return step - last_update > max(_PATIENCE, 2 * max(self._gaps, default=0))
+        return step - last_update > max(_PATIENCE, 2 * max(self._update_intervals, default=0))
 
     def _follow_scaler(self, scaler: GradScaler | None) -> None:
         if scaler is not None and scaler.is_enabled():
@@ -255,7 +360,10 @@ class TensorSampler:
             self._overflowed = True
             return False
         self.updated, state.last_update = True, self._position.open_step
+        self._read_updates(shared_too=False)
         parameters = self._by_optimizer()[hooked]
+        if state.request:
+            parameters = {name: p for name, p in parameters.items() if name not in self._sampled}
         state.sample = sample = self._new_sample(parameters, state.request)
         sample.read_parameters(update_follows=True)
         has_state = bool(hooked.optimizer.state)
@@ -272,18 +380,18 @@ class TensorSampler:
     def _close_sample(self, step: int) -> None:
         automatic = self._request.tensors
         with self._guard("tensors"):
-            is_late = step - self.last_update > max(self._gaps, default=0)
-            if self.updated or (not self._states and not self._was_skipped()):
+            is_late = step - self.last_update > max(self._update_intervals, default=0)
+            if self.updated or not (self._states or self._was_skipped() or self._may_be_scaled()):
                 self._complete(step)
             elif self._newly_due and is_late and not self._was_skipped():
                 self._held += self._read_the_rest(step, self._newly_due, with_gradients=True)
             if not self.updated and self._held and self._has_stalled(step, self.last_update):
-                self.release_held()
+                self.record_held_samples()
                 self._request = NOTHING
-        self._rows, self._norms = [], {}
+        self._forget_sample()
         self.activations.discard()
         if self._newly_due or self.updated or step == self._schedule.first_step:
-            self._describe(step)
+            self._description.update(step, self._by_optimizer())
         # What listeners and update ratios ask for at steps of their own is outside the budget.
         if automatic:
             self._schedule.charge(is_complete=not self._request.tensors)
@@ -291,18 +399,37 @@ class TensorSampler:
     def _was_skipped(self) -> bool:
         return self._overflowed or (self._scale is not None and self._scale.skipped())
 
+    def _may_be_scaled(self) -> bool:
+        """Whether a scaler that was not passed, and has yet to step, may have scaled the loss."""
+        if self._scaler_exists is None and self._backward_sample is not None:
+            self._scaler_exists = self._scale is None and any_scaler_is_in_use()
+        return bool(self._scaler_exists)
+
     def _complete(self, step: int) -> None:
         if self._request:
             self._rows += self._read_the_rest(step, self._request, with_gradients=not self._states)
             self._request = NOTHING
         else:
             self.activations.finish(self._gradient_scale, updated=self.updated)
-        norms = dict(self._norms) if len(self._states) > 1 else {}
-        if self._norms and len(self._norms) == len(self._states):
-            norms["total"] = math.hypot(*self._norms.values())
-        self._values.update(self._claim_norms(norms))
+        for hooked, state in self._states.items():
+            # Another optimizer of the same parameters has taken the sample.
+            if self._sampled and self._sampled.issuperset(self._by_optimizer()[hooked]):
+                state.request = NOTHING
+        self._values.update(self._claim_norms(self._global_norms()))
         for row in self._rows:
             self._session.queue.put(row)
+
+    def _global_norms(self) -> dict[str, float]:
+        """Each optimizer's if there are several, and "total" if those that stepped hold all."""
+        hooks = [hooked for hooked in self._states if self._norms.get(hooked.optimizer)]
+        norms = {
+            hooked.key or type(hooked.optimizer).__name__: _hypot(self._norms[hooked.optimizer])
+            for hooked in (hooks if len(self._states) > 1 else ())
+        }
+        stepped = set().union(*map(held_ids, self._norms))
+        if hooks and all(held_ids(hooked.optimizer) <= stepped for hooked in self._states):
+            norms["total"] = _hypot(ChainMap(*self._norms.values()))
+        return norms
 
     def _read_the_rest(
         self, step: int, request: SampleRequest, *, with_gradients: bool
@@ -310,32 +437,34 @@ class TensorSampler:
         """Activations, and the parameters that no update has read in this step."""
         records = self.activations.finish(self._gradient_scale, updated=self.updated)
         rows: list[Row] = [RecordRow(record) for record in records]
-        norms = []
-        for hooked, parameters in self._by_optimizer().items():
-            state = self._states[hooked] if hooked else None
-            if not parameters or (state and state.sampled_at == step):
+        done, norms = set(self._sampled), {}
+        backward = self._backward_sample if with_gradients else None
+        if backward is not None:
+            rows, norms = rows + backward.rows, backward.gradient_norms
+        for hooked, held in self._by_optimizer().items():
+            if not (parameters := {name: p for name, p in held.items() if name not in done}):
                 continue
+            done.update(parameters)
             sample = self._new_sample(parameters, request)
             sample.read_parameters(update_follows=False)
+            rows += sample.rows
             # Between its updates, an optimizer's gradients are partial sums or leftovers.
-            stalled = state is None or self._has_stalled(step, state.last_update)
+            stalled = hooked is None or self._has_stalled(step, self._states[hooked].last_update)
             # A scaler unscales only the gradients that an optimizer steps with.
             scaled = self._scale is not None and bool(self._states)
-            if (with_gradients or stalled) and not scaled:
+            if (with_gradients or stalled) and not scaled and backward is None:
+                if hooks := self._backward:
+                    parameters = {n: p for n, p in parameters.items() if hooks.is_new(n, p)}
+                sample = self._new_sample(parameters, request)
                 sample.read_gradients(1.0)
-                norms += [] if sample.gradient_norm is None else [sample.gradient_norm]
-            rows += sample.rows
+                rows, norms = rows + sample.rows, norms | sample.gradient_norms
         if with_gradients and norms:
-            rows.append(ValuesRow(step, self._claim_norms({"total": math.hypot(*norms)})))
+            rows.append(ValuesRow(step, self._claim_norms({"total": _hypot(norms)})))
         return rows
 
     def _gradient_scale(self) -> float:
         return self._scale.used() if self._scale else 1.0
 
-    def _describe(self, step: int) -> None:
-        with self._guard("the model's description"):
-            models, trace = self._options.models, self.activations.trace
-            if (now := outline(self._by_optimizer(), trace)) != self._outline:
-                self._outline = now
-                described = describe_model(models, [*self._states], trace)
-                self._session.emit(Entry(step, "model", described))
+
+def _hypot(norms: Mapping[int, float]) -> float:
+    return math.hypot(*norms.values())

@@ -2,8 +2,11 @@
 
 import contextlib
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
+
+from torch.optim import Optimizer
 
 from nbmonitor import signals
 from nbmonitor.listener import EpochEndEvent, Event, PhaseEndEvent, StepEndEvent, StepStartEvent
@@ -48,7 +51,14 @@ class TrainingLoop:
         self.training = self.phase = self._new_phase(TRAIN)
         schedule = SampleSchedule(session, options, ranks, self.clock, intervals)
         self.sampler = TensorSampler(
-            session, options, ranks, schedule, self.transfers, self._announce_step
+            session,
+            options,
+            ranks,
+            schedule,
+            self.transfers,
+            self._announce_step,
+            self._schedule_step,
+            self._doubt_model,
         )
         self.system = SystemSampler(session, options, self.clock)
         self.weights = WeightsTracker(session, options.models)
@@ -62,6 +72,9 @@ class TrainingLoop:
         self._first_epoch, self._epoch_start = session.start.first_epoch, (0, 0.0)
         # When the epoch's loop was left: by a break, or by an error that is yet to be seen.
         self.left_epoch_at: float | None = None
+        # Whether the model may have been built anew since the last step.
+        self.model_in_doubt = False
+        self._new_optimizer: weakref.ref[Optimizer] | None = None
         self._progress: Progress | None = None
         self._batch_progress: Progress | None = None
         self._planned_from_step: int | None = None
@@ -455,6 +468,11 @@ class TrainingLoop:
         )
         self.session.emit(Entry(self.position.step, "progress", data))
 
+    def take_doubt(self) -> Optimizer | None:
+        """Any new optimizer of another model that has stepped since the last call."""
+        found, self.model_in_doubt, self._new_optimizer = self._new_optimizer, False, None
+        return found() if found else None
+
     def start(self) -> None:
         """Get ready for the first step."""
         self.exceptions.follow_caller()
@@ -466,6 +484,7 @@ class TrainingLoop:
         """Remove the hooks that would see the work of other notebook cells."""
         self.sampler.suspend()
         self.logged.restart()
+        self.model_in_doubt = True
         self.system.suspend_profile()
         self._due_step = 0
 
@@ -480,7 +499,7 @@ class TrainingLoop:
         if self.session.running and self._has_trained:
             return
         with signals.deferred():
-            self.session.claim_run()
+            self.session.confirm_new_run()
             self.exceptions.follow_caller(anew=True)
             self._has_trained = True
             if not self.session.running:
@@ -493,6 +512,12 @@ class TrainingLoop:
 
     def _where(self) -> tuple[int, int | None, str]:
         return self.position.step, self.position.epoch, self.position.phase
+
+    def _doubt_model(self, optimizer: Optimizer) -> None:
+        self.model_in_doubt, self._new_optimizer = True, weakref.ref(optimizer)
+
+    def _schedule_step(self) -> None:
+        self._due_step = 0
 
     def _tick_soon(self) -> None:
         self._next_tick = 0.0

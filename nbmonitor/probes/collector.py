@@ -105,6 +105,11 @@ class Probes:
             self._pass_reported = True
             self._report({"pass_in_train_mode": {"pass": name, **_some(layers)}})
 
+    def restart(self) -> None:
+        """The optimizers are others now."""
+        self._stop_probes()
+        self._stale, self._probe_steps = None, 0
+
     def suspend(self) -> None:
         """The cell or the run has ended: remove every hook. The next cell may run other code."""
         self._stop_probes()

@@ -1,5 +1,6 @@
 """Which layers whose mode matters are in the wrong one."""
 
+import gc
 from collections.abc import Collection
 from typing import Any
 
@@ -66,6 +67,7 @@ class PassModeProbe:
     def __init__(self, models: WatchedModels) -> None:
         self._models, self._hooks = models, ForwardHooks(models, self)
         self._listening = self._ran_in_train_mode = False
+        self._is_alone = True
 
     def pass_started(self) -> None:
         """Listen to the first batch, unless a model is in eval mode already or code is compiled."""
@@ -81,7 +83,7 @@ class PassModeProbe:
         ran = self._ran_in_train_mode if heard else not torch.is_grad_enabled()
         self.stop()
         # With several models, a pass may use only the one that is in eval mode.
-        if not (ran and self._all_in_train_mode()):
+        if not (ran and self._all_in_train_mode()) or not (heard or self._has_no_copy()):
             return []
         modules = self._models.modules()
         return [name for name, module, _ in modules if module.training and depends_on_mode(module)]
@@ -99,6 +101,14 @@ class PassModeProbe:
     ) -> None:
         """From the forward hooks."""
         self._ran_in_train_mode |= module.training and depends_on_mode(module)
+
+    def _has_no_copy(self) -> bool:
+        """Whether no model of the same class is in eval mode, as an EMA copy or a teacher is."""
+        if self._is_alone:
+            kinds = set(map(type, self._models.roots.values()))
+            twins = (each for each in gc.get_objects() if type(each) in kinds)
+            self._is_alone = all(getattr(each, "training", True) for each in twins)
+        return self._is_alone
 
     def _all_in_train_mode(self) -> bool:
         return all(root.training for root in self._models.roots.values())

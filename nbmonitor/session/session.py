@@ -114,7 +114,7 @@ class Session:
             self.emit(Entry(self.position.step, entry.topic, entry.data))
             self.running = False
 
-    def claim_run(self) -> None:
+    def confirm_new_run(self) -> None:
         """If the records have been waiting to see whose they are, they are a new run's."""
         if isinstance(self.writer, ProvisionalWriter):
             with signals.deferred():
@@ -156,7 +156,7 @@ class Session:
                 and self.writer.is_in_doubt
                 and not closing
             ):
-                self.claim_run()
+                self.confirm_new_run()
             self.commit()
         self.deliver()
 

@@ -34,9 +34,30 @@ class ModuleTrace:
     functions: dict[str, units.Function] = field(default_factory=dict)
     complex_names: set[str] = field(default_factory=set)
 
+    def size(self) -> int:
+        """Grows with each thing that is learned."""
+        return len(self.shapes) + len(self.functions)
+
+
+@dataclass
+class _OuterCall:
+    """A call from the user's own code, with those of the modules inside it."""
+
+    module: str
+    # None where its outputs have no graph, so that nothing can tell.
+    is_trained: bool | None = None
+    # Each module's name, its call's name, and the names of that call's tensors.
+    calls: list[tuple[str, str, list[str]]] = field(default_factory=list)
+
+    def note_gradient(self, _: object) -> None:
+        self.is_trained = self.is_trained or internals.is_accumulating()
+
 
 class ActivationSample:
-    """Reduces each output at once, since the next layer may overwrite it in place."""
+    """Reduces each output at once, since the next layer may overwrite it in place.
+
+    Only the calls that were trained on are kept: not rollouts, targets or `autograd.grad`.
+    """
 
     def __init__(
         self,
@@ -57,32 +78,58 @@ class ActivationSample:
         self._rows: dict[str, Tensor] = {}
         self._gradient_rows: dict[str, Tensor | None] = {}
         self._handles: list[Any] = []
-        self.sealed = False
+        self._outer_calls: list[_OuterCall] = []
+        self._outer: _OuterCall | None = None
+        self._from_backward: set[str] = set()
+        self.batch_has_ended = self.saw_other_call = self._skipping = False
 
     @property
     def seen(self) -> bool:
         """Whether any module has run."""
         return bool(self._calls)
 
-    def seal(self) -> None:
+    @property
+    def has_trained_call(self) -> bool:
+        """Whether any call that was read is to be kept."""
+        return bool(self._final_names())
+
+    def end_batch(self) -> None:
         """Take no further forward calls: the sample is of the step's first batch."""
-        self.sealed = self.seen
+        self.batch_has_ended = self.seen
 
     def module_started(self, name: str) -> None:
         """Note the order of execution."""
-        if not self.sealed and not is_recomputation():
+        if self.batch_has_ended or is_recomputation():
+            return
+        if self._outer is None:
+            self._outer, self._skipping = _OuterCall(name), internals.is_without_grad()
+            self.saw_other_call = True
+        if not self._skipping:
             self._trace.shapes.setdefault(name, [])
+
+    def module_skipped(self, name: str) -> None:
+        """A call has ended that is not to be read."""
+        if self._outer is not None and self._outer.module == name:
+            self._outer = None
 
     def module_ended(self, name: str, module: nn.Module, inputs: Any, outputs: Any) -> None:
         """Take one call's outputs."""
         if is_recomputation():
             self._follow_recomputation(name, outputs)
             return
-        if self.sealed or self._calls[name] >= MAX_CALLS:
+        outer = self._outer
+        self.module_skipped(name)
+        if self.batch_has_ended or self._skipping or outer is None:
+            return
+        if self._outer is None:
+            self._outer_calls.append(outer)
+            self._await_gradient(outer, outputs)
+        if self._calls[name] >= MAX_CALLS:
             return
         self._calls[name] += 1
         call = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
         tensors = named_outputs(call, outputs)
+        outer.calls.append((name, call, [tensor_name for tensor_name, _ in tensors]))
         if call == name:
             self._trace.shapes[name] = [_shape(tensor) for _, tensor in tensors]
         if tensors and self._kinds:
@@ -102,13 +149,17 @@ class ActivationSample:
     def finish(self, step: int, gradient_scale: float) -> list[TensorStats]:
         """The records, with one transfer for each kind and device."""
         self.discard()
-        records = []
-        if self._rows:
-            rows = devices.rows_to_host(list(self._rows.values()))
+        records, names = [], self._final_names()
+        if kept := {names[name]: row for name, row in self._rows.items() if name in names}:
+            rows = devices.rows_to_host(list(kept.values()))
             summary = summary_of(rows[:, :-2])
             values = np.hstack([summary.values, rows[:, -2:]])
-            records.append(TensorStats(step, "activations", (*self._rows,), values, summary.counts))
-        fired = {name: row for name, row in self._gradient_rows.items() if row is not None}
+            records.append(TensorStats(step, "activations", (*kept,), values, summary.counts))
+        fired = {
+            names[name]: row
+            for name, row in self._gradient_rows.items()
+            if row is not None and name in names
+        }
         if fired:
             summary = summary_of(devices.rows_to_host(list(fired.values())))
             summary = summary.divided(gradient_scale)
@@ -120,6 +171,33 @@ class ActivationSample:
         for handle in self._handles:
             handle.remove()
         self._handles = []
+
+    def _await_gradient(self, outer: _OuterCall, outputs: Any) -> None:
+        for _, tensor in named_outputs("", outputs):
+            if tensor.grad_fn is not None:
+                outer.is_trained = False
+                # A view that is changed in place loses its hook.
+                for each in (tensor, internals.view_base(tensor)):
+                    if each is not None and each.grad_fn is not None:
+                        self._handles.append(each.register_hook(outer.note_gradient))
+
+    def _final_names(self) -> dict[str, str]:
+        """The tensors to keep, and their names once only the calls that are kept are counted."""
+        # A loop may have no `backward`, and apply the results of `autograd.grad` itself.
+        for outer in self._outer_calls:
+            # The loss may come from a layer inside, and leave the call's own outputs unused.
+            if any(not self._from_backward.isdisjoint(tensors) for _, _, tensors in outer.calls):
+                outer.is_trained = True
+        can_tell = any(outer.is_trained for outer in self._outer_calls)
+        names, counts = {}, Counter[str]()
+        for outer in self._outer_calls:
+            for module, call, tensors in (
+                () if can_tell and outer.is_trained is False else outer.calls
+            ):
+                counts[module] += 1
+                final = module if counts[module] == 1 else f"{module}#{counts[module]}"
+                names.update({name: final + name.removeprefix(call) for name in tensors})
+        return names
 
     def _reduce(self, tensor: Tensor) -> Tensor:
         with self._lock, outside_dispatch_modes():
@@ -177,6 +255,10 @@ class ActivationSample:
 
         def take(gradient: Tensor | None) -> None:
             with self._guard():
+                if internals.is_accumulating():
+                    self._from_backward.add(name)
+                elif name in self._from_backward:
+                    return
                 if gradient is not None:
                     self._gradient_rows[name] = self._reduce(gradient)
 

@@ -114,9 +114,6 @@ def log_ratios(updates: Summary, parameters: Summary, statistic: str) -> Floats:
     return np.where(finite & (size > 0), ratios, np.nan)
 
 
-@np.errstate(all="ignore")
-def global_norm(summary: Summary) -> float:
-    """The l2 norm of all the tensors together; NaN if any value is not finite."""
-    if summary.column("non_finite").any():
-        return float("nan")
-    return float(np.hypot.reduce(np.nan_to_num(summary.column("l2")), initial=0.0))
+def l2_norms(summary: Summary) -> Floats:
+    """Each tensor's; 0 for an empty one, and NaN if any value is not finite."""
+    return np.where(summary.column("non_finite") > 0, np.nan, np.nan_to_num(summary.column("l2")))

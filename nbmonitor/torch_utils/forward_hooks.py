@@ -56,7 +56,7 @@ class ForwardHooks:
         self._modules: dict[int, tuple[str, nn.Module, nn.Module]] = {}
         self._handles: list[Any] = []
         self._quiet = False
-        self._fired = False
+        self._fired = self.saw_transform = False
         self.blocked: str | None = None
 
     def arm(self) -> None:
@@ -130,6 +130,8 @@ class ForwardHooks:
         if (entry := self._modules.get(id(module))) and _may_observe():
             self._fired = True
             self._observer.module_ended(entry[0], module, inputs, outputs, entry[2].training)
+        elif entry:
+            self.saw_transform |= internals.is_tracing()
 
 
 def _may_observe() -> bool:

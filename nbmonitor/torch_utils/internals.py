@@ -53,10 +53,26 @@ def calling_instance(kind: type[T], method: str | None = None) -> T | None:
     return None
 
 
-def step_depth(optimizer: Optimizer) -> int:
-    """How many calls of `optimizer.step` are running their hooks: more after `super().step()`."""
+def stepping_optimizers() -> list[Optimizer]:
+    """Those whose `step` is under way, innermost first. After `super().step()`, one is twice."""
     frames = (f for f, _ in traceback.walk_stack(sys._getframe()) if f.f_code is _STEP_WRAPPER)
-    return sum(frame.f_locals["args"][0] is optimizer for frame in frames)
+    return [frame.f_locals["args"][0] for frame in frames]
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """During a backward pass: call `action` when it has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def is_accumulating() -> bool:
+    """During a backward pass: false in `autograd.grad`, which trains nothing by itself."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def is_without_grad() -> bool:
+    """Under `no_grad` or inference mode, but not in a reentrant checkpoint's first pass."""
+    by_choice = torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    return by_choice and not torch.is_grad_enabled()
 
 
 def loss_scale(scaler: GradScaler) -> Tensor | None:

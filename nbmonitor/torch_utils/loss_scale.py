@@ -1,5 +1,7 @@
 """Follows a GradScaler without changing it or waiting for its device."""
 
+import gc
+
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
@@ -7,6 +9,12 @@ from nbmonitor.schema import LOSS_SCALE, SKIPPED_STEPS
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.devices import Transfers
 from nbmonitor.torch_utils.scalars import Value
+
+
+def any_scaler_is_in_use() -> bool:
+    """Whether some GradScaler in this process has scaled a loss. This looks at every object."""
+    scalers = (each for each in gc.get_objects() if issubclass(type(each), GradScaler))
+    return any(each.is_enabled() and internals.loss_scale(each) is not None for each in scalers)
 
 
 class LossScale:

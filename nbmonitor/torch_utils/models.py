@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from nbmonitor.errors import unknown_name
 from nbmonitor.text import matches
 from nbmonitor.torch_utils import internals
 
 ROOT = "(model)"
+_MOST_WRAPPERS = 8
 
 
 def clean_name(name: str) -> str:
@@ -31,9 +33,26 @@ def unwrap_model(model: nn.Module) -> nn.Module:
             return model
 
 
+def held_ids(optimizer: Any) -> set[int]:
+    """The ids of the parameters in an optimizer's groups."""
+    return {
+        id(each) for group in getattr(optimizer, "param_groups", ()) for each in group["params"]
+    }
+
+
 def unwrap_optimizer(optimizer: Any) -> Any:
-    """The torch optimizer inside accelerate's and Lightning's wrappers, which refuse hooks."""
-    while (inner := getattr(optimizer, "optimizer", None)) is not None and hasattr(inner, "step"):
+    """The optimizer inside wrappers such as accelerate's, SAM and Lookahead, which does the update.
+
+    One that holds only some of its wrapper's parameters, as under ZeRO, is left inside.
+    """
+    for _ in range(_MOST_WRAPPERS):
+        named = getattr(optimizer, "optimizer", None)
+        attributes = getattr(optimizer, "__dict__", {}).values()
+        inside = (each for each in attributes if isinstance(each, Optimizer))
+        whole = (each for each in inside if held_ids(each) >= held_ids(optimizer))
+        inner = named if hasattr(named, "step") else next(whole, None)
+        if inner is None:
+            break
         optimizer = inner
     return optimizer
 
@@ -72,6 +91,10 @@ class WatchedModels:
         """Whether the first FSDP holds parameters, as plain tensors that are one rank's part."""
         modules = (module for model in self.wrapped.values() for module in model.modules())
         return any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
+
+    def with_models(self, models: Mapping[str, nn.Module]) -> "WatchedModels":
+        """Other models, under the same `include` and `exclude`."""
+        return WatchedModels(models, self._include, self._exclude)
 
     def selects(self, name: str) -> bool:
         """Whether `include` and `exclude` let this tensor be recorded."""

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from nbmonitor.torch_utils import devices, internals
-from nbmonitor.torch_utils.models import WatchedModels
+from nbmonitor.torch_utils.models import WatchedModels, held_ids
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -36,17 +36,20 @@ class UpdateObserver(Protocol):
 class OptimizerHooks:
     """Passes one optimizer's steps on to an observer."""
 
-    def __init__(self, key: str, optimizer: Optimizer, prefix: str) -> None:
-        self.key, self.optimizer, self._prefix = key, optimizer, prefix
+    optimizer: Optimizer
+
+    def __init__(self, key: str, prefix: str) -> None:
+        self.key, self._prefix = key, prefix
         self._observer: UpdateObserver | None = None
         self._handles: list[Any] = []
-        self._followed = False
+        self._followed = self._may_nest = False
+
+    def attach(self, optimizer: Optimizer, observer: UpdateObserver) -> None:
+        """Start passing this optimizer's steps on, in place of any other's."""
+        self.detach()
+        self.optimizer, self._observer = optimizer, observer
         # A subclass that calls super().step() fires the hooks once for each class.
         self._may_nest = sum("step" in vars(base) for base in type(optimizer).__mro__) > 2
-
-    def attach(self, observer: UpdateObserver) -> None:
-        """Start passing steps on."""
-        self._observer = observer
         self._handles = [
             self.optimizer.register_step_pre_hook(self._before),
             self.optimizer.register_step_post_hook(self._after),
@@ -81,20 +84,23 @@ class OptimizerHooks:
     ) -> Arguments | None:
         if is_dynamo_compiling():
             return _uncompiled(self._before)(optimizer, args, kwargs)
-        if self._observer is None or (self._may_nest and internals.step_depth(optimizer) > 1):
+        # A signal's handler may close the monitor at any moment.
+        if (observer := self._observer) is None or (
+            self._may_nest and internals.stepping_optimizers().count(optimizer) > 1
+        ):
             return None
         if _HAS_CUDA and devices.is_capturing():
             self._followed = False
-            self._observer.update_captured()
+            observer.update_captured()
             return None
-        self._followed = self._observer.before_update(self)
+        self._followed = observer.before_update(self)
         if not self._followed:
             return None
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._after_first_call(args[1]), *args[2:]), kwargs
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._after_first_call(kwargs["closure"])}
-        self._observer.gradients_ready(self)
+        observer.gradients_ready(self)
         return None
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -102,9 +108,11 @@ class OptimizerHooks:
             return
         if is_dynamo_compiling():
             _uncompiled(self._after)(optimizer, args, kwargs)
-        elif self._observer and not (self._may_nest and internals.step_depth(optimizer) > 1):
+        elif (observer := self._observer) and not (
+            self._may_nest and internals.stepping_optimizers().count(optimizer) > 1
+        ):
             self._followed = False
-            self._observer.after_update(self)
+            observer.after_update(self)
 
     def _after_first_call(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """With a closure, backward runs inside the step."""
@@ -125,17 +133,17 @@ ParametersByOptimizer = dict[OptimizerHooks | None, dict[str, nn.Parameter]]
 def parameters_by_optimizer(
     models: WatchedModels, hooks: Sequence[OptimizerHooks]
 ) -> ParametersByOptimizer:
-    """Each readable parameter under the first optimizer that holds it, or under None."""
-    holder = {
-        id(parameter): hooked
-        for hooked in reversed(hooks)
-        for group in hooked.optimizer.param_groups
-        for parameter in group["params"]
+    """The readable parameters that each optimizer holds, and under None those that none does."""
+    parameters, held = (
+        models.readable_parameters(),
+        {each: held_ids(each.optimizer) for each in hooks},
+    )
+    found: ParametersByOptimizer = {
+        hooked: {name: each for name, each in parameters.items() if id(each) in ids}
+        for hooked, ids in held.items()
     }
-    found: ParametersByOptimizer = {hooked: {} for hooked in (*hooks, None)}
-    for name, parameter in models.readable_parameters().items():
-        found[holder.get(id(parameter))][name] = parameter
-    return found
+    by_any = set().union(*held.values())
+    return found | {None: {name: p for name, p in parameters.items() if id(p) not in by_any}}
 
 
 def _uncompiled(hook: Callable[..., Arguments | None]) -> Callable[..., Arguments | None]:

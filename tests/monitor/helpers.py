@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules import module as module_hooks
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import nbmonitor
 
@@ -49,6 +50,7 @@ def steps_of(run, kind, name):
 def assert_no_hooks(*optimizers):
     assert not module_hooks._global_forward_hooks
     assert not module_hooks._global_forward_pre_hooks
+    assert not _global_optimizer_pre_hooks
     assert not [hook for hook in gc.callbacks if "nbmonitor" in repr(hook)]
     for optimizer in optimizers:
         assert not optimizer._optimizer_step_pre_hooks

@@ -95,7 +95,9 @@ def test_gradients_are_divided_by_the_scale_that_was_used(passed):
 
 def test_further_calls_and_outputs_get_a_suffix():
     model = PackedLstm()
-    run = watch_steps(model, lambda: model.out(model(batches(1)[0][0]).new_ones(2, 5)).sum())
+    run = watch_steps(
+        model, lambda: model(batches(1)[0][0]).sum() + model.out(torch.ones(2, 5)).sum()
+    )
     assert run.tensor_names("activations") == [
         *("lstm", "lstm:1:0", "lstm:1:1", "out", "(model)", "out#2")
     ]

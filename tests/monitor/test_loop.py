@@ -165,7 +165,7 @@ def test_log_goes_to_the_open_step_or_the_last_finished_one():
     assert run.series("before").to_dict() == {0: 1}
     assert run.series("inside").to_dict() == {1: 1, 2: 1}
     assert run.series("after").to_dict() == {1: 1.5, 2: 1.5}
-    assert run.series("after", superseded=True).to_dict() == {1: 1, 2: 1}
+    assert run.series("after", superseded=True).tolist() == [1, 2, 1, 2]
 
 
 def test_log_cannot_overwrite_the_monitors_series():

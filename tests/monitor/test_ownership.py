@@ -124,5 +124,5 @@ def test_an_ordinary_step_makes_few_python_calls(monkeypatch):
             optimizer.step()
             monitor.step(loss)
             sys.setprofile(None)
-    # Four in the optimizer's hooks, with one more where torch has CUDA, and five in `step`.
-    assert len(calls) == 10 * (9 + torch.backends.cuda.is_built()), calls[:12]
+    # Five in the optimizer's hooks, with one more where torch has CUDA, and five in `step`.
+    assert len(calls) == 10 * (10 + torch.backends.cuda.is_built()), calls[:12]

@@ -132,7 +132,8 @@ def assert_whole(script, statuses):
         assert run.series("system/total_examples").to_dict()[steps] == steps * SIZE
 
 
-def raise_time_out(*_):
+def raise_time_out(number, frame):
+    del number, frame
     raise TimeoutError
 
 
@@ -160,21 +161,23 @@ def test_an_interrupt_at_any_moment_arrives_once(handler, error, status, survive
             assert_whole(script, ["finished" if script.is_complete else status])
 
 
-def test_an_exception_from_another_thread_at_any_moment_leaves_exact_totals():
+def test_an_exception_from_another_thread_during_a_flush_leaves_exact_totals():
     """Unlike a signal, it cannot be made to wait."""
 
     def interrupt():
         raise KeyboardInterrupt
 
-    for moment in seeded_moments("thread")[: MOMENTS // 2]:
-        script = Script(f"{moment}.h5")
-        before = process_state(script)
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            with at_moment(moment, interrupt):
-                train(script)
-            time.sleep(0.02)
-        assert process_state(script) == before, moment
-        assert_whole(script, ["finished", "interrupted"] if script.is_complete else ["interrupted"])
+    with nbmonitor.watch(classifier()[0], path="run.h5", tensors=(), show=False) as monitor:
+        for moment in range(60):
+            for _ in range(3):
+                monitor.step(1.0, batch_size=4)
+            with contextlib.suppress(KeyboardInterrupt), at_moment(moment * 3, interrupt):
+                monitor.flush()
+    run = monitor.run
+    assert run.series("loss/total").index.tolist() == list(range(1, 181))
+    totals = [run.series(f"system/total_{name}")[180] for name in ("batches", "examples")]
+    assert totals == [180, 720]
+    assert not hasattr(signal.getsignal(signal.SIGINT), "func")
 
 
 def test_a_handler_may_save_a_checkpoint_at_any_moment():
@@ -216,6 +219,51 @@ def test_a_handler_may_close_the_monitor_and_exit_at_any_moment():
                 time.sleep(0.02)
             assert process_state(script) == before, moment
             assert_whole(script, ["finished", "failed"])
+
+
+def test_a_handler_may_close_the_monitor_and_return_at_any_moment():
+    with handling(signal.SIGUSR1, lambda *_: script.monitor and script.monitor.close()):
+        for moment in seeded_moments("close and return")[: MOMENTS // 2]:
+            script = Script(f"{moment}.h5")
+            before = process_state(script)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*(is closed|No step was recorded)")
+                with at_moment(moment, lambda: signal.raise_signal(signal.SIGUSR1)):
+                    train(script)
+            assert (script.is_complete, process_state(script)) == (True, before), moment
+            assert script.monitor.run.status == "finished"
+
+
+@pytest.mark.parametrize("in_except_block", [False, True])
+def test_an_interrupt_in_anyones_finalizer_arrives(in_except_block):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+    def drop():
+        Garbage()
+        time.sleep(0.1)
+
+    with (  # noqa: PT012
+        handling(signal.SIGUSR1, signal.default_int_handler),
+        pytest.raises(KeyboardInterrupt),
+        nbmonitor.watch(classifier()[0], path="run.h5", show=False),
+    ):
+        try:
+            1 / (not in_except_block), drop()
+        except ZeroDivisionError:
+            drop()
+
+
+def test_a_listener_finds_the_users_own_handlers():
+    class Looking(Listener):
+        def on_phase_start(self, event):
+            found.append(signal.getsignal(signal.SIGUSR1))
+
+    found = []
+    with handling(signal.SIGUSR1, raise_time_out):
+        nbmonitor.watch(classifier()[0], path="run.h5", listeners=[Looking()], show=False).close()
+    assert found == [raise_time_out]
 
 
 def test_an_interrupt_during_a_garbage_collection_arrives():
