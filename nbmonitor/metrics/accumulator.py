@@ -43,15 +43,14 @@ class MetricAccumulator:
         self._append(step, counts)
         parts = (outputs, targets) if mask is None else (outputs, targets, mask)
         if "" in counts and (signature := _signature(parts)) and _MAX_BATCHES:
-            lengths, class_axis = (
-                {part.shape[:1] for part in parts},
-                self._heads.scorers[""].layout.axis,
-            )
-            joinable = len(lengths) == 1 and outputs.shape[:1] > (1,)
+            layout, lengths = self._heads.scorers[""].layout, {part.shape[:1] for part in parts}
+            # A squeezed batch of one has no axis of examples to be joined on.
+            is_whole = outputs.ndim >= (layout.ndim or 1) and outputs.shape[:1] > (1,)
             if (
-                joinable
+                len(lengths) == 1
+                and is_whole
                 and outputs.numel() <= _MAX_OUTPUTS
-                and class_axis not in (0, -outputs.ndim)
+                and layout.axis not in (0, -outputs.ndim)
             ):
                 self._small_signature = signature
 
@@ -78,16 +77,20 @@ class MetricAccumulator:
         try:
             if copies:
                 columns = zip(*(batch for _, batch in copies), strict=True)
-                parts.append(self._count(list(map(torch.cat, columns))))
+                joined = self._count(list(map(torch.cat, columns)))
+                if not self._heads.take_invalid(joined):
+                    return self._heads.merged([*parts, joined])
         except Exception as error:
             if is_interrupt(error):
                 raise
-            # One by one, so that only the bad batches are left out.
-            for step, batch in copies:
-                try:
-                    parts.append(self._count(batch))
-                except Exception as error:
-                    self._on_error(error, step)
+        # One by one, so that each fault is reported at its own step.
+        for step, batch in copies:
+            try:
+                parts.append(self._count(batch))
+                for invalid in self._heads.take_invalid(parts[-1]):
+                    self._on_error(invalid, step)
+            except Exception as error:
+                self._on_error(error, step)
         return self._heads.merged(parts)
 
     def _count(self, parts: list[Tensor]) -> Counts:

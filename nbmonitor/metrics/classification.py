@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbmonitor.metrics.layout import holds_indices, shape_error
-from nbmonitor.metrics.scorer import INVALID_TARGETS, NAN_SCORES, Scorer, spread_mask
+from nbmonitor.metrics.alignment import Aligned
+from nbmonitor.metrics.scorer import Scorer, widened
 from nbmonitor.records import Floats
 from nbmonitor.torch_utils import devices
 
@@ -21,12 +21,8 @@ class _Classifier(Scorer):
         limit = math.log(threshold / (1 - threshold)) if self.options.from_logits else threshold
         return (scores if scores.dtype == torch.float64 else scores.float()) > limit
 
-    def _zero_or_one(self, targets: Tensor, keep: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Which targets are positive, which count, and how many are invalid."""
-        if self.options.ignore_index is not None:
-            keep = keep & (_widened(targets) != self.options.ignore_index)
-        valid = (targets >= 0) & (targets <= 1)
-        return targets > 0.5, keep & valid, (keep & ~valid).sum()
+    def counted(self, piece: Aligned) -> Tensor:
+        return self._wanted(piece.targets, piece.mask) & _zero_to_one(piece.targets)
 
 
 class ClassScorer(_Classifier):
@@ -38,21 +34,24 @@ class ClassScorer(_Classifier):
             return {"confusion": (classes, classes)}
         return dict.fromkeys(("hits", "true", "predicted"), (classes,))
 
-    def count(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
-        axis = self.layout.axis
-        if axis is None:
-            scores, targets, keep = self._columns(outputs, targets, mask)
-            true, keep, invalid = self._zero_or_one(targets, keep)
-            return self._counts(true.long(), self._positive(scores).long(), keep, scores, invalid)
-        self._check_width(outputs, targets, axis)
+    def counted(self, piece: Aligned) -> Tensor:
+        if self.layout.axis is None:
+            return super().counted(piece)
+        true, wanted = self._true_classes(piece, self.layout.axis)
+        return wanted & (true.clamp(0, self.layout.width - 1) == true)
+
+    def count_piece(self, piece: Aligned) -> Tensor:
+        outputs, targets, mask = piece
+        if (axis := self.layout.axis) is None:
+            true, predicted = (targets > 0.5).long(), self._positive(outputs).long()
+            faults = outputs.isnan(), ~_zero_to_one(targets), self._wanted(targets, mask)
+            return self._counts(true, predicted, faults)
         scores, predicted = self._predicted(outputs, axis)
-        if mask is None and targets.shape == predicted.shape and self._all_count(scores, targets):
-            return self._counts(targets, predicted, None, scores, None)
-        true, wanted = self._true_classes(outputs, targets, axis, predicted.shape)
-        if mask is not None:
-            wanted = wanted & spread_mask(mask, true)
-        keep = wanted & (true.clamp(0, self.layout.width - 1) == true)
-        return self._counts(true, predicted, keep, scores, (wanted ^ keep).sum())
+        if mask is None and targets.shape[axis] == 1 and self._all_count(scores, targets):
+            return self._counts(targets.squeeze(axis), predicted, None)
+        true, wanted = self._true_classes(piece, axis)
+        invalid = true.clamp(0, self.layout.width - 1) != true
+        return self._counts(true, predicted, (scores.isnan(), invalid, wanted))
 
     def _predicted(self, outputs: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """The deciding scores, and the classes."""
@@ -68,7 +67,7 @@ class ClassScorer(_Classifier):
             return False
         if np.isnan(scores.float().numpy()).any():
             return False
-        values, ignored = targets.numpy(), self.options.ignore_index
+        values, ignored = targets.numpy(), self.options.ignored_target
         low, high = int(values.min()), int(values.max())
         return (
             low >= 0
@@ -76,44 +75,38 @@ class ClassScorer(_Classifier):
             and (ignored is None or not low <= ignored <= high)
         )
 
-    def _true_classes(
-        self, outputs: Tensor, targets: Tensor, axis: int, shape: torch.Size
-    ) -> tuple[Tensor, Tensor]:
-        """Each target's class, and whether it is one to score."""
-        if targets.shape == outputs.shape:
-            top, true = _widened(targets).max(axis)
+    def _true_classes(self, piece: Aligned, axis: int) -> tuple[Tensor, Tensor]:
+        """Each target's class, and whether it is one to score. Neither has the class axis."""
+        mask = None if piece.mask is None else piece.mask.squeeze(axis)
+        if piece.targets.shape[axis] > 1:
+            top, true = widened(piece.targets).max(axis)
             # A row of zeros is padding.
-            return true, top > 0
-        if not holds_indices(outputs, targets, axis):
-            raise shape_error(outputs, targets, "Pass one class index for each row of scores.")
-        given, ignored = _widened(targets).reshape(shape), self.options.ignore_index
-        wanted = torch.ones_like(given, dtype=torch.bool) if ignored is None else given != ignored
-        true = given.long()
+            return true, top > 0 if mask is None else (top > 0) & mask
+        given = widened(piece.targets).squeeze(axis)
+        true, wanted = given.long(), self._wanted(given, mask)
         return torch.where(true == given, true, -1) if given.is_floating_point() else true, wanted
 
     def _counts(
-        self,
-        true: Tensor,
-        predicted: Tensor,
-        keep: Tensor | None,
-        scores: Tensor,
-        invalid: Tensor | None,
+        self, true: Tensor, predicted: Tensor, faults: tuple[Tensor, Tensor, Tensor] | None
     ) -> Tensor:
+        """`faults` says which scores are NaN, which targets are invalid, and which are wanted."""
         classes = max(self.layout.width, 2)
+        size = classes * classes if classes <= MAX_CONFUSION_CLASSES else 3 * classes
+        # After the two slots that end all counts comes one for whatever is not counted.
+        nan_slot, invalid_slot, spare = size, size + 1, size + 2
         if classes <= MAX_CONFUSION_CLASSES:
-            places, size = predicted.add(true, alpha=classes), classes * classes
+            places = predicted.add(true, alpha=classes)
         else:
-            size = 3 * classes
-            hits = torch.where(true == predicted, true, size + 1)
-            places = torch.stack([hits, true + classes, predicted + 2 * classes])
-        # What does not count goes to the last slot, which then takes the invalid targets.
-        kept = places if keep is None else torch.where(keep, places, size + 1)
-        counts = devices.count_indices(kept, size + 2)
-        if keep is not None:
-            counts[NAN_SCORES] = (scores.isnan() & keep).sum()
-        if invalid is not None or classes > MAX_CONFUSION_CLASSES:
-            counts[INVALID_TARGETS] = 0 if invalid is None else invalid
-        return counts
+            places = true + classes
+        if faults is not None:
+            is_nan, invalid, wanted = faults
+            places = places.masked_fill_(is_nan, nan_slot).masked_fill_(invalid, invalid_slot)
+            places = places.masked_fill_(~wanted, spare)
+        if classes > MAX_CONFUSION_CLASSES:
+            keep = places < size
+            hits = torch.where(keep & (true == predicted), true, spare)
+            places = torch.stack([hits, places, torch.where(keep, predicted + 2 * classes, spare)])
+        return devices.count_indices(places, spare + 1)[:spare]
 
     def compute(self, state: dict[str, Floats]) -> dict[str, float]:
         if (matrix := state.get("confusion")) is None:
@@ -139,14 +132,17 @@ class LabelScorer(_Classifier):
         by_label = dict.fromkeys(("hits", "true", "predicted", "seen"), (self.layout.width,))
         return {**by_label, "rows": (), "exact_rows": ()}
 
-    def count(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
-        scores, targets, keep = self._columns(outputs, targets, mask)
-        true, keep, invalid = self._zero_or_one(targets, keep)
+    def count_piece(self, piece: Aligned) -> Tensor:
+        wanted = self._wanted(piece.targets, piece.mask)
+        scores, true, wanted, valid = self._columns(
+            piece.outputs, piece.targets > 0.5, wanted, _zero_to_one(piece.targets)
+        )
+        keep, invalid = wanted & valid, wanted & ~valid
         true, predicted = true & keep, self._positive(scores) & keep
         rows = keep.any(1)
         exact_rows = rows & (true == predicted).all(1)
         by_label = [part.sum(0) for part in (true & predicted, true, predicted, keep)]
-        totals = [rows.sum(), exact_rows.sum(), (scores.isnan() & keep).sum(), invalid]
+        totals = [rows.sum(), exact_rows.sum(), (scores.isnan() & keep).sum(), invalid.sum()]
         return torch.cat([*by_label, torch.stack(totals)])
 
     def compute(self, state: dict[str, Floats]) -> dict[str, float]:
@@ -179,6 +175,5 @@ def _averaged(hits: Floats, true: Floats, predicted: Floats) -> dict[str, float]
     }
 
 
-def _widened(targets: Tensor) -> Tensor:
-    """Integers as int64: in uint8, the default ignore_index would wrap around to class 156."""
-    return targets if targets.is_floating_point() else targets.long()
+def _zero_to_one(targets: Tensor) -> Tensor:
+    return (targets >= 0) & (targets <= 1)

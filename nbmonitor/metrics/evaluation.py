@@ -17,22 +17,32 @@ CLASSIFICATION_METRICS, REGRESSION_METRICS = (
 )
 
 
+class _UsualIndex(int):
+    """torch's `ignore_index`, told apart from one that the user gave."""
+
+
+_USUAL_INDEX = _UsualIndex(-100)
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """How `outputs` and `targets` are scored.
 
     Integer class indices need no `task`. `metrics` defaults to accuracy and F1, or to MAE and
-    RMSE. `threshold` is a probability, whether or not the outputs are logits. `class_dim` is
-    needed only where the shapes leave the class axis ambiguous.
+    RMSE. `threshold` is a probability, whether or not the outputs are logits, which the run's
+    outputs show unless `from_logits` says. `class_dim` is needed only where the shapes leave the
+    class axis ambiguous, and `batch_dim` only to count the examples of time-first batches.
+    A regression has no `ignore_index` unless one is passed.
     """
 
     task: Task | None = None
     metrics: Sequence[str] | None = None
-    from_logits: bool = True
+    from_logits: bool | None = None
     threshold: float = 0.5
     class_dim: int | None = None
-    ignore_index: int | None = -100
+    ignore_index: float | None = _USUAL_INDEX
     class_names: Sequence[str] | None = None
+    batch_dim: int | None = None
 
     def __post_init__(self) -> None:
         if self.task is not None and self.task not in TASKS:
@@ -46,10 +56,18 @@ class Evaluation:
             raise ValueError(
                 f"Evaluation(threshold=...) got {threshold!r}. Pass a probability between 0 and 1."
             )
-        for name in ("class_dim", "ignore_index"):
+        for name in ("class_dim", "ignore_index", "batch_dim"):
             value = getattr(self, name)
-            if value is not None and not isinstance(value, numbers.Integral):
+            any_number = name == "ignore_index" and self.task == "regression"
+            if value is not None and not isinstance(
+                value, numbers.Real if any_number else numbers.Integral
+            ):
                 raise TypeError(f"Evaluation({name}=...) got {value!r}. Pass an integer or None.")
+        if self.batch_dim is not None and self.batch_dim < 0:
+            raise ValueError(
+                f"Evaluation(batch_dim=...) got {self.batch_dim}. Count from the first axis: "
+                "pass 1 for time-first batches."
+            )
         if isinstance(self.class_names, str):
             raise TypeError("Evaluation(class_names=...) got one string. Pass a list of names.")
         if self.class_names is not None:
@@ -59,6 +77,13 @@ class Evaluation:
     def metric_names(self) -> tuple[str, ...]:
         """The chosen metrics, or the task's default ones."""
         return self._known_metrics()[:2] if self.metrics is None else tuple(self.metrics)
+
+    @property
+    def ignored_target(self) -> float | None:
+        """`ignore_index`, except that -100 is as good a target as any for a regression."""
+        if isinstance(self.ignore_index, _UsualIndex):
+            return None if self.task == "regression" else int(self.ignore_index)
+        return self.ignore_index
 
     def _known_metrics(self) -> tuple[str, ...]:
         return REGRESSION_METRICS if self.task == "regression" else CLASSIFICATION_METRICS

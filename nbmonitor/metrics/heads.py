@@ -1,22 +1,27 @@
 """A scorer for each output head of the model, chosen from its first batch."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nbmonitor.errors import unknown_name, warn
+from nbmonitor.errors import unknown_name
+from nbmonitor.metrics.alignment import example_shape
 from nbmonitor.metrics.classification import ClassScorer, LabelScorer
 from nbmonitor.metrics.evaluation import Evaluation, Task
 from nbmonitor.metrics.layout import infer_layout
+from nbmonitor.metrics.readings import EitherScorer
 from nbmonitor.metrics.regression import RegressionScorer
 from nbmonitor.metrics.scorer import Scorer
+from nbmonitor.metrics.weights import Counter, SentTargets, quick_counter
 from nbmonitor.torch_utils import devices
 
 # By head; "" is the only head.
 Counts = dict[str, Tensor]
+# Its name, its scorer, and a batch's outputs, targets and mask.
+_Head = tuple[str, Scorer, Tensor, Tensor, Tensor | None]
 
 _SCORERS: Mapping[Task, type[Scorer]] = {
     "multiclass": ClassScorer,
@@ -24,38 +29,72 @@ _SCORERS: Mapping[Task, type[Scorer]] = {
     "multilabel": LabelScorer,
     "regression": RegressionScorer,
 }
-# Logits start near 0 but on both sides of it; this many in [0, 1] are worth a word.
-_SCORES_TO_SUSPECT = 8
 
 
 class Heads:
-    """`scorers` has those of the heads that have had a good batch."""
+    """`scorers` has those of the heads that have had a good batch.
+
+    The owner of training's counts sets `score_waiting`, which scores the batches that it has put
+    aside, and `correct`, which replaces what was recorded for a step.
+    """
 
     def __init__(self, evaluation: Evaluation | Mapping[str, Evaluation]) -> None:
         self._evaluation = evaluation
         self.scorers: dict[str, Scorer] = {}
+        # The kind of the latest batch that can be weighed quickly, its counter, and its shapes.
+        self._quick: tuple[object, Counter, list[tuple[int, ...]]] = None, len, []
+        self.score_waiting: Callable[[], object] = lambda: None
+        self.correct: Callable[[int, dict[str, float], dict[str, Any] | None], None] | None = None
+        given = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
+        self.batch_dim = next(
+            (each.batch_dim for each in given if each.batch_dim is not None), None
+        )
 
     def count(self, outputs: Any, targets: Any, mask: Any, *, check: bool) -> Counts:
-        """A batch's counts. `check` looks for invalid targets even where that means a wait."""
-        if outputs is None or targets is None:
-            raise ValueError("outputs and targets go together. Pass both, or neither.")
-        if not isinstance(targets, Mapping):
-            if isinstance(self._evaluation, Mapping):
-                raise TypeError(
-                    "evaluation is a dict, so pass outputs and targets as dicts with its keys: "
-                    f"{', '.join(map(repr, self._evaluation))}."
-                )
-            return {"": self._count("", self._evaluation, outputs, targets, mask, check)}
-        if not isinstance(outputs, Mapping):
-            raise TypeError("targets is a dict, so pass outputs as a dict with the same keys.")
+        """A batch's counts. `check` raises for invalid targets, even where that means a wait."""
         counts = {}
-        for head, head_targets in targets.items():
-            if head not in outputs:
-                raise ValueError(f"outputs: {unknown_name('head', head, map(str, outputs))}")
-            head_mask = mask.get(head) if isinstance(mask, Mapping) else mask
-            counts[str(head)] = self._count(
-                str(head), self._options(head), outputs[head], head_targets, head_mask, check
-            )
+        for head, scorer, scores, true, kept in self._heads_of(outputs, targets, mask):
+            scores = devices.local_part(scores)
+            counts[head] = scorer.count(scores, *_on(scores.device, true, kept))
+            if check:
+                scorer.check_targets(counts[head])
+            self.scorers.setdefault(head, scorer)
+        return counts
+
+    def weigh(
+        self, outputs: Any, targets: Any, mask: Any, transfers: devices.Transfers
+    ) -> tuple[dict[str, SupportsFloat], list[tuple[int, ...]]]:
+        """How many targets count, by head, and each head's shape without its class axis."""
+        kind = None
+        if mask is None and type(outputs) is type(targets) is Tensor:
+            kind = outputs.shape, targets.shape, targets.dtype, targets.device
+            if kind == self._quick[0] and not targets.requires_grad:
+                _, counter, shapes = self._quick
+                if devices.on_host(targets):
+                    return {"": float(counter(targets.numpy()))}, shapes
+                return {"": SentTargets(transfers.send(targets), counter)}, shapes
+        weights: dict[str, SupportsFloat] = {}
+        shapes = []
+        for head, scorer, scores, true, kept in self._heads_of(outputs, targets, mask):
+            if kept is not None:
+                true, kept = _on(scores.device, true, kept)
+            weights[head] = transfers.number(scorer.weigh(scores, true, kept))
+            shapes.append(example_shape(scorer.layout, scores))
+            if kind and head in self.scorers and (quick := quick_counter(scorer, scores, true)):
+                self._quick = kind, quick, shapes
+        return weights, shapes
+
+    def take_invalid(self, counts: Counts) -> list[ValueError]:
+        """The errors for invalid targets that can be had without a wait. Each comes once."""
+        errors = [self.scorers[head].take_invalid(each) for head, each in counts.items()]
+        return [error for error in errors if error is not None]
+
+    def with_evidence(self, counts: Counts) -> Counts:
+        """The counts, with what the rest of the run has shown about the outputs being logits."""
+        counts = dict(counts)
+        for head, each in counts.items():
+            if isinstance(scorer := self.scorers[head], EitherScorer):
+                counts[head] = scorer.with_evidence(each)
         return counts
 
     def infer(
@@ -80,10 +119,28 @@ class Heads:
     def confusions(self, counts: Counts) -> Iterator[dict[str, Any]]:
         """The data of a "confusion" entry, for each head that keeps a matrix."""
         for head, head_counts in counts.items():
-            scorer = self.scorers[head]
-            if (matrix := scorer.confusion(head_counts)) is not None:
-                names = scorer.options.class_names or map(str, range(len(matrix)))
-                yield {"head": head or None, "class_names": [*names], "counts": matrix.tolist()}
+            if (data := confusion_data(head, self.scorers[head], head_counts)) is not None:
+                yield data
+
+    def _heads_of(self, outputs: Any, targets: Any, mask: Any) -> list[_Head]:
+        if outputs is None or targets is None:
+            raise ValueError("outputs and targets go together. Pass both, or neither.")
+        if isinstance(targets, Tensor) or not isinstance(targets, Mapping):
+            if not isinstance(self._evaluation, Evaluation):
+                raise TypeError(
+                    "evaluation is a dict, so pass outputs and targets as dicts with its keys: "
+                    f"{', '.join(map(repr, self._evaluation))}."
+                )
+            return [self._head("", outputs, targets, mask)]
+        if not isinstance(outputs, Mapping):
+            raise TypeError("targets is a dict, so pass outputs as a dict with the same keys.")
+        heads = []
+        for head, head_targets in targets.items():
+            if head not in outputs:
+                raise ValueError(f"outputs: {unknown_name('head', head, map(str, outputs))}")
+            head_mask = mask.get(head) if isinstance(mask, Mapping) else mask
+            heads.append(self._head(head, outputs[head], head_targets, head_mask))
+        return heads
 
     def _options(self, head: str) -> Evaluation:
         if not isinstance(self._evaluation, Mapping):
@@ -92,48 +149,45 @@ class Heads:
             raise ValueError(f"targets: {unknown_name('head', head, self._evaluation)}")
         return self._evaluation[head]
 
-    def _count(
-        self, head: str, options: Evaluation, outputs: Any, targets: Any, mask: Any, check: bool
-    ) -> Tensor:
-        outputs = _tensor("outputs", outputs, None)
-        targets = _tensor("targets", targets, outputs.device)
-        if mask is not None:
-            mask = _tensor("mask", mask, outputs.device).bool()
-        if (scorer := self.scorers.get(head)) is None:
+    def _head(self, head: str, outputs: Any, targets: Any, mask: Any) -> _Head:
+        # Weighing needs only the outputs' shape, so they are not detached yet.
+        outputs = outputs if type(outputs) is Tensor else _tensor("outputs", outputs)
+        targets, mask = _tensor("targets", targets), None if mask is None else _tensor("mask", mask)
+        if (scorer := self.scorers.get(str(head))) is None:
+            options = self._options(head)
             layout = infer_layout(options, outputs, targets)
-            scorer = _SCORERS[layout.task](options, layout)
-        counts = scorer.count(outputs, targets, mask)
-        if check or devices.on_host(counts):
-            scorer.check_targets(counts)
-        if head not in self.scorers:
-            self.scorers[head] = scorer
-            _warn_of_probabilities(scorer, outputs)
-        return counts
+            kind = _SCORERS[layout.task]
+            is_open = options.from_logits is None and layout.task in ("binary", "multilabel")
+            scorer = EitherScorer(kind, options, layout) if is_open else kind(options, layout)
+        return str(head), scorer, outputs, targets, mask
 
 
-def _tensor(argument: str, value: Any, device: torch.device | None) -> Tensor:
+def confusion_data(head: str, scorer: Scorer, counts: Tensor) -> dict[str, Any] | None:
+    """The data of a "confusion" entry, if the scorer keeps a matrix."""
+    if (matrix := scorer.confusion(counts)) is None:
+        return None
+    names = scorer.options.class_names or map(str, range(len(matrix)))
+    return {"head": head or None, "class_names": [*names], "counts": matrix.tolist()}
+
+
+def _tensor(argument: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        tensor = devices.local_part(value)
-    else:
-        try:
-            tensor = torch.from_numpy(np.array(value))
-        except (TypeError, ValueError, RuntimeError):
-            raise TypeError(
-                f"{argument} must be a tensor, not {type(value).__name__}. From a model that "
-                "returns several things pass one, such as its logits; for several heads pass "
-                "outputs and targets as dicts."
-            ) from None
-    if device is None or tensor.device == device:
-        return tensor
-    return tensor.to(device, non_blocking=device.type == "cuda")
+        return devices.local_part(value)
+    try:
+        # A copy only of what torch cannot share.
+        return torch.from_numpy(np.require(value, requirements=["C", "W", "E"]))
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(
+            f"{argument} must be a tensor, not {type(value).__name__}. From a model that "
+            "returns several things pass one, such as its logits; for several heads pass "
+            "outputs and targets as dicts."
+        ) from None
 
 
-def _warn_of_probabilities(scorer: Scorer, outputs: Tensor) -> None:
-    thresholded = scorer.layout.task in ("binary", "multilabel")
-    if thresholded and scorer.options.from_logits and outputs.numel() >= _SCORES_TO_SUSPECT:
-        low, high = torch.stack(outputs.aminmax()).tolist()
-        if low >= 0 and 0 < high <= 1:
-            warn(
-                "outputs are read as logits, but the first batch's all lie in [0, 1]. If they are "
-                "probabilities, pass evaluation=Evaluation(from_logits=False) to watch."
-            )
+def _on(device: torch.device, targets: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def moved(part: Tensor) -> Tensor:
+        return (
+            part if part.device == device else part.to(device, non_blocking=device.type == "cuda")
+        )
+
+    return moved(targets), None if mask is None else moved(mask)

@@ -8,11 +8,15 @@ from nbmonitor.metrics.evaluation import Evaluation, Task
 
 
 class Layout(NamedTuple):
-    """The task, and the outputs' axis of classes, labels or columns (None: one score each)."""
+    """The task, and the outputs' axis of classes, labels or columns (None: one score each).
+
+    `ndim` is the outputs' number of axes, if one fewer can only mean a squeezed batch of one.
+    """
 
     task: Task
     axis: int | None
     width: int
+    ndim: int | None
 
 
 def shape_error(outputs: Tensor, targets: Tensor, fix: str) -> ValueError:
@@ -31,7 +35,10 @@ def same_but_for_ones(first: Tensor, second: Tensor) -> bool:
 def holds_indices(outputs: Tensor, targets: Tensor, axis: int) -> bool:
     """Whether `targets` has one value for each slice of `outputs` along `axis`."""
     before, after = outputs.shape[:axis], outputs.shape[axis:][1:]
-    return tuple(targets.shape) in ((*before, *after), (*before, 1, *after))
+    shapes = [(*before, *after), (*before, 1, *after)]
+    if before[:1] == (1,):
+        shapes.append((*before[1:], *after))
+    return tuple(targets.shape) in shapes
 
 
 def infer_layout(options: Evaluation, outputs: Tensor, targets: Tensor) -> Layout:
@@ -63,7 +70,10 @@ def infer_layout(options: Evaluation, outputs: Tensor, targets: Tensor) -> Layou
             f"Evaluation(class_names=...) has {len(options.class_names)} names, but the outputs "
             f"have {classes} classes. Pass one name for each."
         )
-    return Layout(task, axis, width)
+    if outputs.ndim == 1 and axis == 0 and options.class_dim is None:
+        # The first batch is itself a squeezed one.
+        return Layout(task, 1, width, 2)
+    return Layout(task, axis, width, None if 1 in outputs.shape[1:] else outputs.ndim)
 
 
 def _infer_task(outputs: Tensor, targets: Tensor) -> Task:

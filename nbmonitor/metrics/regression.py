@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nbmonitor.metrics.alignment import Aligned
 from nbmonitor.metrics.scorer import Scorer
 from nbmonitor.records import Floats
 from nbmonitor.torch_utils import devices
@@ -16,15 +17,23 @@ class RegressionScorer(Scorer):
         names = "count", "mean", "spread", "absolute_error", "squared_error"
         return dict.fromkeys(names, (self.layout.width,))
 
-    def count(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
-        outputs, targets, keep = map(devices.float64_capable, self._columns(outputs, targets, mask))
+    def counted(self, piece: Aligned) -> Tensor:
+        return self._wanted(piece.targets, piece.mask) & ~piece.targets.isinf()
+
+    def count_piece(self, piece: Aligned) -> Tensor:
+        columns = self._columns(
+            piece.outputs, piece.targets, self._wanted(piece.targets, piece.mask)
+        )
+        outputs, targets, wanted = map(devices.float64_capable, columns)
+        keep = wanted & ~targets.isinf()
+        invalid = (wanted ^ keep).sum(dtype=torch.float64)
         targets = torch.where(keep, targets.double(), 0)
         errors = torch.where(keep, outputs.double() - targets, 0)
         count = keep.sum(0, dtype=torch.float64)
         mean = targets.sum(0) / count.clamp(min=1)
         spread = torch.where(keep, targets - mean, 0).square().sum(0)
         sums = [count, mean, spread, errors.abs().sum(0), errors.square().sum(0)]
-        return torch.cat([*sums, count.new_zeros(2)])
+        return torch.cat([*sums, count.new_zeros(1), invalid[None]])
 
     def merge(self, first: Tensor, second: Tensor) -> Tensor:
         """Means and spreads combine by Chan's formula, and the rest adds up."""

@@ -4,6 +4,7 @@ Counts are one flat tensor, so that they cost one operator to merge and one tran
 scorer names its parts in `state_shapes`.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 
@@ -11,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nbmonitor.metrics.alignment import Aligned, align, pieces
 from nbmonitor.metrics.evaluation import Evaluation
-from nbmonitor.metrics.layout import Layout, holds_indices, same_but_for_ones, shape_error
+from nbmonitor.metrics.layout import Layout
 from nbmonitor.records import Floats, Ints
+from nbmonitor.torch_utils import devices
 
 # Every scorer's counts end with these two.
 NAN_SCORES, INVALID_TARGETS = -2, -1
@@ -30,12 +33,26 @@ class Scorer(ABC):
         """The name and shape of each part of the counts, in order."""
 
     @abstractmethod
-    def count(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
-        """One batch's counts."""
+    def count_piece(self, piece: Aligned) -> Tensor:
+        """The counts of a batch, or of a part of a large one."""
+
+    @abstractmethod
+    def counted(self, piece: Aligned) -> Tensor:
+        """Which targets count: those that are neither masked, ignored, missing nor invalid."""
 
     @abstractmethod
     def compute(self, state: dict[str, Floats]) -> dict[str, float]:
         """Every metric of the family; none if nothing was counted."""
+
+    def count(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
+        """One batch's counts."""
+        parts = pieces(align(self.layout, outputs, targets, mask), self.layout.axis)
+        return functools.reduce(self.merge, map(self.count_piece, parts))
+
+    def weigh(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
+        """How many of a batch's targets count, which is what its loss is the mean over."""
+        parts = pieces(align(self.layout, outputs, targets, mask), self.layout.axis)
+        return functools.reduce(Tensor.add, (self.counted(part).sum() for part in parts))
 
     def merge(self, first: Tensor, second: Tensor) -> Tensor:
         """The counts of both together, in a new tensor."""
@@ -63,46 +80,47 @@ class Scorer(ABC):
         return None if matrix is None or counts.numpy()[NAN_SCORES] else matrix.numpy()
 
     def check_targets(self, counts: Tensor) -> None:
-        """Raise if any target was out of range. This waits for the device."""
+        """Raise if any target was invalid. This waits for the device."""
         if number := int(counts.cpu().numpy()[INVALID_TARGETS]):
-            last = self.layout.width - 1 if self.layout.task == "multiclass" else 1
-            raise ValueError(
-                f"targets has {number} values outside 0..{last}. Leave them out with mask= or "
-                "Evaluation(ignore_index=...), or check the task and the number of outputs."
-            )
+            raise self._invalid(number)
 
-    def _check_width(self, outputs: Tensor, targets: Tensor, axis: int) -> None:
-        if outputs.ndim <= max(axis, 0) or outputs.shape[axis] != self.layout.width:
-            fix = f"As in the first batch, axis {axis} of outputs must have {self.layout.width}."
-            raise shape_error(outputs, targets, fix)
+    def take_invalid(self, counts: Tensor) -> ValueError | None:
+        """The error for invalid targets, once, if it can be had without a wait."""
+        if not devices.on_host(counts) or not (number := int(counts.numpy()[INVALID_TARGETS])):
+            return None
+        counts.numpy()[INVALID_TARGETS] = 0
+        return self._invalid(number)
 
-    def _columns(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> list[Tensor]:
-        """Outputs, targets and the mask, of one shape, each as (examples, columns)."""
-        if not same_but_for_ones(outputs, targets):
-            raise shape_error(outputs, targets, f"For {self.layout.task} they need the same shape.")
-        targets, axis = targets.reshape(outputs.shape), self.layout.axis
-        if axis is not None:
-            self._check_width(outputs, targets, axis)
-        if mask is None:
-            keep = torch.ones_like(targets, dtype=torch.bool)
-        elif axis is not None and holds_indices(outputs, mask, axis):
-            keep = mask.reshape(outputs.narrow(axis, 0, 1).shape).expand(outputs.shape)
+    def _invalid(self, number: int) -> ValueError:
+        last = self.layout.width - 1 if self.layout.task == "multiclass" else 1
+        what = "infinite values" if self.layout.task == "regression" else None
+        return ValueError(
+            f"targets has {number} {what or f'values outside 0..{last}'}, which cannot be scored. "
+            "Leave them out with mask= or Evaluation(ignore_index=...), or check the task and the "
+            "number of outputs."
+        )
+
+    def _wanted(self, targets: Tensor, mask: Tensor | None) -> Tensor:
+        """Which targets are neither masked, ignored nor NaN."""
+        if targets.is_floating_point():
+            wanted = ~targets.isnan()
+            if (ignored := self.options.ignored_target) is not None:
+                wanted &= targets != ignored
+        elif (ignored := self.options.ignored_target) is not None:
+            wanted = widened(targets) != ignored
         else:
-            keep = spread_mask(mask, targets)
-        width = self.layout.width
+            wanted = torch.ones_like(targets, dtype=torch.bool)
+        return wanted if mask is None else wanted & mask
+
+    def _columns(self, *parts: Tensor) -> list[Tensor]:
+        """Tensors of the outputs' shape, each as (examples, columns)."""
+        axis, width = self.layout.axis, self.layout.width
         return [
             part.reshape(-1, 1) if axis is None else part.movedim(axis, -1).reshape(-1, width)
-            for part in (outputs, targets, keep)
+            for part in parts
         ]
 
 
-def spread_mask(mask: Tensor, like: Tensor) -> Tensor:
-    """`mask` in the shape of `like`. It may cover only the leading axes."""
-    if same_but_for_ones(mask, like):
-        return mask.reshape(like.shape)
-    if mask.ndim and mask.shape == like.shape[: mask.ndim]:
-        return mask.reshape(*mask.shape, *[1] * (like.ndim - mask.ndim)).expand(like.shape)
-    raise ValueError(
-        f"mask of shape {tuple(mask.shape)} does not fit targets of shape {tuple(like.shape)}. "
-        "Pass one value for each target, or for each example."
-    )
+def widened(targets: Tensor) -> Tensor:
+    """Integers as int64: in uint8, the default ignore_index would wrap around to class 156."""
+    return targets if targets.is_floating_point() else targets.long()

@@ -1,22 +1,25 @@
 """Reads the losses, outputs and logged values of a phase's batches, and gives its results."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from nbmonitor.metrics.accumulator import MetricAccumulator
-from nbmonitor.metrics.heads import Counts, Heads
+from nbmonitor.metrics.heads import Counts, Heads, confusion_data
+from nbmonitor.metrics.readings import EitherScorer
 from nbmonitor.records import Entry
 from nbmonitor.schema import TRAIN, TRAIN_EPOCH, loss_series, metric_series
-from nbmonitor.session.losses import Batch
+from nbmonitor.session.losses import Batch, Size
 from nbmonitor.session.rows import MetricsRow, ValuesRow
 from nbmonitor.session.series import TooManySeriesError, check_name, quota_of
 from nbmonitor.session.session import Session
+from nbmonitor.signals import is_interrupt
 from nbmonitor.torch_utils import devices
 from nbmonitor.torch_utils.scalars import (
     Value,
+    examples_among,
     leading_size,
     read_batch_size,
     read_losses,
@@ -38,13 +41,16 @@ class BatchMetrics:
         )
         self._known_losses: set[str] = set()
         self._known_heads: set[str] = set()
+        if phase == TRAIN:
+            heads.score_waiting = lambda: self.counts(self._position.step)
+            heads.correct = self._correct
 
     def read_batch(
-        self, loss: Any, outputs: Any, targets: Any, batch_size: Any, batch: Any
+        self, loss: Any, outputs: Any, targets: Any, batch_size: Any, batch: Any, mask: Any = None
     ) -> Batch:
         """A batch's losses and size. Any of the arguments may be None."""
         losses: Mapping[str, Value] = {}
-        size: Value | None = None
+        size: Size | Value | None = None
         try:
             if (
                 type(loss) is Tensor
@@ -61,8 +67,7 @@ class BatchMetrics:
             if batch_size is not None:
                 size = read_batch_size(batch_size, self._transfers)
             elif not (targets is outputs is batch is None):
-                sizes = map(leading_size, (targets, outputs, batch))
-                size = next((each for each in sizes if each is not None), None)
+                size = self._infer_size(outputs, targets, mask, batch)
         except Exception as error:
             self._guard.bad_input("the batch size", error)
         return losses, size
@@ -75,7 +80,10 @@ class BatchMetrics:
                 counts = self._heads.count(outputs, targets, mask, check=strict)
                 for head in counts.keys() - self._known_heads:
                     self._claim_metrics(head)
+                errors = [] if strict else self._heads.take_invalid(counts)
                 self._accumulator.add(step, counts, outputs, targets, mask)
+                for invalid in errors:
+                    self._guard.failed("metrics", invalid)
         except Exception as error:
             self._guard.bad_input("metrics", error)
 
@@ -102,7 +110,9 @@ class BatchMetrics:
         """The counts up to a step since the last `restart`, on their own device."""
         counts: Counts = {}
         with self._guard("metrics"):
-            counts = self._accumulator.total(last_step)
+            if self._phase != TRAIN:
+                self._heads.score_waiting()
+            counts = self._heads.with_evidence(self._accumulator.total(last_step))
         if restart:
             self._accumulator.keep_only(last_step.__lt__)
         return counts
@@ -118,7 +128,7 @@ class BatchMetrics:
         step, counts = self._position.step, {head: each.cpu() for head, each in counts.items()}
         results = {loss_series(phase, part).name: value for part, value in losses.items()}
         with self._guard("metrics"):
-            results.update(_metrics(phase, counts, self._heads))
+            results.update(_metrics(phase, step, counts, self._heads))
         for name in logged.keys() & results.keys():
             advice = f"The monitor records {name!r} itself. Log under another name."
             self._guard.failed("logged values", ValueError(advice))
@@ -127,6 +137,37 @@ class BatchMetrics:
         for data in self._heads.confusions(counts):
             self._session.emit(Entry(step, "confusion", {"phase": phase, **data}))
         return {name.removeprefix(f"{phase}/"): value for name, value in results.items()}
+
+    def _infer_size(self, outputs: Any, targets: Any, mask: Any, batch: Any) -> Size | int | None:
+        axis = self._heads.batch_dim
+        if outputs is not None and targets is not None:
+            try:
+                weights, shapes = self._heads.weigh(outputs, targets, mask, self._transfers)
+            except Exception as error:
+                # `score` says what does not fit.
+                if is_interrupt(error):
+                    raise
+            else:
+                if len(shapes) == 1 and axis is None:
+                    return Size(examples_among(shapes[0], batch), weights)
+                # A head with a target for each token has more rows than there are examples.
+                examples = [_examples(shape, axis, batch) for shape in shapes]
+                return Size(min(examples, default=None), weights)
+        for given in (targets, outputs):
+            if isinstance(given, Tensor) and not given.is_nested:
+                return _examples(given.shape, axis, batch)
+            if isinstance(given, list) and given and leading_size(batch) == len(given):
+                return len(given)
+            if given is not None and (size := leading_size(given, axis=axis or 0)) is not None:
+                return size
+        return leading_size(batch, axis=axis or 0)
+
+    def _correct(
+        self, step: int, values: dict[str, float], confusion: dict[str, Any] | None
+    ) -> None:
+        self._session.queue.put(ValuesRow(step, values))
+        if confusion is not None:
+            self._session.emit(Entry(step, "confusion", confusion))
 
     def _read_losses(self, loss: Any) -> Mapping[str, Value]:
         losses = read_losses(loss, self._transfers)
@@ -158,13 +199,32 @@ class BatchMetrics:
 
 def training_metrics(step: int, counts: Counts, heads: Heads) -> MetricsRow:
     """The row of a step's metrics, from counts that are on their way to the host."""
-    return MetricsRow(step, functools.partial(_metrics, TRAIN, counts, heads))
+    return MetricsRow(step, functools.partial(_metrics, TRAIN, step, counts, heads))
 
 
-def _metrics(phase: str, counts: Counts, heads: Heads) -> Iterator[tuple[str, float]]:
+def _examples(shape: Sequence[int], axis: int | None, batch: Any) -> int:
+    if axis is None:
+        return examples_among(shape, batch)
+    if axis < len(shape):
+        return shape[axis]
+    rows = shape[0] if shape else 1
+    return min(rows, leading_size(batch, axis=axis) or rows)
+
+
+def _metrics(phase: str, step: int, counts: Counts, heads: Heads) -> Iterator[tuple[str, float]]:
     for head, head_counts in counts.items():
-        for metric, value in heads.scorers[head].metrics(head_counts).items():
-            yield metric_series(phase, metric, head).name, value
+        scorer = heads.scorers[head]
+        yield from _named(phase, head, scorer.metrics(head_counts)).items()
+        if isinstance(scorer, EitherScorer) and scorer.takes_corrections and heads.correct:
+            other = scorer.logit_scorer, scorer.logit_counts(head_counts)
+            values = _named(phase, head, other[0].metrics(other[1]))
+            data = None if phase == TRAIN else confusion_data(head, *other)
+            confusion = data and {"phase": phase, **data}
+            scorer.if_logits(functools.partial(heads.correct, step, values, confusion))
     # A device leaves targets out of range out of its counts, and nobody has waited to look.
     for head, head_counts in counts.items():
         heads.scorers[head].check_targets(head_counts)
+
+
+def _named(phase: str, head: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {metric_series(phase, name, head).name: value for name, value in metrics.items()}

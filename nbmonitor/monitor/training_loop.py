@@ -117,7 +117,7 @@ class TrainingLoop:
         read = phase.metrics.read_batch
         if self._guard.annotation is not None:
             read = self._guard.annotation()(read)
-        batch = read(loss, outputs, targets, batch_size, phase.batch)
+        batch = read(loss, outputs, targets, batch_size, phase.batch, mask)
         if not (metadata is outputs is targets is None):
             labels = self._read_metadata(metadata)
             if outputs is not None or targets is not None:

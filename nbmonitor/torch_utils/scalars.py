@@ -1,7 +1,7 @@
 """Reads the numbers that the user passes for a batch: losses, logged values and its size."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from nbmonitor.torch_utils.devices import Transfers
-from nbmonitor.torch_utils.nested import children
+from nbmonitor.torch_utils.nested import children, leaves
 
 # A number, or a one-element tensor on its way to the host.
 Value = float | Tensor
 
 _ARRAYS = (Tensor, np.ndarray)
-# A container of more is itself the batch, and its items are examples.
+# A list of more is sooner the batch itself, with an item for each example.
 _MAX_FIELDS = 8
+# The names under which a dict of losses may hold its own total, the likeliest first.
+_TOTALS = ("total", "total_loss", "loss")
+_IMAGE_CHANNELS = (1, 3)
+_SMALLEST_IMAGE = 16
 
 
 def read_number(argument: str, value: object, transfers: Transfers) -> Value:
@@ -39,10 +43,14 @@ def read_number(argument: str, value: object, transfers: Transfers) -> Value:
 
 
 def read_losses(loss: object, transfers: Transfers) -> dict[str, Value]:
-    """Losses by name; a lone one is "total"."""
+    """Losses by name; a lone one, or a dict's own total, is "total"."""
     if isinstance(loss, Tensor) or not isinstance(loss, Mapping):
         return {"total": read_number("loss", loss, transfers)}
-    return {name: read_number(f"loss[{name!r}]", value, transfers) for name, value in loss.items()}
+    total = next(filter(loss.__contains__, _TOTALS), "total")
+    return {
+        "total" if name == total else name: read_number(f"loss[{name!r}]", value, transfers)
+        for name, value in loss.items()
+    }
 
 
 def read_batch_size(batch_size: Any, transfers: Transfers) -> Value:
@@ -53,14 +61,84 @@ def read_batch_size(batch_size: Any, transfers: Transfers) -> Value:
     return size
 
 
-def leading_size(value: object, depth: int = 3) -> int | None:
-    """The length of the first tensor or array in a batch, if it has one."""
+def leading_size(value: object, depth: int = 3, axis: int = 0) -> int | None:
+    """How many examples a batch holds, if its parts agree. They lie along its tensors' `axis`."""
+    sizes = _sizes(value, depth, axis, nested=False)
+    return sizes[0] if sizes else None
+
+
+def examples_among(shape: Sequence[int], batch: object) -> int:
+    """How many examples gave targets of this shape, with the loader's `batch` as a witness."""
+    rows = shape[0] if shape else 1
+    first = batch[0] if isinstance(batch, list | tuple) and batch else None
+    if batch is None or (isinstance(first, Tensor) and first.shape[:1] == (rows,)):
+        return rows
+    if not (loaded := leading_size(batch)):
+        return rows
+    if rows < loaded and len(shape) > 1 and shape[1] == loaded:
+        parts = (part for _, part in leaves(batch, 2, Tensor) if isinstance(part, Tensor))
+        # Time-first, unless these are some of the loader's rows, and only happen to be as long.
+        return rows if any(part.shape[:2] == (loaded, loaded) for part in parts) else loaded
+    # More rows than the loader gave are time steps or tokens; fewer are a micro-batch.
+    return min(rows, loaded)
+
+
+def _sizes(value: Any, depth: int, axis: int, *, nested: bool) -> list[int]:
+    """The numbers of examples that `value` could hold, the likeliest first."""
     if isinstance(value, _ARRAYS):
-        return int(value.shape[0]) if value.ndim else None
+        return [int(value.shape[axis if axis < value.ndim else 0])] if value.ndim else []
     if isinstance(value, PackedSequence):
-        return int(value.batch_sizes[0])
-    fields = children(value) if depth else None
-    if not fields or len(fields) > _MAX_FIELDS:
-        return None
-    sizes = {leading_size(field, depth - 1) for field in fields.values()} - {None}
-    return sizes.pop() if len(sizes) == 1 else None
+        return [int(value.batch_sizes[0])]
+    is_list = type(value) in (list, tuple)
+    if is_list and len(value) > _MAX_FIELDS and _are_alike(some := value[: _MAX_FIELDS + 1]):
+        lengths = {leading_size(part, 0, axis) for part in some}
+        if None in lengths or len(lengths) > 1 or _are_images(some, nested):
+            return [len(value)]
+        # Tensors of one length may also be that many fields.
+        return [len(value), *filter(None, lengths)] if nested else []
+    if not (items := children(value) if depth else None):
+        return []
+    parts = list(items.values())
+    each = [sizes for part in parts if (sizes := _sizes(part, depth - 1, axis, nested=True))]
+    as_fields = [size for size in each[0] if all(size in its for its in each)] if each else []
+    if is_list and _are_alike(parts):
+        if _are_images(parts, nested) or isinstance(parts[0], str):
+            return [len(parts), *as_fields]
+        # At the top, a pair is an input and a target sooner than two examples.
+        if nested and isinstance(parts[0], (*_ARRAYS, Mapping)):
+            return [*as_fields, len(parts)]
+    return as_fields or _time_first(parts)
+
+
+def _are_alike(parts: Sequence[Any]) -> bool:
+    def kind(part: Any) -> object:
+        if isinstance(part, _ARRAYS):
+            return part.ndim, part.dtype
+        return set(part) if isinstance(part, Mapping) else type(part)
+
+    first = kind(parts[0])
+    return all(kind(part) == first for part in parts[1:])
+
+
+def _are_images(parts: Sequence[Any], nested: bool) -> bool:
+    """Whether each is or holds (channels, height, width), rather than so few sequences."""
+    least = 1 if nested or len(parts) > 2 else _SMALLEST_IMAGE
+
+    def is_image(part: Any) -> bool:
+        shape = part.shape if isinstance(part, Tensor) else ()
+        return len(shape) == 3 and shape[0] in _IMAGE_CHANNELS and min(shape[1:]) >= least
+
+    def holds_image(part: Any) -> bool:
+        fields = list((children(part) or {}).values())
+        return any(map(is_image, fields)) and not _are_alike(fields)
+
+    return all(is_image(part) or holds_image(part) for part in parts)
+
+
+def _time_first(parts: Sequence[Any]) -> list[int]:
+    """Sequences of (time, examples, ...), next to labels of (examples,) or other tokens."""
+    tensors = [part for part in parts if isinstance(part, Tensor) and part.ndim]
+    sizes = {int(part.shape[min(part.ndim - 1, 1)]) for part in tensors}
+    # Without those, they could as well be examples of several lengths with the same features.
+    is_clear = any(part.ndim == 1 or not part.is_floating_point() for part in tensors)
+    return list(sizes) if len(sizes) == 1 and is_clear else []

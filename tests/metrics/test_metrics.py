@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
-from nbmonitor import Evaluation, MonitorWarning
+from nbmonitor import Evaluation
 from nbmonitor.metrics.evaluation import CLASSIFICATION_METRICS, REGRESSION_METRICS
 from nbmonitor.metrics.heads import Heads
 from nbmonitor.torch_utils import devices
@@ -154,11 +154,6 @@ def test_a_nan_score_is_no_prediction(shape, targets, task):
 
 def test_nothing_counted_gives_no_metrics():
     assert score([(torch.randn(3, 4), torch.full((3,), -100))]) == {}
-
-
-def test_probabilities_passed_as_logits_get_a_warning():
-    with pytest.warns(MonitorWarning, match="from_logits=False"):
-        score([(torch.rand(32), torch.randint(2, (32,)))])
 
 
 @pytest.mark.parametrize(

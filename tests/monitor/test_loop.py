@@ -98,12 +98,12 @@ def test_batches_scored_together_equal_those_scored_at_once(
     np.testing.assert_allclose(together, metrics("at_once.h5"), rtol=1e-12)
 
 
-def test_a_bad_batch_among_those_scored_together_is_the_only_one_left_out():
+def test_a_bad_target_among_batches_scored_together_is_the_only_one_left_out():
     with watch(classifier()[0], every=Every(metrics=5)) as monitor:
         with pytest.warns(MonitorWarning, match="Step 3: .* outside 0..2"):  # noqa: PT031
             for targets in ([0, 1], [0, 1], [0, 7], [0, 0], [1, 0]):
                 monitor.step(outputs=torch.eye(3)[:2], targets=torch.tensor(targets))
-        assert monitor.run.series("train/accuracy").to_dict() == {1: 1, 5: 3 / 6}
+        assert monitor.run.series("train/accuracy").to_dict() == {1: 1, 5: 4 / 7}
     assert [(gap["step"], gap["what"]) for gap in monitor.run.gaps] == [(3, "metrics")]
 
 
