@@ -151,7 +151,7 @@ class Monitor:
             outputs: The model's logits or predictions, or a dict of them by head.
             targets: What they should have been.
             mask: Which targets count.
-            batch_size: The batch's weight in averages. By default its number of examples.
+            batch_size: The batch's weight in averages. By default its targets that count.
             metadata: Anything that identifies the batch, for `run.batch_metadata(step)`.
         """
         if loop := self._training_loop():

@@ -5,7 +5,7 @@ import itertools
 import weakref
 from typing import Any, Protocol
 
-from torch.compiler import is_dynamo_compiling
+import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -67,7 +67,11 @@ class OptimizerTracker:
 
     def _on_any_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         """This runs ahead of the optimizer's own hooks, so new ones fire in the same step."""
-        if id(optimizer) in self._seen or is_dynamo_compiling() or self._position.phase != TRAIN:
+        if (
+            torch.compiler.is_compiling()
+            or id(optimizer) in self._seen
+            or self._position.phase != TRAIN
+        ):
             return
         with signals.deferred(), self._guard("the optimizer's step"):
             self._mark_seen(optimizer)

@@ -6,18 +6,19 @@ update follows soon, and recorded if none does.
 """
 
 import functools
-import math
-from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from nbmonitor.listener import UpdateEvent
 from nbmonitor.monitor.activation_sampler import ActivationSampler
+from nbmonitor.monitor.backward_gradients import BackwardGradients
 from nbmonitor.monitor.description import ModelDescription
+from nbmonitor.monitor.gradient_norms import global_norms, norm_values
 from nbmonitor.monitor.learning_rates import LearningRateReader
 from nbmonitor.monitor.optimizer_tracker import OptimizerTracker
 from nbmonitor.monitor.options import Options
@@ -25,14 +26,12 @@ from nbmonitor.monitor.parameter_sample import ParameterSample
 from nbmonitor.monitor.sample_schedule import NOTHING, SampleRequest, SampleSchedule
 from nbmonitor.probes.collector import Probes
 from nbmonitor.records import Entry
-from nbmonitor.schema import LOSS_SCALE, SKIPPED_STEPS, TRAIN, amp_series, group_series
+from nbmonitor.schema import LOSS_SCALE, SKIPPED_STEPS, TRAIN, amp_series
 from nbmonitor.session.rows import RecordRow, Row, ValuesRow
 from nbmonitor.session.session import Session
-from nbmonitor.torch_utils.backward_hooks import BackwardHooks
 from nbmonitor.torch_utils.devices import Transfers
 from nbmonitor.torch_utils.internals import calling_instance, outside_dispatch_modes
-from nbmonitor.torch_utils.loss_scale import LossScale, any_scaler_is_in_use
-from nbmonitor.torch_utils.models import held_ids
+from nbmonitor.torch_utils.loss_scale import LossScale
 from nbmonitor.torch_utils.optimizer_hooks import (
     OptimizerHooks,
     ParametersByOptimizer,
@@ -86,7 +85,6 @@ class TensorSampler:
             session, options, self.probes, announce_step, self._before_forward
         )
         self._scale: LossScale | None = None
-        self._scaler_exists: bool | None = None
         self._request = self._newly_due = NOTHING
         self._next_due = 0.0
         # The numbers of steps between updates so far, which show how long gradients accumulate.
@@ -101,8 +99,7 @@ class TensorSampler:
         self._sampled: set[str] = set()
         # Samples whose update may go on outside the optimizer, and whether others share in it.
         self._updating: list[tuple[ParameterSample, bool]] = []
-        self._backward: BackwardHooks | None = None
-        self._backward_sample: ParameterSample | None = None
+        self._backward = BackwardGradients(self._guard, options.models, self._read_backward)
         self._parameters: ParametersByOptimizer | None = None
         self.updated = self._overflowed = False
 
@@ -129,7 +126,7 @@ class TensorSampler:
     def suspend(self) -> None:
         """Remove the hooks that would see the work of other notebook cells."""
         self.activations.suspend()
-        self._unhook_backward()
+        self._backward.clear()
         self._description.catch_up(self._position.step)
         with self._guard("findings"):
             self.probes.suspend()
@@ -177,15 +174,8 @@ class TensorSampler:
         """Where no update can be expected, gradients are read before the loop can clear them."""
         idle, request = self._position.step + 1 - self.last_update, self._newly_due
         wanted = request.intervals or (request.tensors and "gradients" in self._options.kinds)
-        if (
-            wanted
-            and idle > max(self._update_intervals, default=0)
-            and not self._options.models.sharded
-        ):
-            self._unhook_backward()
-            with self._guard("gradients"):
-                parameters = self._options.models.readable_parameters()
-                self._backward = BackwardHooks(parameters, self._after_backward)
+        if wanted and (idle > max(self._update_intervals, default=1) or not self._states):
+            self._backward.arm()
 
     def finish_sample(self, step: int) -> None:
         """Read what is left to read at the end of a step."""
@@ -305,22 +295,16 @@ class TensorSampler:
                 sample.read_updates()
                 self._rows += sample.rows
 
-    def _after_backward(self) -> None:
-        with self._guard("gradients"):
-            if self._position.phase == TRAIN and not self.updated:
-                parameters = self._options.models.readable_parameters()
-                self._backward_sample = self._new_sample(parameters, self._newly_due)
-                self._backward_sample.read_gradients(self._gradient_scale())
-
-    def _unhook_backward(self) -> None:
-        if self._backward is not None:
-            self._backward.remove()
-        self._backward = None
+    def _read_backward(self, parameters: dict[str, nn.Parameter]) -> ParameterSample | None:
+        if self._position.phase != TRAIN or self.updated:
+            return None
+        sample = self._new_sample(parameters, self._newly_due)
+        sample.read_gradients(self._gradient_scale())
+        return sample
 
     def _forget_sample(self) -> None:
         self._rows, self._norms, self._sampled, self._updating = [], {}, set(), []
-        self._backward_sample = None
-        self._unhook_backward()
+        self._backward.clear()
 
     def _is_at_rest(self) -> bool:
         """Whether no optimizer's sample waits, and neither a probe nor a scaler is followed."""
@@ -347,12 +331,6 @@ class TensorSampler:
 
     def _report(self, evidence: dict[str, Any]) -> None:
         self._session.emit(Entry(self._position.open_step, "evidence", evidence))
-
-    def _claim_norms(self, norms: dict[str, float]) -> dict[str, float]:
-        """The same by series name."""
-        series = {group_series("gradient_norm", key): norm for key, norm in norms.items()}
-        self._session.series.claim(series)
-        return {info.name: norm for info, norm in series.items()}
 
     def _begin_sample(self, hooked: OptimizerHooks, state: _OptimizerState) -> bool:
         state.sample = None
@@ -381,7 +359,8 @@ class TensorSampler:
         automatic = self._request.tensors
         with self._guard("tensors"):
             is_late = step - self.last_update > max(self._update_intervals, default=0)
-            if self.updated or not (self._states or self._was_skipped() or self._may_be_scaled()):
+            may_be_scaled = not self._states and not self._scale and self._backward.may_be_scaled()
+            if self.updated or not (self._states or self._was_skipped() or may_be_scaled):
                 self._complete(step)
             elif self._newly_due and is_late and not self._was_skipped():
                 self._held += self._read_the_rest(step, self._newly_due, with_gradients=True)
@@ -399,12 +378,6 @@ class TensorSampler:
     def _was_skipped(self) -> bool:
         return self._overflowed or (self._scale is not None and self._scale.skipped())
 
-    def _may_be_scaled(self) -> bool:
-        """Whether a scaler that was not passed, and has yet to step, may have scaled the loss."""
-        if self._scaler_exists is None and self._backward_sample is not None:
-            self._scaler_exists = self._scale is None and any_scaler_is_in_use()
-        return bool(self._scaler_exists)
-
     def _complete(self, step: int) -> None:
         if self._request:
             self._rows += self._read_the_rest(step, self._request, with_gradients=not self._states)
@@ -415,21 +388,9 @@ class TensorSampler:
             # Another optimizer of the same parameters has taken the sample.
             if self._sampled and self._sampled.issuperset(self._by_optimizer()[hooked]):
                 state.request = NOTHING
-        self._values.update(self._claim_norms(self._global_norms()))
+        self._values |= norm_values(global_norms(self._norms, self._states), self._session.series)
         for row in self._rows:
             self._session.queue.put(row)
-
-    def _global_norms(self) -> dict[str, float]:
-        """Each optimizer's if there are several, and "total" if those that stepped hold all."""
-        hooks = [hooked for hooked in self._states if self._norms.get(hooked.optimizer)]
-        norms = {
-            hooked.key or type(hooked.optimizer).__name__: _hypot(self._norms[hooked.optimizer])
-            for hooked in (hooks if len(self._states) > 1 else ())
-        }
-        stepped = set().union(*map(held_ids, self._norms))
-        if hooks and all(held_ids(hooked.optimizer) <= stepped for hooked in self._states):
-            norms["total"] = _hypot(ChainMap(*self._norms.values()))
-        return norms
 
     def _read_the_rest(
         self, step: int, request: SampleRequest, *, with_gradients: bool
@@ -438,7 +399,7 @@ class TensorSampler:
         records = self.activations.finish(self._gradient_scale, updated=self.updated)
         rows: list[Row] = [RecordRow(record) for record in records]
         done, norms = set(self._sampled), {}
-        backward = self._backward_sample if with_gradients else None
+        backward = self._backward.sample if with_gradients else None
         if backward is not None:
             rows, norms = rows + backward.rows, backward.gradient_norms
         for hooked, held in self._by_optimizer().items():
@@ -453,18 +414,14 @@ class TensorSampler:
             # A scaler unscales only the gradients that an optimizer steps with.
             scaled = self._scale is not None and bool(self._states)
             if (with_gradients or stalled) and not scaled and backward is None:
-                if hooks := self._backward:
-                    parameters = {n: p for n, p in parameters.items() if hooks.is_new(n, p)}
-                sample = self._new_sample(parameters, request)
+                sample = self._new_sample(self._backward.without_leftovers(parameters), request)
                 sample.read_gradients(1.0)
-                rows, norms = rows + sample.rows, norms | sample.gradient_norms
-        if with_gradients and norms:
-            rows.append(ValuesRow(step, self._claim_norms({"total": _hypot(norms)})))
+                # All zeros are what clearing leaves.
+                if any(sample.gradient_norms.values()) or not sample.gradient_norms:
+                    rows, norms = rows + sample.rows, norms | sample.gradient_norms
+        if with_gradients:
+            rows.append(ValuesRow(step, norm_values({"total": norms}, self._session.series)))
         return rows
 
     def _gradient_scale(self) -> float:
         return self._scale.used() if self._scale else 1.0
-
-
-def _hypot(norms: Mapping[int, float]) -> float:
-    return math.hypot(*norms.values())

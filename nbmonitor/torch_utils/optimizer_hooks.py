@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from nbmonitor.torch_utils import devices, internals
@@ -82,7 +81,9 @@ class OptimizerHooks:
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if is_dynamo_compiling():
+        # By its full name: torch.compile skips a function that does not mention `torch`, and then
+        # compiles those that it calls.
+        if torch.compiler.is_compiling():
             return _uncompiled(self._before)(optimizer, args, kwargs)
         # A signal's handler may close the monitor at any moment.
         if (observer := self._observer) is None or (
@@ -106,7 +107,7 @@ class OptimizerHooks:
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._followed:
             return
-        if is_dynamo_compiling():
+        if torch.compiler.is_compiling():
             _uncompiled(self._after)(optimizer, args, kwargs)
         elif (observer := self._observer) and not (
             self._may_nest and internals.stepping_optimizers().count(optimizer) > 1
