@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbmonitor.frameworks.callback import BaseCallback
 from nbmonitor.frameworks.callback_run import ResumePoint, TrainerInfo
-from nbmonitor.frameworks.lightning_fit import Fit, named_optimizers
-from nbmonitor.frameworks.lightning_steps import Steps
+from nbmonitor.frameworks.lightning_fit import Fit, named_optimizers, observe
 from nbmonitor.frameworks.lightning_values import (
     LoggedValues,
     logged_loss,
@@ -58,7 +57,6 @@ class MonitorCallback(BaseCallback, Callback):
     _loaded: ResumePoint | None = None
     _fit: Fit | None = None
     _logged: LoggedValues | None = None
-    _steps: Steps | None = None
     _loader: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,8 +92,8 @@ class MonitorCallback(BaseCallback, Callback):
         fits_again = trainer.global_step and not trainer.ckpt_path
         info = _describe(trainer, self._run.resume_point() if fits_again else self._loaded)
         if driver := self._run.begin_training(info, optimizers, scaler, trainer.current_epoch):
-            self._logged, self._steps = LoggedValues(trainer), Steps(trainer, self._run, driver)
-            self._fit = Fit(trainer, self._run, driver, self._logged, self._steps)
+            self._logged = LoggedValues(trainer)
+            self._fit = Fit(trainer, self._run, driver, self._logged)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if fit := self._running_fit():
@@ -139,7 +137,6 @@ class MonitorCallback(BaseCallback, Callback):
             if driver and self._loaded:
                 driver.weights_step = self._loaded["step"]
             self._logged = LoggedValues(trainer)
-            self._steps = Steps(trainer, self._run, driver) if driver else None
 
     def on_validation_batch_start(
         self,
@@ -167,8 +164,8 @@ class MonitorCallback(BaseCallback, Callback):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        if (driver := self._run.driver) and self._logged and self._steps:
-            self._steps.observe(None if trainer.predicting else outputs, batch)
+        if (driver := self._run.driver) and self._logged:
+            observe(self._run, driver, None if trainer.predicting else outputs, batch)
             if not trainer.predicting:
                 with driver.guard("logged values"):
                     # One batch's values say nothing of the pass: only learn their names.
@@ -198,21 +195,16 @@ class MonitorCallback(BaseCallback, Callback):
             phase = _pass_name(trainer, None)
             logged, shared = split_by_loader(logged)
             driver.log({f"{phase}/{name}": value for name, value in shared.items()})
-        if not driver.pass_has_loss():
-            logged |= logged_loss(logged)
-            if "loss" not in logged and self._steps:
-                self._steps.explain_missing_loss()
-        driver.end_pass(logged)
+        driver.end_pass(logged if driver.pass_has_loss() else logged | logged_loss(logged))
 
     def _pass_on_stop(self, trainer: Any) -> None:
         if self._run.should_stop():
             trainer.should_stop = True
 
     def _end(self, error: BaseException | None) -> None:
-        for part in (self._fit, self._steps):
-            if part is not None:
-                part.stop()
-        self._fit = self._steps = self._logged = self._loaded = None
+        if self._fit is not None:
+            self._fit.stop()
+        self._fit = self._logged = self._loaded = None
         self._run.end(error)
 
 

@@ -182,34 +182,3 @@ def test_the_distributed_parts(tmp_path):
         assert internals.is_flat_parameter(FlatParameter(torch.ones(2)))
     finally:
         dist.destroy_process_group()
-
-
-@pytest.mark.parametrize("name", internals.LOSS_OPERATORS)
-def test_loss_functions_look_up_their_operators(name, monkeypatch):
-    public = {"cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss"}.get(name, name)
-    monkeypatch.setattr(internals.LOSS_OPERATORS[name], name, lambda *args: args)
-    outputs, targets = torch.zeros(2), torch.ones(2)
-    given = getattr(nn.functional, public)(outputs, targets, reduction="sum")
-    assert (given[0].tolist(), given[1].tolist()) == ([0, 0], [1, 1])
-    assert next(each for each in given[2:] if isinstance(each, int)) == 2
-
-
-def test_a_module_compiled_in_place_is_called_through_an_attribute():
-    layer = nn.Identity()
-    layer.compile(backend="eager")
-    assert callable(vars(layer)[internals.COMPILED_CALL])
-    setattr(layer, internals.COMPILED_CALL, lambda: "called")
-    assert layer() == "called"
-
-
-def stand_in(tensor):
-    raise NotImplementedError
-
-
-def test_torchscript_takes_a_function_for_an_operator():
-    def call(tensor: torch.Tensor) -> torch.Tensor:
-        return stand_in(tensor)
-
-    internals.script_as_operator(stand_in, "neg")
-    with pytest.warns(DeprecationWarning, match="torch.jit"):
-        assert torch.jit.script(call)(torch.ones(())) == -1

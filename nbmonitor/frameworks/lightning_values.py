@@ -16,36 +16,41 @@ _LOSS_NAME = re.compile(f"({_PHASE}[_.])?loss(_epoch)?")
 
 
 class Returned(NamedTuple):
-    """What a step method returned."""
+    """What a step method returned. `from_batch` tells that it left the targets to be found."""
 
     loss: Any = None
     outputs: Any = None
     targets: Any = None
     mask: Any = None
     batch_size: Any = None
+    from_batch: bool = False
 
 
-def read_returned(returned: Any, loss_factor: int = 1) -> Returned:
+def read_returned(returned: Any, batch: Any, loss_factor: int = 1) -> Returned:
     """`loss_factor` is what Lightning has divided "loss" by."""
     if not isinstance(returned, Mapping):
         returned = {"loss": returned}
     loss: Any = returned.get("loss")
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
         loss = loss if isinstance(loss, float) else None
     elif loss_factor != 1:
         loss = loss.float() * loss_factor
     if isinstance(parts := returned.get("losses"), Mapping):
         loss = dict(parts) if loss is None else {**parts, "total": loss}
     outputs, targets = _first(returned, _OUTPUT_KEYS), _first(returned, _TARGET_KEYS)
-    return Returned(loss, outputs, targets, returned.get("mask"), returned.get("batch_size"))
+    # Not for sequences or images, whose targets the step may have shifted or resized.
+    from_batch = targets is None and isinstance(outputs, Tensor) and outputs.ndim <= 2
+    if from_batch:
+        targets = _targets_of(batch)
+    size = returned.get("batch_size")
+    return Returned(loss, outputs, targets, returned.get("mask"), size, from_batch)
 
 
 def _first(values: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     return next((values[key] for key in keys if values.get(key) is not None), None)
 
 
-def targets_of(batch: Any) -> Any:
-    """What is by custom a batch's labels."""
+def _targets_of(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return _first(batch, _BATCH_TARGET_KEYS)
     return batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
@@ -106,16 +111,6 @@ class LoggedValues:
             for name, value in self._seen.items()
             if seen.get(name) is not value and name not in self._step_values
         }
-
-
-def first_batch_values(trainer: Any) -> dict[str, Tensor]:
-    """What a step has logged, if that was its loader's first batch."""
-    values, results = {}, trainer._results
-    for _, metric in results.valid_items():
-        if metric.is_tensor and metric.meta.on_epoch:
-            count = metric.cumulated_batch_size if metric.meta.is_mean_reduction else 1
-            values[metric.meta.name] = metric.value / count
-    return values
 
 
 def without_phase(logged: Mapping[str, Any]) -> dict[str, Any]:

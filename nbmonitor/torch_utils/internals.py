@@ -192,19 +192,3 @@ def gathered_parameters(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
 def script_object(module: Any) -> Any:
     """What holds a TorchScript module's state, with `hasattr`, `getattr` and `setattr`."""
     return module._c
-
-
-# Where the functions of `torch.nn.functional` look up their operators at each call, under whatever
-# name they were imported. torch.compile does not look inside those functions.
-LOSS_OPERATORS: dict[str, Any] = {
-    "binary_cross_entropy_with_logits": torch,
-    **dict.fromkeys(("cross_entropy_loss", "nll_loss_nd", "binary_cross_entropy"), torch._C._nn),
-    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), torch._C._nn),
-}
-# The attribute through which a module is called after `module.compile()`.
-COMPILED_CALL = "_compiled_call_impl"
-
-
-def script_as_operator(function: Callable[..., Any], name: str) -> None:
-    """Make TorchScript take `function`, which must live for good, for the operator of this name."""
-    torch.jit._builtins._register_builtin(function, f"aten::{name}")

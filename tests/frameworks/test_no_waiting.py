@@ -31,11 +31,11 @@ class Reads(TorchFunctionMode, nbmonitor.Listener):
         return function(*args, **kwargs or {})
 
 
-def with_lightning(options, keys=("loss", "logits", "targets")):
+def with_lightning(options):
     class Logging(lightning_parts.Classifier):
         def training_step(self, batch, index):
             self.log("mean", batch[0].mean())
-            return {key: value for key, value in self.scored(batch).items() if key in keys}
+            return self.scored(batch)
 
     callback = lightning.MonitorCallback(**options)
     trainer = lightning_parts.trainer_with(callback, max_epochs=1, accumulate_grad_batches=2)
@@ -43,25 +43,15 @@ def with_lightning(options, keys=("loss", "logits", "targets")):
     return callback.run
 
 
-def with_found_targets(options):
-    return with_lightning(options, ("loss", "logits"))
-
-
-def with_huggingface(options, **settings):
+def with_huggingface(options):
     callback = huggingface.MonitorCallback(**options)
     model, data = huggingface_parts.llama(), huggingface_parts.continued(128)
-    settings |= {"num_train_epochs": 1, "gradient_accumulation_steps": 2}
+    settings = {"num_train_epochs": 1, "gradient_accumulation_steps": 2}
     huggingface_parts.trainer_with(model, data, callback, **settings).train()
     return callback.run
 
 
-def with_an_unheard_loss(options):
-    return with_huggingface(options, label_smoothing_factor=0.1)
-
-
-@pytest.mark.parametrize(
-    "train", [with_lightning, with_found_targets, with_huggingface, with_an_unheard_loss]
-)
+@pytest.mark.parametrize("train", [with_lightning, with_huggingface])
 def test_only_the_first_and_last_steps_wait(train, monkeypatch):
     monkeypatch.setattr(devices, "on_host", lambda tensor: False)
     monkeypatch.setattr(devices.Transfers, "wait_is_due", lambda self, now: False)
