@@ -27,8 +27,6 @@ Owner = TypeVar("Owner")
 
 # A script that catches its error, closes the monitor and exits with 1 does so within this time.
 _EXIT_SECONDS = 10.0
-# By this step, every model of a loop that trains several has had its turn.
-_TURNS = 10
 
 
 class _Open(NamedTuple):
@@ -84,7 +82,7 @@ def follow_rebuilt_model(recorder: Recorder, make_owner: Callable[[Recorder], ob
         return
     with old.guard("the new model"):
         watched = (each.loop.options.models for each in _open if each.loop)
-        models = rebuilds.successors(optimizer, watched, any_twin=old.position.step >= _TURNS)
+        models = rebuilds.successors(optimizer, watched)
     if not models:
         return
     with signals.deferred(), old.guard("the new model"):

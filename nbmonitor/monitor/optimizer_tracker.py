@@ -17,6 +17,9 @@ from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.models import held_ids, unwrap_optimizer
 from nbmonitor.torch_utils.optimizer_hooks import OptimizerHooks, UpdateObserver
 
+# Each adds series. There are more where every parameter has its own, to step during backward.
+_MOST_OPTIMIZERS = 16
+
 
 class Follower(UpdateObserver, Protocol):
     """Keeps what is read from each optimizer."""
@@ -46,6 +49,7 @@ class OptimizerTracker:
         self._replaced = weakref.WeakKeyDictionary[Optimizer, OptimizerHooks]()
         self._foreign = weakref.WeakSet[Optimizer]()
         self._handle: Any = None
+        self.has_skipped_some = False
 
     def start(self) -> None:
         """Hook the optimizers that were passed, and look out for others."""
@@ -62,7 +66,11 @@ class OptimizerTracker:
 
     def look_again(self) -> None:
         """An optimizer that was passed over may have been given watched parameters since."""
-        for key in self._seen.keys() - {id(hooked.optimizer) for hooked in self.hooks}:
+        for key in (
+            ()
+            if self.has_skipped_some
+            else self._seen.keys() - {id(hooked.optimizer) for hooked in self.hooks}
+        ):
             self._seen.pop(key, None)
 
     def _on_any_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
@@ -75,6 +83,11 @@ class OptimizerTracker:
             return
         with signals.deferred(), self._guard("the optimizer's step"):
             self._mark_seen(optimizer)
+            if len(self.hooks) >= _MOST_OPTIMIZERS:
+                self.has_skipped_some = True
+                reason = f"more than {_MOST_OPTIMIZERS} optimizers step. Pass those to follow"
+                self._guard.unavailable("some rates, gradients and updates", reason)
+                return
             followed = {id(hooked.optimizer) for hooked in self.hooks}
             is_part = not followed.isdisjoint(map(id, internals.stepping_optimizers()))
             watched = set(map(id, self._models.parameters().values()))

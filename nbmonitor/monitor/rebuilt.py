@@ -11,21 +11,24 @@ from nbmonitor.torch_utils.models import WatchedModels, held_ids, unwrap_model
 
 
 class RebuildDetector:
-    """`variables` are the globals of the code that called `watch`."""
+    """`variables` are the globals of the code that called `watch`.
+
+    Only a variable that names another model is proof. A look-alike that trains while the watched
+    one rests may be a critic, a student or a federated client.
+    """
 
     def __init__(self, models: WatchedModels, variables: Mapping[str, Any]) -> None:
         self._models, self.variables = models, variables
         self._names = {key: self._names_of(root) for key, root in models.roots.items()}
 
     def successors(
-        self, optimizer: Optimizer | None, watched: Iterable[WatchedModels], *, any_twin: bool
+        self, optimizer: Optimizer | None, watched: Iterable[WatchedModels]
     ) -> WatchedModels | None:
         """The models to watch from now on, if any has been replaced by one that nobody watches.
 
-        `optimizer` is a new one that has just stepped in place of the watched model's. With
-        `any_twin`, its model counts if it is built like that one, whatever its variable's name.
+        `optimizer` is a new one that has just stepped in place of the watched model's.
         """
-        found = {key: self._successor(key, held_ids(optimizer), any_twin) for key in self._names}
+        found = {key: self._successor(key, held_ids(optimizer)) for key in self._names}
         new = {key: model for key, model in found.items() if model is not None}
         taken = (
             {id(each) for models in watched for each in models.parameters().values()}
@@ -35,7 +38,7 @@ class RebuildDetector:
         new = {key: model for key, model in new.items() if taken.isdisjoint(_ids(model))}
         return self._models.with_models(self._models.wrapped | new) if new else None
 
-    def _successor(self, key: str, held: set[int], any_twin: bool) -> nn.Module | None:
+    def _successor(self, key: str, held: set[int]) -> nn.Module | None:
         old = self._models.roots[key]
         for new in map(self.variables.get, self._names[key]):
             if isinstance(new, nn.Module) and unwrap_model(new) is not old and (ids := _ids(new)):
@@ -44,10 +47,7 @@ class RebuildDetector:
                 # Under another name or in a list, the old one may still be the one that trains.
                 if not self._names_of(old) and list not in map(type, gc.get_referrers(old)):
                     return new
-        if not (held and any_twin):
-            return None
-        twins = (each for each in gc.get_objects() if type(each) is type(old))
-        return next((t for t in twins if held <= _ids(t) and _shapes(t) == _shapes(old)), None)
+        return None
 
     def _names_of(self, root: nn.Module) -> list[str]:
         """Without IPython's `_` and `_12`, which hold cells' values."""
@@ -60,7 +60,3 @@ class RebuildDetector:
 
 def _ids(model: nn.Module) -> set[int]:
     return set(map(id, model.parameters()))
-
-
-def _shapes(model: nn.Module) -> object:
-    return WatchedModels({"": model}).shapes()

@@ -121,6 +121,7 @@ class TensorSampler:
         """Remove every hook."""
         self._optimizers.stop()
         self.activations.stop()
+        self.probes.stop()
         self.suspend()
 
     def suspend(self) -> None:
@@ -208,7 +209,12 @@ class TensorSampler:
         try:
             if state.rates.due and not state.rates.sets_own_rate:
                 state.rates.read_into(self._values)
-            if not self._update_intervals and self._scale is None:
+            # A scaler may be built anew, as a rule with its optimizer.
+            if (
+                state.request is not NOTHING
+                or state.found_at > position.step
+                or not self._update_intervals
+            ):
                 self._follow_scaler(calling_instance(GradScaler, "step"))
             if state.request is not NOTHING or listeners.want_updates:
                 return self._begin_sample(hooked, state)
@@ -325,7 +331,7 @@ class TensorSampler:
         return step - last_update > max(_PATIENCE, 2 * max(self._update_intervals, default=0))
 
     def _follow_scaler(self, scaler: GradScaler | None) -> None:
-        if scaler is not None and scaler.is_enabled():
+        if scaler and scaler.is_enabled() and not (self._scale and self._scale.scaler is scaler):
             self._session.series.claim(map(amp_series, (LOSS_SCALE, SKIPPED_STEPS)))
             self._scale = LossScale(scaler)
 
@@ -388,7 +394,10 @@ class TensorSampler:
             # Another optimizer of the same parameters has taken the sample.
             if self._sampled and self._sampled.issuperset(self._by_optimizer()[hooked]):
                 state.request = NOTHING
-        self._values |= norm_values(global_norms(self._norms, self._states), self._session.series)
+        norms = global_norms(self._norms, self._states)
+        if self._optimizers.has_skipped_some:
+            norms.pop("total", None)
+        self._values |= norm_values(norms, self._session.series)
         for row in self._rows:
             self._session.queue.put(row)
 

@@ -227,6 +227,8 @@ class TrainingLoop:
         """Arm for the next step, and find the first one at whose end anything is scheduled."""
         step, every = self.position.step, self.options.every
         due: float = 0
+        if self.closed:
+            return
         with self._guard("tensors"):
             due = self.sampler.begin_step()
         self._begin_profile()
@@ -265,7 +267,7 @@ class TrainingLoop:
             self._announce_end(batches)
 
     def _begin_profile(self) -> None:
-        if self.phase is self.training and not self.step_has_begun:
+        if self.phase is self.training and not (self.step_has_begun or self.closed):
             self.system.begin_profile()
         self._due_step = 0
 

@@ -105,6 +105,11 @@ class Probes:
             self._pass_reported = True
             self._report({"pass_in_train_mode": {"pass": name, **_some(layers)}})
 
+    def stop(self) -> None:
+        """Remove every hook, for good."""
+        self._enabled = False
+        self.suspend()
+
     def restart(self) -> None:
         """The optimizers are others now."""
         self._stop_probes()

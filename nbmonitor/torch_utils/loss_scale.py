@@ -21,7 +21,7 @@ class LossScale:
     """The scale of the open step. `scaler.update()` replaces it before the step ends."""
 
     def __init__(self, scaler: GradScaler) -> None:
-        self._scaler = scaler
+        self.scaler = scaler
         self._used = self._current()
 
     def used(self) -> float:
@@ -45,9 +45,9 @@ class LossScale:
     def _in_use(self) -> Value:
         # A checkpoint may have been loaded into the scaler before its first use.
         return (
-            self._used if isinstance(self._used, Tensor) else internals.initial_scale(self._scaler)
+            self._used if isinstance(self._used, Tensor) else internals.initial_scale(self.scaler)
         )
 
     def _current(self) -> Value:
-        scale = internals.loss_scale(self._scaler)
-        return internals.initial_scale(self._scaler) if scale is None else scale.clone()
+        scale = internals.loss_scale(self.scaler)
+        return internals.initial_scale(self.scaler) if scale is None else scale.clone()

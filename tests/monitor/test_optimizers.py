@@ -293,7 +293,7 @@ monitor.close()
     [
         ("range(12)", "model, optimizer", 4),
         ("monitor.epochs(12)", "model, optimizer", 4),
-        ("range(12)", "twin, its_optimizer", 2),
+        ("range(12)", "model, its_optimizer", 2),
     ],
 )
 def test_a_rebuilt_model_gets_a_run_of_its_own(loop, second, width):
@@ -313,7 +313,32 @@ def test_another_model_that_trains_beside_the_watched_one_changes_nothing():
     (model, optimizer), (twin, its_optimizer) = classifier(), classifier()
     with watch(model, optimizer) as monitor:
         for step, (x, y) in enumerate(batches(20)):
-            if step > 14:
-                update(twin, its_optimizer, x, y)
-            monitor.step(update(model, optimizer, x, y)[0])
-    assert monitor.run.series("learning_rate/0").index.tolist() == list(range(1, 21))
+            its_turn = step > 14 and step % 2
+            monitor.step(
+                update(*((twin, its_optimizer) if its_turn else (model, optimizer)), x, y)[0]
+            )
+    assert monitor.run.series("learning_rate/0").index.tolist() == [*range(1, 16), 17, 19]
+
+
+def test_a_scaler_that_is_built_anew_is_followed():
+    (model, optimizer), ((x, y),) = classifier(), batches(1)
+    with watch(model, optimizer, every=Every(tensors=3)) as monitor:
+        for scale in (16.0, 16.0, 1024.0):
+            scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+            (logits := model(x)).retain_grad()
+            scaler.scale(F.cross_entropy(logits, y)).backward()
+            scaler.step(optimizer), scaler.update(), monitor.step(1.0)
+    assert monitor.run.series("amp/loss_scale")[3] == 1024
+    reference.assert_recorded(monitor.run, "activation_gradients", "2", {3: logits.grad / 1024})
+
+
+def test_beyond_sixteen_optimizers_there_is_a_gap_and_no_partial_norm():
+    model = nn.ParameterList(torch.ones(1) for _ in range(20))
+    optimizers = [torch.optim.SGD([each], 0.1) for each in model]
+    with watch(model) as monitor:
+        sum(model).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        monitor.step(1.0)
+    assert "gradient_norm/total" not in monitor.run.names
+    assert "more than 16 optimizers" in monitor.run.gaps[0]["reason"]
