@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbmonitor.records import Floats, Points
+from nbmonitor.records import NO_EPOCH, Clock, Floats, Points
+from nbmonitor.store.steps import all_steps
 from nbmonitor.view.history import begins_pause
 from nbmonitor.view.series_history import SeriesHistory
 from nbmonitor.view.thinning import pack_table
@@ -49,7 +50,7 @@ def mean_and_spread(series: Sequence[Points]) -> tuple[Points, Floats]:
 
     A run that has no point at a step counts with the straight line between its neighbours.
     """
-    steps = np.unique(np.concatenate([points.steps for points in series]))
+    steps = all_steps([points.steps for points in series])
     filled = [points for points in series if len(points.steps)]
     if not filled:
         return series[0], np.empty(0)
@@ -71,5 +72,9 @@ def _with_clock(reader: RunReader, budget: int) -> SeriesHistory:
     history = SeriesHistory(budget)
     for entry in filter(begins_pause, [*reader.entries("session"), *reader.entries("status")]):
         history.pause(entry.step)
-    history.add_clock(reader.clock())
+    clock, progress = reader.clock(), reader.latest("progress")
+    if progress and progress.data.get("epoch_base"):
+        # Runs that count their epochs from 0 and from 1 share one axis.
+        clock = Clock(clock.steps, clock.times, np.maximum(clock.epochs - 1, NO_EPOCH))
+    history.add_clock(clock)
     return history

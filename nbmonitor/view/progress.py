@@ -107,7 +107,8 @@ class ProgressBar:
     def _position(self) -> Iterator[str]:
         epoch, last = self._progress.get("epoch"), self._progress.get("last_epoch")
         if epoch is not None:
-            yield f"epoch {epoch + 1}" + ("" if last is None else f"/{last + 1}")
+            shift = 1 - (self._progress.get("epoch_base") or 0)
+            yield f"epoch {epoch + shift}" + ("" if last is None else f"/{last + shift}")
         yield f"step {self._step:,}"
         if (seconds := self._progress.get("seconds_left")) is not None:
             yield f"{tqdm.format_interval(seconds)} left"

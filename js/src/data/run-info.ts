@@ -110,6 +110,8 @@ export interface Summary {
     phase: string;
     epoch: number;
     last_epoch: number;
+    /** The number of the run's first epoch, if that is 1, and otherwise 0. */
+    epoch_base: number;
     batch: number;
     batches: number;
     fraction: number;

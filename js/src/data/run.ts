@@ -127,9 +127,9 @@ export class Run {
       table.set(name, older ? extendLazily(older, newer) : newer);
     }
     const parts = [...this.#base.values(), ...this.#tail.values()];
-    const { batch, batches, phase } = this.summary.progress;
+    const { batch, batches, phase, epoch_base: base } = this.summary.progress;
     const training = batch && batches && (phase ?? "train") === "train";
-    this.timeline = new Timeline(table, parts, training ? batch / batches : undefined);
+    this.timeline = new Timeline(table, parts, training ? batch / batches : undefined, base ?? 0);
     this.series = recorded(table);
     this.schema = new Schema([...this.#baseSchema, ...this.#tailSchema]);
     this.seriesInfo = this.schema.all(this.series.keys());

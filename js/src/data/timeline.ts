@@ -17,15 +17,20 @@ export class Timeline {
 
   /**
    * `table` is a run's table as sent, and `all` the series that the timeline must span.
-   * `epochShare` is how much of the last epoch is done.
+   * `epochShare` is how much of the last epoch is done, and epochs count from `epochBase`.
    */
-  constructor(table: Map<string, Series>, all = [...table.values()], epochShare?: number) {
+  constructor(
+    table: Map<string, Series>,
+    all = [...table.values()],
+    epochShare?: number,
+    epochBase = 0,
+  ) {
     this.lastStep = Math.max(0, ...all.map(({ steps }) => last(steps)));
     this.firstStep = Math.min(this.lastStep, ...all.map(({ steps }) => at(steps, 0)));
     const seconds = table.get("seconds");
     if (seconds) this.#knots.time = { steps: seconds.steps, positions: seconds.values };
     const starts = table.get("epoch_starts");
-    if (starts) this.#knots.epoch = epochKnots(starts, this.lastStep, epochShare);
+    if (starts) this.#knots.epoch = epochKnots(starts, this.lastStep, epochBase, epochShare);
   }
 
   has(axis: Axis): boolean {
@@ -44,10 +49,10 @@ export class Timeline {
   }
 }
 
-/** The axis counts finished epochs, so epoch 0 runs from 0 to 1. */
-function epochKnots(starts: Series, lastStep: number, share?: number): Knots {
+/** The axis counts finished epochs, so the first epoch runs from 0 to 1. */
+function epochKnots(starts: Series, lastStep: number, base: number, share?: number): Knots {
   const steps = Array.from(starts.steps, (step) => step - 1);
-  const positions = Array.from(starts.values);
+  const positions = Array.from(starts.values, (epoch) => epoch - base);
   const before = steps.length - 2;
   const length = (last(steps) - at(steps, before)) / (last(positions) - at(positions, before));
   const done = length > 0 ? (lastStep - last(steps)) / length : (share ?? 1);

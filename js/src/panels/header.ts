@@ -69,12 +69,14 @@ export class Header implements Part {
     const { summary, timeline, kernel, live } = this.run;
     const { epoch, last_epoch: lastEpoch, seconds_left: left, phase } = summary.progress;
     const running = summary.status === "running";
+    const shift = 1 - (summary.progress.epoch_base ?? 0);
     const counted = Math.ceil(timeline.position("epoch", summary.step));
-    const reached = running && typeof epoch === "number" ? epoch + 1 : counted;
-    const planned = typeof lastEpoch === "number" && (running || lastEpoch + 1 > reached);
+    const reached = running && typeof epoch === "number" ? epoch + shift : counted;
+    const total = typeof lastEpoch === "number" ? lastEpoch + shift : 0;
+    const planned = total > 0 && (running || total > reached);
     const seconds = timeline.position("time", summary.step);
     return [
-      reached > 0 && `Epoch ${integer(reached)}${planned ? ` of ${integer(lastEpoch + 1)}` : ""}`,
+      reached > 0 && `Epoch ${integer(reached)}${planned ? ` of ${integer(total)}` : ""}`,
       `Step ${integer(summary.step)}`,
       seconds > 0 && roughly(seconds),
       running && live && typeof left === "number" && `${roughly(left)} left`,
