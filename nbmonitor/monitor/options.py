@@ -1,6 +1,5 @@
 """The arguments of `watch`, checked before anything is touched."""
 
-import json
 import numbers
 import os
 from collections.abc import Iterable, Mapping
@@ -19,7 +18,7 @@ from nbmonitor.records import MAX_BINS, MAX_CONFIG_BYTES
 from nbmonitor.schedule import Every, check_interval
 from nbmonitor.schema import KINDS, Kind
 from nbmonitor.session.destination import Destination, read_destination
-from nbmonitor.text import to_json
+from nbmonitor.text import TooLargeError, config_to_json
 from nbmonitor.torch_utils.models import WatchedModels, unwrap_optimizer
 
 # Each kind of update ratio, and the statistic that it divides.
@@ -145,15 +144,16 @@ def _bins(bins: Any) -> int:
 
 
 def _config(config: Any) -> dict[str, Any]:
-    if callable(getattr(config, "to_dict", None)):
-        config = config.to_dict()
-    plain = {} if config is None else to_json(config)
-    if not isinstance(plain, dict):
-        raise wrong_type("config", config, "a dict, a dataclass or a Namespace")
-    if (size := len(json.dumps(plain))) > MAX_CONFIG_BYTES:
+    try:
+        plain = {} if config is None else config_to_json(config, MAX_CONFIG_BYTES)
+    except TooLargeError:
         raise ValueError(
-            f"config takes {size:,} bytes as JSON, and the limit is {MAX_CONFIG_BYTES:,}. "
+            f"config is too large as JSON: the limit is {MAX_CONFIG_BYTES:,} bytes. "
             "Pass hyperparameters only, without data or weights."
+        ) from None
+    if plain is None:
+        raise wrong_type(
+            "config", config, "a dict, a list, or an object with settings as attributes"
         )
     return plain
 

@@ -1,7 +1,6 @@
 """What the open step, or an open pass, has observed so far."""
 
 import functools
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from nbmonitor.monitor.batch_metrics import BatchMetrics
 from nbmonitor.records import MAX_METADATA_BYTES
 from nbmonitor.session.losses import Batch, mean_losses
-from nbmonitor.text import to_json
+from nbmonitor.text import TooLargeError, to_json
 from nbmonitor.torch_utils.scalars import Value
 
 
@@ -60,10 +59,10 @@ class LazyLosses(Mapping[str, float]):
 
 def plain_metadata(metadata: Any) -> Any:
     """What identifies a batch, in JSON types."""
-    plain = to_json(metadata)
-    if (size := len(json.dumps(plain))) > MAX_METADATA_BYTES:
+    try:
+        return to_json(metadata, MAX_METADATA_BYTES)
+    except TooLargeError:
         raise ValueError(
-            f"metadata takes {size:,} bytes as JSON, and the limit is {MAX_METADATA_BYTES:,}. "
+            f"metadata is too large as JSON: the limit is {MAX_METADATA_BYTES:,} bytes. "
             "Pass what identifies the examples, not the examples."
-        )
-    return plain
+        ) from None

@@ -33,7 +33,7 @@ from tests.monitor.helpers import assert_no_hooks, batches, classifier, train, u
         (lambda: {"resume": {"model": {}}}, "resume.*state_dict"),
         (lambda: {"resume": -1}, "resume"),
         (lambda: {"include": [3]}, "include"),
-        (lambda: {"config": [1]}, "config must be a dict"),
+        (lambda: {"config": "config.yaml"}, "config must be a dict"),
         (lambda: {"config": {"data": "x" * 2_000_000}}, "config.*limit"),
         (lambda: {"listeners": [Listener]}, "listeners.*instance"),
         (lambda: {"scaler": 1024}, "scaler"),
