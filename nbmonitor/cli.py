@@ -181,12 +181,14 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _chosen(patterns: Sequence[str], known: Sequence[str], what: str) -> list[str]:
-    names = [] if patterns else list(known)
+    names, exact = [] if patterns else list(known), set(known)
     for pattern in patterns:
-        matches = [name for name in known if fnmatch.fnmatchcase(name, pattern)]
-        if pattern not in known and not matches:
+        if pattern in exact:
+            names.append(pattern)
+        elif matches := [name for name in known if fnmatch.fnmatchcase(name, pattern)]:
+            names += matches
+        else:
             raise KeyError(unknown_name(what, pattern, known))
-        names += [pattern] if pattern in known else matches
     return list(dict.fromkeys(names))
 
 
@@ -210,8 +212,8 @@ def _series_rows(reader: RunReader, names: Sequence[str], superseded: bool) -> I
 def _tensor_rows(
     reader: RunReader, kind: Kind, names: Sequence[str], superseded: bool
 ) -> Iterator[Row]:
-    for name in names:
-        steps, values = reader.tensor_stats(kind, name, superseded=superseded)
+    tables = reader.each_tensor_stats(kind, names, superseded=superseded)
+    for name, (steps, values) in zip(names, tables, strict=True):
         for step, statistics in zip(steps.tolist(), values.tolist(), strict=True):
             yield name, step, *statistics
 

@@ -17,8 +17,9 @@ from nbmonitor.records import NO_EPOCH, Finding, Ints, Status, Topic
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.store.exports import exporting
-from nbmonitor.store.reader import Histograms, RunReader
+from nbmonitor.store.reader import ConfusionLabel, Histograms, RunReader
 from nbmonitor.store.snapshot import NotARunError
+from nbmonitor.store.steps import all_steps
 from nbmonitor.text import RUN_SUFFIXES
 
 if TYPE_CHECKING:
@@ -98,10 +99,7 @@ class Run:
 
         clock = self._reader.clock()
         series = {name: self._reader.series(name) for name in self.names}
-        steps = clock.steps
-        for points in series.values():
-            if not np.array_equal(points.steps, steps):
-                steps = np.union1d(steps, points.steps)
+        steps = all_steps([clock.steps, *(points.steps for points in series.values())])
 
         def spread(at: Ints, values: Any, missing: object) -> Any:
             column = np.full(len(steps), missing, values.dtype)
@@ -173,21 +171,25 @@ class Run:
         with signals.deferred():
             import pandas as pd
 
-        found = self._entries("confusion")
+        found = self._reader.confusion_labels()
         if not found:
             raise KeyError(
                 "This run has no confusion matrix. One is kept, for up to 100 classes, at the end "
                 "of each of monitor.epochs() and monitor.validation() that had outputs and targets."
             )
         found = _narrow(found, "phase", phase)
-        if head is not None or len({entry.get("head") for entry in found}) > 1:
+        if head is not None or len({label.head for label in found}) > 1:
             found = _narrow(found, "head", head)
-        entry = (found if step is None else _narrow(found, "step", step))[-1]
+        label = (found if step is None else _narrow(found, "step", step))[-1]
+        entries = self._reader.confusions([label])
+        if not entries:
+            raise KeyError(f"The confusion matrix of step {label.step} has just been superseded.")
+        entry = entries[0].data
         names = entry.get("class_names") or range(len(entry["counts"]))
         table = pd.DataFrame(
             entry["counts"], pd.Index(names, name="true"), pd.Index(names, name="predicted")
         )
-        table.attrs["step"] = entry["step"]
+        table.attrs["step"] = label.step
         return table
 
     def batch_metadata(self, step: int) -> Any:
@@ -262,10 +264,10 @@ def _unused(name: str, taken: Iterable[str]) -> str:
     return _unused(f"_{name}", taken) if name in taken else name
 
 
-def _narrow(entries: list[dict[str, Any]], key: str, wanted: object) -> list[dict[str, Any]]:
-    if matching := [entry for entry in entries if entry.get(key) == wanted]:
+def _narrow(labels: list[ConfusionLabel], key: str, wanted: object) -> list[ConfusionLabel]:
+    if matching := [label for label in labels if getattr(label, key) == wanted]:
         return matching
-    known = dict.fromkeys(str(entry.get(key)) for entry in entries)
+    known = dict.fromkeys(str(getattr(label, key)) for label in labels)
     raise KeyError(unknown_name(f"{key} of a confusion matrix", wanted, known))
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ class PendingRecord(NamedTuple):
 
     size: int
     clock: Rows | None = None
-    series: dict[str, Rows] | None = None
+    # Each one's rows as bytes, which are many times quicker than arrays to make and to join.
+    series: dict[str, bytes] | None = None
     tensors: TensorStats | None = None
     entry: tuple[str, EntryLine] | None = None
 
@@ -100,12 +102,12 @@ def gap(what: str, first: int, last: int, reason: str) -> PendingRecord:
 
 def store(items: Sequence[PendingRecord], file: File) -> None:
     """Write `items`, with one append for each table."""
-    series: defaultdict[str, list[Rows]] = defaultdict(list)
+    series: defaultdict[str, bytearray] = defaultdict(bytearray)
     tensors: defaultdict[Kind, list[TensorStats]] = defaultdict(list)
     entries: defaultdict[str, list[EntryLine]] = defaultdict(list)
     for item in items:
         for name, rows in (item.series or {}).items():
-            series[name].append(rows)
+            series[name] += rows
         if item.tensors:
             tensors[item.tensors.kind].append(item.tensors)
         if item.entry:
@@ -113,8 +115,7 @@ def store(items: Sequence[PendingRecord], file: File) -> None:
     run = Section(file)
     if clock := [item.clock for item in items if item.clock is not None]:
         run.clock().merge(_joined(clock))
-    for name, parts in series.items():
-        layout.add_points(file, name, _joined(parts))
+    layout.add_points(file, series)
     for kind, records in tensors.items():
         run.tensors(kind).add(records)
     for topic, lines in entries.items():
@@ -135,13 +136,7 @@ def _prepare(record: Record) -> PendingRecord | None:
             rows = _rows(layout.CLOCK, step=record.steps, time=record.times, epoch=record.epochs)
             return PendingRecord(rows.nbytes + _OBJECT_BYTES, clock=rows) if len(rows) else None
         case Scalars():
-            series = {
-                str(name): _rows(layout.POINTS, step=steps, value=values)
-                for name, (steps, values) in record.series.items()
-                if len(steps)
-            }
-            size = sum(rows.nbytes + _OBJECT_BYTES for rows in series.values())
-            return PendingRecord(size, series=series) if series else None
+            return _points(record)
         case TensorStats():
             return _tensors(record) if record.names else None
         case Entry():
@@ -158,6 +153,21 @@ def _rows(table: TableType, **columns: Rows) -> Rows:
             raise ValueError(f"{len(rows)} steps came with {len(column)} of {name}")
         rows[name] = column
     return rows
+
+
+def _points(record: Scalars) -> PendingRecord | None:
+    given = {str(name): points for name, points in record.series.items() if len(points[0])}
+    if not given:
+        return None
+    steps, values = zip(*given.values(), strict=True)
+    counts = list(map(len, steps))
+    for count, its_values in zip(counts, values, strict=True):
+        if count != len(its_values):
+            raise ValueError(f"{count} steps came with {len(its_values)} of value")
+    rows = _rows(layout.POINTS, step=np.concatenate(steps), value=np.concatenate(values))
+    data, ends = rows.tobytes(), (np.cumsum([0, *counts]) * rows.itemsize).tolist()
+    series = {name: data[a:b] for name, (a, b) in zip(given, pairwise(ends), strict=True)}
+    return PendingRecord(len(data) + len(series) * _OBJECT_BYTES, series=series)
 
 
 def _tensors(record: TensorStats) -> PendingRecord:
@@ -191,6 +201,6 @@ def _extent(item: PendingRecord) -> tuple[str, int, int]:
     if item.entry:
         topic, line = item.entry
         return f"{topic} entries", line.step, line.step
-    parts = [item.clock] if item.clock is not None else list((item.series or {}).values())
-    steps = np.concatenate([rows["step"] for rows in parts])
+    points = np.frombuffer(b"".join((item.series or {}).values()), layout.POINTS.dtype)
+    steps = (points if item.clock is None else item.clock)["step"]
     return "scalars", int(steps.min()), int(steps.max())

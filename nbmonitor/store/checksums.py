@@ -22,6 +22,7 @@ Read = Callable[[int, int], bytes | bytearray]
 
 _TABLE = "checksums"
 _CRC = np.dtype("<u4")
+_ENTRY = struct.Struct("<I")
 _PER_BLOCK = BLOCK // _CRC.itemsize
 _MAGIC = b"NBMSEAL1"
 _HEAD = struct.Struct("<8sQI")  # Magic, the table's offset, its number of blocks.
@@ -106,7 +107,12 @@ class _CheckedBlocks:
         # HDF5 reads its structures in many small pieces.
         self._cache: dict[int, bytes] = {}
 
-    def read(self, offset: int, length: int) -> bytes:
+    def read(self, offset: int, length: int) -> bytes | bytearray:
+        if length == BLOCK and not offset % BLOCK and offset + BLOCK <= self._seal.size:
+            # A block that is read whole is read once, for its new checksum.
+            whole = self._read(offset, BLOCK)
+            if zlib.crc32(whole) == self._checksum(offset // BLOCK):
+                return whole
         blocks, start = blocks_of(offset, offset + length), offset % BLOCK
         data = b"".join(map(self._cached, blocks)) if len(blocks) <= 2 else self._load(blocks)
         return data[start : start + length]
@@ -133,9 +139,10 @@ class _CheckedBlocks:
     def _checksum(self, block: int) -> int:
         if block in self._table_blocks:
             return self._seal.roots[block - self._table_blocks.start]
-        page, place = divmod(block * _CRC.itemsize, BLOCK)
-        entry = self._cached(self._table_blocks[page])[place : place + _CRC.itemsize]
-        return int.from_bytes(entry, "little")
+        page, place = divmod(block, _PER_BLOCK)
+        entries = self._cached(self._table_blocks[page])
+        checksum: int = _ENTRY.unpack_from(entries, place * _ENTRY.size)[0]
+        return checksum
 
 
 @functools.cache
@@ -160,7 +167,7 @@ def reseal(overlay: Overlay, old: Seal | None) -> Seal:
         table, roots = _larger_table(overlay, old)
 
     def checksum(block: int) -> int:
-        return zlib.crc32(_padded(overlay.read_at, range(block, block + 1), overlay.size))
+        return zlib.crc32(overlay.read_block(block))
 
     own = range(table // BLOCK, table // BLOCK + len(roots))
     every = blocks_of(0, overlay.size)

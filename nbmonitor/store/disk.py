@@ -74,7 +74,7 @@ class Handle:
     def read(self, offset: int, length: int) -> bytes:
         """`length` bytes, or fewer at the end of the file."""
         os.lseek(self.descriptor, offset, os.SEEK_SET)
-        data = b""
+        data = os.read(self.descriptor, length) if length <= _LARGEST_TRANSFER else b""
         while len(data) < length:
             more = os.read(self.descriptor, min(length - len(data), _LARGEST_TRANSFER))
             if not more:

@@ -86,12 +86,15 @@ class Overlay:
         self.size = change.size
         # Kept because h5py may wrap or swallow what a file object raises. Later reads raise it.
         self.failure: BaseException | None = None
+        # The offset and length of what HDF5 has read last.
+        self.last_read = (0, 0)
         self._read_below = read
         self._start = change.start
         self._tail = bytearray(change.tail)
         self._position = 0
         self._patches: dict[tuple[int, int], tuple[int, bytes]] = {}
-        self._patches_by_block: defaultdict[int, list[Patch]] = defaultdict(list)
+        # Thousands of lists would bring on a full garbage collection every few commits.
+        self._patches_by_block: defaultdict[int, tuple[Patch, ...]] = defaultdict(tuple)
         self._writing_metadata = False
         for offset, patch in change.patches:
             self._overwrite(offset, patch)
@@ -113,7 +116,24 @@ class Overlay:
                     data[low - offset : high - offset] = patch[low - start : high - start]
         return data
 
+    def read_block(self, number: int) -> bytes | bytearray:
+        """One block, padded with zeros. Quicker than `read_at`, as a commit may need thousands."""
+        offset = number * BLOCK
+        if offset + BLOCK <= self._start and offset + BLOCK <= self.size:
+            data = bytearray(self._read_below(offset, BLOCK))
+            for start, patch in self._patches_by_block.get(number, ()):
+                start -= offset
+                if start < 0 or (end := start + len(patch)) > BLOCK:
+                    break
+                data[start:end] = patch
+            else:
+                return data
+        return self.read_at(offset, min(BLOCK, self.size - offset)).ljust(BLOCK, b"\0")
+
     def write_at(self, offset: int, data: bytes | bytearray) -> None:
+        if offset < offset + len(data) <= self._start <= self.size:
+            self._overwrite(offset, bytes(data))
+            return
         below = min(max(self._start - offset, 0), len(data))
         if below:
             self._overwrite(offset, bytes(data[:below]))
@@ -149,8 +169,10 @@ class Overlay:
         place = (offset, len(data))
         self._patches.pop(place, None)
         self._patches[place] = (_rank(offset, data) if self._writing_metadata else _RAW, data)
-        for block in blocks_of(offset, offset + len(data)):
-            self._patches_by_block[block].append((offset, data))
+        block, patch = offset // BLOCK, (offset, data)
+        while block * BLOCK < offset + len(data):
+            self._patches_by_block[block] += (patch,)
+            block += 1
 
     # What h5py calls.
 
@@ -173,6 +195,7 @@ class Overlay:
             self.failure = error
             raise
         memoryview(buffer).cast("B")[:] = data
+        self.last_read = (self._position, len(data))
         return len(data)
 
     def write(self, buffer: memoryview) -> int:

@@ -1,12 +1,14 @@
 """The layout of the clock, series and entries in a run file, as docs/file-format.md gives it."""
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 import numpy as np
 
+from nbmonitor.records import MAX_SERIES
 from nbmonitor.schema import KINDS, Kind
 from nbmonitor.store.tables import File, Hdf5Table, Rows, TableType
 from nbmonitor.store.tensors import STEPS, TEXT, TensorTables
@@ -15,6 +17,7 @@ FORMAT = "nbmonitor"
 FORMAT_VERSION = 1
 REVISION = "revision"
 FINDING = "finding"
+_OPEN_SERIES = 128
 
 # Uncompressed, since a compressed chunk moves whenever it grows and leaves a hole behind.
 POINTS = TableType([("step", "<i8"), ("value", "<f8")], (1024,))
@@ -33,6 +36,7 @@ class EntryLine(NamedTuple):
     text: bytes
 
 
+@functools.lru_cache(maxsize=2 * MAX_SERIES)
 def escape(name: str) -> str:
     """A name that HDF5 accepts, and that `unescape` turns back."""
     return {"": "%", ".": "%2E"}.get(name) or quote(name, safe="", errors="surrogatepass")
@@ -93,11 +97,24 @@ def superseded_sections(file: File) -> list[Section]:
     return [Section(file, number) for number in (*range(1, len(resumes(file)) + 1), 0)]
 
 
-def add_points(file: File, name: str, rows: Rows) -> None:
-    replaced = Section(file).series(name).merge(rows)
-    if len(replaced):
-        table = Section(file, 0).series(name)
-        table.replace_tail(len(table), replaced)
+def add_points(file: File, points: Mapping[str, bytearray]) -> None:
+    """Add to each series its rows of `POINTS`."""
+    paths = {name: f"series/{escape(name)}" for name in points}
+    done = file.append(dict(zip(paths.values(), points.values(), strict=True)))
+    others = [name for name, path in paths.items() if path not in done]
+    # Few at a time, since HDF5 needs memory for each table that is open.
+    for start in range(0, len(others), _OPEN_SERIES):
+        tables = {name: Section(file).series(name) for name in others[start : start + _OPEN_SERIES]}
+        # Made together, their headers share blocks, so each later commit has fewer to check.
+        for series in tables.values():
+            if not series.exists:
+                series.create()
+        for name, series in tables.items():
+            replaced = series.merge(np.frombuffer(points[name], POINTS.dtype))
+            series.note_end()
+            if len(replaced):
+                table = Section(file, 0).series(name)
+                table.replace_tail(len(table), replaced)
 
 
 def supersede_after(file: File, step: int, *, resuming: bool) -> None:
@@ -134,6 +151,21 @@ class EntryTables:
         self._topic = topic
         self._index = Hdf5Table(file, f"{path}/index", _INDEX)
         self._text = Hdf5Table(file, f"{path}/text", TEXT)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def line(self, row: int) -> EntryLine:
+        return self._lines(range(row, row + 1))[0]
+
+    def beginnings(self, first: int | None, length: int) -> Iterator[tuple[int, EntryLine]]:
+        """In a sorted topic, each row from step `first` on, with its line cut to `length` bytes."""
+        rows = self._index.between(first, None)
+        start = self._text_start(rows.start)
+        for row, (step, end) in zip(rows, self._index.read(rows).tolist(), strict=True):
+            text = self._text.read(range(start, min(start + length, end)))
+            yield row, EntryLine(step, text.tobytes())
+            start = end
 
     def between(self, first: int | None = None, last: int | None = None) -> list[EntryLine]:
         if self._topic in _SORTED_TOPICS:

@@ -5,11 +5,12 @@ import errno
 import json
 import math
 import os
+import re
 import socket
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 import psutil
@@ -37,12 +38,26 @@ from nbmonitor.store.tables import File
 from nbmonitor.store.tensors import Histograms
 from nbmonitor.text import run_name
 
-__all__ = ["Histograms", "RunReader"]
+__all__ = ["ConfusionLabel", "Histograms", "RunReader"]
 
 T = TypeVar("T")
 Part = TypeVar("Part")
 
 _SAMPLES_PER_PART = 512
+# Rows of statistics in memory at once, about 20 MB.
+_ROWS_PER_PART = 200_000
+# A confusion matrix's line says whose it is within this many bytes, ahead of these keys.
+_LABEL_BYTES = 256
+_MATRIX_START = re.compile(rb',"(?:class_names|counts)":')
+
+
+class ConfusionLabel(NamedTuple):
+    """Whose a confusion matrix is, and its row among the entries."""
+
+    step: int
+    phase: str | None
+    head: str | None
+    row: int
 
 
 class RunReader:
@@ -175,9 +190,17 @@ class RunReader:
     ) -> tuple[Ints, Floats]:
         """The steps at which the tensor was sampled, and a row of `STATISTICS[kind]` for each."""
         self._check_tensor(kind, name)
-        parts = self._read_sections(superseded, lambda at: at.tensors(kind).statistics(name))
-        steps, values = zip(*parts, strict=True)
-        return np.concatenate(steps), np.concatenate(values)
+        return self._tensor_stats(kind, [name], superseded)[0]
+
+    def each_tensor_stats(
+        self, kind: Kind, names: Sequence[str], *, superseded: bool = False
+    ) -> Iterator[tuple[Ints, Floats]]:
+        """`tensor_stats` of each of `names`, many to a read. An unknown one has no rows."""
+        _check_kind(kind)
+        samples = sum(self._read_sections(superseded, lambda at: len(at.tensors(kind).steps)))
+        count = max(_ROWS_PER_PART // max(samples, 1), 1)
+        for start in range(0, len(names), count):
+            yield from self._tensor_stats(kind, names[start : start + count], superseded)
 
     def histograms(self, kind: Kind, name: str, *, superseded: bool = False) -> Histograms:
         self._check_tensor(kind, name)
@@ -213,6 +236,36 @@ class RunReader:
         line = self._read(lambda file: Section(file).entries(layout.escape(topic)).latest())
         return None if line is None else Entry(line.step, topic, self._decode(line))
 
+    def confusion_labels(self, *, first: int | None = None) -> list[ConfusionLabel]:
+        """Of each confusion matrix from step `first` on, without reading the matrices."""
+
+        def read(file: File) -> list[ConfusionLabel]:
+            tables, labels = Section(file).entries("confusion"), []
+            for row, line in tables.beginnings(first, _LABEL_BYTES):
+                matrix = _MATRIX_START.search(line.text)
+                data = json.loads(line.text[: matrix.start()] + b"}") if matrix else {}
+                if not data.keys() >= {"phase", "head"}:
+                    data = self._decode(tables.line(row))
+                labels.append(ConfusionLabel(line.step, data.get("phase"), data.get("head"), row))
+            return labels
+
+        return self._read(read)
+
+    def confusions(self, labels: Sequence[ConfusionLabel]) -> list[Entry]:
+        """The matrices with these labels, but for any that a resume has moved meanwhile."""
+
+        def read(file: File) -> list[Entry]:
+            tables, entries = Section(file).entries("confusion"), []
+            for label in labels:
+                if label.row < len(tables):
+                    line = tables.line(label.row)
+                    data = self._decode(line)
+                    if (line.step, data.get("phase"), data.get("head"), label.row) == label:
+                        entries.append(Entry(line.step, "confusion", data))
+            return entries
+
+        return self._read(read)
+
     def findings(self, *, superseded: bool = False) -> list[Finding]:
         """In the order in which they were made."""
         blank = {"rule": "", "severity": "note", "subject": None, "message": "", "advice": ""}
@@ -225,6 +278,15 @@ class RunReader:
     def resumes(self) -> list[int]:
         """The step kept by each resume that superseded rows."""
         return self._read(lambda file: [int(step) for step in layout.resumes(file).read()])
+
+    def _tensor_stats(
+        self, kind: Kind, names: Sequence[str], superseded: bool
+    ) -> list[tuple[Ints, Floats]]:
+        sections = self._read_sections(superseded, lambda at: at.tensors(kind).statistics(names))
+        return [
+            (np.concatenate([steps for steps, _ in parts]), np.concatenate([v for _, v in parts]))
+            for parts in zip(*sections, strict=True)
+        ]
 
     def _lines(
         self, topic: str, first: int | None, last: int | None, superseded: bool

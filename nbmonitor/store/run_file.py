@@ -15,7 +15,7 @@ from nbmonitor.store.checksums import Seal
 from nbmonitor.store.disk import Handle
 from nbmonitor.store.journal import Change, Overlay, Patch
 from nbmonitor.store.names import free_path, temporary_beside
-from nbmonitor.store.tables import File, use
+from nbmonitor.store.tables import File, Written, use
 
 T = TypeVar("T")
 
@@ -138,7 +138,7 @@ class RunFile:
         hdf5 = checksums.checked(whole.read_at, self._seal, self._size)
         number = hdf5.read_at(self.identity.revision_offset, snapshot.REVISION_SIZE)
         self._revision = int.from_bytes(number, "little")
-        self._last_steps: dict[str, int] = {}
+        self._written = Written()
 
     @property
     def path(self) -> Path:
@@ -157,8 +157,8 @@ class RunFile:
         """Commit all that `action` writes, or raise and commit none of it."""
         self.apply_journal()
         overlay = checksums.checked(self._read, self._seal, self._size)
-        last_steps = dict(self._last_steps)
-        use(overlay, "r+", action, last_steps)
+        written = self._written.copy()
+        use(overlay, "r+", action, written)
         # A failed commit uses up its number too, since a reader may have seen its journal.
         self._revision += 1
         number = self._revision.to_bytes(snapshot.REVISION_SIZE, "little")
@@ -170,7 +170,7 @@ class RunFile:
             self._unapplied = Change(self._size, self._size)
             journal.commit(self._handle, change)
             self._unapplied, self._size, self._seal = change, change.size, seal
-            self._last_steps = last_steps
+            self._written = written
         finally:
             # If this fails, readers use the journal, and the next edit tries again.
             with contextlib.suppress(OSError):
@@ -213,13 +213,16 @@ class RunFile:
         """The change to the whole file. New bytes begin where the old seal is, and overwrite it."""
         whole = Overlay(self._read, Change(self._size, self._size))
         whole.write_at(hdf5.start, hdf5.tail)
-        for patch in hdf5.patches:
-            if patch != revision:
-                whole.write_at(*patch)
         whole.write_at(seal.size, seal.packed)
         whole.truncate(seal.end)
         change = whole.change()
-        return dataclasses.replace(change, patches=(revision, *change.patches))
+        patches = (
+            revision,
+            *(patch for patch in change.patches if patch[0] < seal.size),
+            *(patch for patch in hdf5.patches if patch != revision),
+            *(patch for patch in change.patches if patch[0] >= seal.size),
+        )
+        return dataclasses.replace(change, patches=patches)
 
     def _wait_for_readers(self) -> None:
         deadline = time.monotonic() + _READER_PATIENCE_SECONDS

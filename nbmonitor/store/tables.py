@@ -6,7 +6,8 @@ This uses h5py's low-level interface, which costs a flush a fraction of the usua
 import bisect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -15,7 +16,8 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5s, h5t, h5z
 from numpy.typing import DTypeLike, NDArray
 
-from nbmonitor.store import hdf5_access
+from nbmonitor.store import appends, hdf5_access
+from nbmonitor.store.appends import TableEnd
 from nbmonitor.store.journal import BLOCK, Overlay
 
 Rows = NDArray[Any]
@@ -48,15 +50,28 @@ class TableType:
         self.options = options
 
 
+@dataclass
+class Written:
+    """By path, what a file's writer knows of the tables that it has itself appended to."""
+
+    # These need no checking or searching, which saves a quarter of a flush.
+    last_steps: dict[str, int] = field(default_factory=dict)
+    # These need not even be opened.
+    ends: dict[str, TableEnd] = field(default_factory=dict)
+
+    def copy(self) -> "Written":
+        return Written(dict(self.last_steps), dict(self.ends))
+
+
 class File:
     """An open HDF5 file, whose objects are reached through hard links only."""
 
-    def __init__(self, root: h5py.File, size: int, last_steps: dict[str, int]) -> None:
+    def __init__(self, root: h5py.File, overlay: Overlay, written: Written) -> None:
         self.root = root
-        self.size = size
-        # By path, the last step of each table that this file's writer has itself appended to.
-        # Those need no checking or searching, which saves a quarter of a flush.
-        self.last_steps = last_steps
+        self.size = overlay.size
+        self.last_steps = written.last_steps
+        self._overlay, self._ends = overlay, written.ends
+        self._new_ends: dict[str, TableEnd] = {}
         # The path of what is being read, for an error to name.
         self.part = ""
         self._groups = {"": h5g.open(root.id, b"/")}
@@ -72,10 +87,31 @@ class File:
     def dataset(self, path: str) -> h5d.DatasetID | None:
         parent, _, name = path.rpartition("/")
         self.part = path
+        # From here on HDF5 may change the table, or have its header in a cache.
+        self._ends.pop(path, None)
+        self._new_ends.pop(path, None)
         group = self._group(parent)
         if group is None or not (path in self.last_steps or _has(group, name)):
             return None
         return h5d.open(group, name.encode())
+
+    def append(self, rows: Mapping[str, bytearray]) -> Container[str]:
+        """By path, add rows to series by the short way. Returns those where that could be done."""
+        moved = appends.append(self._overlay, self._ends, rows)
+        self._ends.update(moved)
+        self.last_steps.update({path: end[1] for path, end in moved.items()})
+        return moved
+
+    def note_end(self, path: str, dataset: h5d.DatasetID) -> None:
+        """This series' last row has just been read, and later commits may `append` to it."""
+        if end := appends.find_end(dataset, self._overlay, self.last_steps[path]):
+            self._new_ends[path] = end
+
+    def confirm_ends(self) -> None:
+        """Once HDF5 has closed the file."""
+        for path, end in self._new_ends.items():
+            if appends.is_confirmed(self._overlay, end):
+                self._ends[path] = end
 
     def _group(self, path: str) -> h5g.GroupID | None:
         if path not in self._groups:
@@ -99,7 +135,7 @@ def use(
     overlay: Overlay,
     mode: str,
     action: Callable[[File], T],
-    last_steps: dict[str, int] | None = None,
+    written: Written | None = None,
 ) -> T:
     """Run `action` on the HDF5 file in `overlay`. If reading the disk fails, that is the error."""
     results: list[T] = []
@@ -109,9 +145,10 @@ def use(
         try:
             if overlay.failure is None:
                 with h5py.File(overlay, mode, **({} if mode == "r" else _WRITING)) as root:
-                    file = File(root, overlay.size, {} if last_steps is None else last_steps)
+                    file = File(root, overlay, written or Written())
                     results.append(action(file))
                     overlay.expect_metadata()
+                file.confirm_ends()
         except BaseException as error:
             if isinstance(overlay.failure, DamageError):
                 part = unquote(file.part) if file and file.part else "its header"
@@ -243,6 +280,11 @@ class Hdf5Table:
         self.write((start,), rows)
         self._file.last_steps[self._path] = int(rows["step"][-1])
         return replaced
+
+    def note_end(self) -> None:
+        """After `merge`, as the last use of this table."""
+        if self._id is not None and len(self.last()):
+            self._file.note_end(self._path, self._id)
 
     def between(self, first: int | None, last: int | None) -> range:
         """The rows from step `first` to step `last`, inclusive."""

@@ -82,13 +82,20 @@ class TensorTables:
             raise DamageError(f"the columns of the {self._kind} do not fit their statistics")
         return tuple(names)
 
-    def statistics(self, name: str) -> tuple[Ints, Floats]:
-        if name not in self.names:
-            return np.empty(0, np.int64), np.empty((0, len(STATISTICS[self._kind])))
-        rows, column = range(len(self.steps)), self._column(name)
-        present = self._bins.read(rows, column)[:, 0] != _ABSENT
-        values = self._values(rows, column, STATISTICS[self._kind])[:, 0]
-        return self.steps.read()[present], values[present]
+    def statistics(self, names: Sequence[str]) -> list[tuple[Ints, Floats]]:
+        """For each tensor, the steps at which it was sampled and its statistics there."""
+        steps, statistics = self.steps.read(), STATISTICS[self._kind]
+        wanted, rows, found = set(names), range(len(steps)), {}
+        columns = (column for column, name in enumerate(self.names) if name in wanted)
+        # Neighbours share chunks, which are then read once.
+        for _, group in groupby(columns, key=lambda column: column // _STATISTICS.chunks[1]):
+            near = list(group)
+            span = range(near[0], near[-1] + 1)
+            bins, values = self._bins.read(rows, span), self._values(rows, span, statistics)
+            for column in near:
+                present = bins[:, column - span.start] != _ABSENT
+                found[self.names[column]] = steps[present], values[present, column - span.start]
+        return [found.get(name, (steps[:0], np.empty((0, len(statistics))))) for name in names]
 
     def histograms(self, name: str, first: int | None, last: int | None) -> Histograms:
         if name not in self.names:

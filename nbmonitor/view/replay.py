@@ -10,6 +10,7 @@ import numpy as np
 from nbmonitor import schema
 from nbmonitor.records import Entry, Ints, Record, Scalars, TensorStats, Topic
 from nbmonitor.schema import KINDS, Kind, SeriesInfo
+from nbmonitor.view.run_info import MAX_CONFUSIONS, MAX_PROFILES
 from nbmonitor.view.tensor_history import TensorBudget, tensor_budget
 from nbmonitor.view.thinning import spread_evenly
 
@@ -75,14 +76,27 @@ class Replay:
             entries = self._reader.entries(topic)
             yield from entries[self._entry_counts.get(topic, 0) :]
             self._entry_counts[topic] = len(entries)
-        many: tuple[Topic, ...] = ("confusion", "profile")
-        for topic in many:
-            for entry in self._reader.entries(topic, first=self._entry_steps.get(topic)):
-                self._entry_steps[topic] = entry.step
-                yield entry
+        for entry in (*self._confusions(), *self._profiles()):
+            known = self._entry_steps.get(entry.topic, 0)
+            self._entry_steps[entry.topic] = max(known, entry.step)
+            yield entry
         # Of the batches, the latest only says that there are some. History asks for those it wants.
         replaced: tuple[Topic, ...] = ("model", "progress", "batch")
         yield from filter(None, map(self._reader.latest, replaced))
+
+    def _confusions(self) -> list[Entry]:
+        """The latest of each phase and head, in the order in which those first appeared."""
+        labels = self._reader.confusion_labels(first=self._entry_steps.get("confusion"))
+        latest = {(label.phase, label.head): label for label in labels}.values()
+        recent = sorted(label.row for label in latest)[-MAX_CONFUSIONS:]
+        return self._reader.confusions([label for label in latest if label.row in recent])
+
+    def _profiles(self) -> list[Entry]:
+        steps = self._reader.entry_steps("profile")[-MAX_PROFILES:].tolist()
+        if not steps:
+            return []
+        first = max(steps[0], self._entry_steps.get("profile", 0))
+        return self._reader.entries("profile", first=first)
 
     def _tensors(self, notable: list[int]) -> Iterator[TensorStats]:
         names = {kind: self._reader.tensor_names(kind) for kind in KINDS}

@@ -11,8 +11,8 @@ from nbmonitor.view.spikes import Spikes
 # How many of each are shown. The file has the rest.
 _MAX_FINDINGS = 200
 _MAX_NOTES = 200
-_MAX_CONFUSIONS = 8
-_MAX_PROFILES = 4
+MAX_CONFUSIONS = 8
+MAX_PROFILES = 4
 _MAX_OPERATORS = 100
 
 
@@ -65,10 +65,10 @@ class RunInfo:
                 self._note("labels", (data.get("about"), data.get("text")), 0, data, _MAX_NOTES)
             case "confusion":
                 subject = (data.get("phase"), data.get("head"))
-                self._note("confusions", subject, entry.step, data, _MAX_CONFUSIONS)
+                self._note("confusions", subject, entry.step, data, MAX_CONFUSIONS)
             case "profile":
                 top = {**data, "operators": _slowest(data.get("operators", []))}
-                self._note("profiles", entry.step, entry.step, top, _MAX_PROFILES)
+                self._note("profiles", entry.step, entry.step, top, MAX_PROFILES)
 
     def add_finding(self, finding: Finding) -> None:
         self._finding_count += 1
