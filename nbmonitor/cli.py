@@ -18,12 +18,13 @@ import numpy as np
 
 from nbmonitor._version import __version__
 from nbmonitor.errors import NbmonitorError, unknown_name
+from nbmonitor.json_values import to_json
 from nbmonitor.records import NO_EPOCH
 from nbmonitor.run import Run, compare
 from nbmonitor.schema import KINDS, STATISTICS, Kind
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import RunReader
-from nbmonitor.text import printable, run_name, spreadsheet_text, to_json
+from nbmonitor.text import printable, run_name, spreadsheet_text
 
 Row = Sequence[str | float | None]
 

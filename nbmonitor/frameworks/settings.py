@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from nbmonitor.text import items_of, setting_to_json
+from nbmonitor.json_values import items_of, setting_to_json
 
 # Anything larger is data or a model that happened to be a constructor's argument.
 _MOST_CHARACTERS = 2_000

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from nbmonitor.json_values import to_json
 from nbmonitor.records import Entry
 from nbmonitor.session.session import Session
 from nbmonitor.stats import units
 from nbmonitor.stats.activations import ModuleTrace
-from nbmonitor.text import to_json
 from nbmonitor.torch_utils.models import WatchedModels
 from nbmonitor.torch_utils.optimizer_hooks import OptimizerHooks, ParametersByOptimizer
 

@@ -80,7 +80,7 @@ def watch(
         update_ratio: Which size of an update is divided by the parameter's.
         evaluation: How outputs and targets are scored, or a dict of that by output name.
         scaler: The `GradScaler`, if there is one.
-        config: Hyperparameters: a dict, a dataclass or a `Namespace`.
+        config: Hyperparameters: a mapping, a sequence or an object with attributes.
         listeners: `Listener`s of your own.
         silence: The rules whose findings you do not want, or "all".
         distributed: In a process group every rank calls `watch`; False watches this rank alone.

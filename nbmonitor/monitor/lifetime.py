@@ -110,7 +110,7 @@ def close(recorder: Recorder, error: BaseException | None) -> None:
     """Close a recorder at the user's word. It may be closed already."""
     session = recorder.session
     if session.writer is not None and session.running:
-        session.writer.insist()
+        session.writer.restore_if_deleted()
     _close(recorder, error, weights_are_current=True)
 
 
@@ -219,7 +219,7 @@ def _at_exit() -> None:
     for recorder in list(_open):
         try:
             if writer := recorder.session.writer:
-                writer.insist(if_stepped_since=True)
+                writer.restore_if_deleted(if_stepped_since=True)
             _close(recorder, unseen_error(recorder, in_flight=True), weights_are_current=True)
         except Exception as failure:
             warn(f"A listener failed at exit: {failure!r}.")

@@ -7,10 +7,10 @@ import time
 from typing import Any
 
 from nbmonitor.errors import NbmonitorError
+from nbmonitor.json_values import to_json
 from nbmonitor.monitor.options import Options
 from nbmonitor.session.opening import ModelIdentity, Start, Writer, open_file, read_start
 from nbmonitor.session.session import Session
-from nbmonitor.text import to_json
 from nbmonitor.torch_utils.environment import describe_environment, identity
 from nbmonitor.torch_utils.ranks import Ranks
 from nbmonitor.torch_utils.weights import fingerprint

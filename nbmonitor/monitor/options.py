@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 
 from nbmonitor.diagnosis import RULES
 from nbmonitor.errors import unknown_name, wrong_type
+from nbmonitor.json_values import TooLargeError, config_to_json
 from nbmonitor.listener import Listener
 from nbmonitor.metrics.evaluation import Evaluation
 from nbmonitor.records import MAX_BINS, MAX_CONFIG_BYTES
 from nbmonitor.schedule import Every, check_interval
 from nbmonitor.schema import KINDS, Kind
 from nbmonitor.session.destination import Destination, read_destination
-from nbmonitor.text import TooLargeError, config_to_json
 from nbmonitor.torch_utils.models import WatchedModels, unwrap_optimizer
 
 # Each kind of update ratio, and the statistic that it divides.

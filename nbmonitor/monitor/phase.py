@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbmonitor.json_values import TooLargeError, to_json
 from nbmonitor.monitor.batch_metrics import BatchMetrics
 from nbmonitor.records import MAX_METADATA_BYTES
 from nbmonitor.session.losses import Batch, mean_losses
-from nbmonitor.text import TooLargeError, to_json
 from nbmonitor.torch_utils.scalars import Value
 
 

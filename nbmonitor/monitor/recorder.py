@@ -91,7 +91,7 @@ class Recorder:
         """Return once everything recorded so far is committed."""
         session, loop = self.session, self.loop
         if session.writer is not None:
-            session.writer.insist()
+            session.writer.restore_if_deleted()
         if loop is not None and self.is_ours:
             loop.finish_left_epoch()
             self._flush(loop)

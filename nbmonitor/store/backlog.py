@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbmonitor.json_values import to_json
 from nbmonitor.records import MAX_BINS, Clock, Entry, Finding, Record, Scalars, TensorStats
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.store import layout
 from nbmonitor.store.layout import EntryLine, Section
 from nbmonitor.store.tables import File, Rows, TableType
-from nbmonitor.text import to_json
 
 MAX_BACKLOG_BYTES = 256_000_000
 # How full the backlog may be when a record joins it. Tensors are large, and give way first. What

@@ -103,9 +103,9 @@ class ProvisionalWriter:
         self._add_passes()
         self._writer.flush()
 
-    def insist(self, *, if_stepped_since: bool = False) -> None:
+    def restore_if_deleted(self, *, if_stepped_since: bool = False) -> None:
         """The next flush brings back a deleted file."""
-        self._writer.insist(if_stepped_since=if_stepped_since)
+        self._writer.restore_if_deleted(if_stepped_since=if_stepped_since)
 
     def note_pass(self) -> None:
         """A pass has ended now."""

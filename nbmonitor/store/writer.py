@@ -53,7 +53,7 @@ def open_writer(
 
     `resume` is the last step to keep, and `run_id` the run that the file must hold. `shapes` has
     the model's parameters, with None for a lazy one. `first_step` is where a new file's count
-    starts; if it is set, `resume` does not insist on a file.
+    starts; if it is set, `resume` does not restore_if_deleted on a file.
     """
     # Through a symbolic link, it is the file that gets made or renamed, and the link stays.
     path, new_id = settled(path), new_id or uuid.uuid4().hex
@@ -169,7 +169,7 @@ class RunWriter:
         """Return once all that was written is committed, or the disk has refused it."""
         self._ask(elsewhere=False)
 
-    def insist(self, *, if_stepped_since: bool = False) -> None:
+    def restore_if_deleted(self, *, if_stepped_since: bool = False) -> None:
         """The next flush brings back a deleted file: always, or if any step may have followed."""
         self._file.grace = 0.0 if if_stepped_since else -math.inf
 

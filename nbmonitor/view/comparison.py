@@ -12,8 +12,9 @@ import numpy as np
 
 from nbmonitor import signals
 from nbmonitor.errors import unknown_name
+from nbmonitor.json_values import to_json
 from nbmonitor.store.exports import exporting
-from nbmonitor.text import counted, to_json
+from nbmonitor.text import counted
 from nbmonitor.view import wire, wire_schema
 from nbmonitor.view.overlay import pack_curves
 from nbmonitor.view.page import embed, whole_page
