@@ -30,6 +30,8 @@ _PATIENCE_SECONDS = 10.0
 _SIGNALS = sorted(map(int, signal.valid_signals()), key=lambda number: number != signal.SIGINT)
 # Room for a `struct sigaction` on any platform.
 _ACTION_BYTES = 256
+# Marks an exception whose traceback no longer shows the handler.
+_RAISED_AGAIN = "_nbmonitor_raised_again"
 _sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 
 _outermost: "Deferral | None" = None
@@ -125,6 +127,8 @@ def _handlers() -> Iterator[tuple[int, Handler]]:
 
 
 def _came_from_handler(error: BaseException) -> bool:
+    if _RAISED_AGAIN in vars(error):
+        return True
     codes = {_code_of(handler) for _, handler in _handlers()} | {_deliver.__code__}
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     for caller, callee in itertools.pairwise(frames):
@@ -171,10 +175,21 @@ def _raise_again(usual_hook: Callable[[Any], object], unraisable: Any) -> None:
     if not (isinstance(error, KeyboardInterrupt) or (error and _came_from_handler(error))):
         usual_hook(unraisable)
         return
-    # The C function takes a class. From this thread, it would raise in this hook.
+    # Raised from this thread, it would land in this hook.
+    vars(error)[_RAISED_AGAIN] = True
+    _thread.start_new_thread(_raise_in, (threading.get_ident(), error))
+
+
+def _raise_in(thread: int, error: BaseException) -> None:
+    def raise_it(*_: object) -> None:
+        raise error
+
+    # The C function takes a class.
     again = type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
-    arguments = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(again)
-    _thread.start_new_thread(ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments)
+    if _outermost is not None and thread == threading.main_thread().ident:
+        _held.append((raise_it, 0, time.monotonic()))
+    else:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(again))
 
 
 def _on_main_thread() -> bool:

@@ -148,7 +148,9 @@ def unpacked(page):
 def test_credentials_are_known_by_their_key_at_any_depth():
     # A value of its own for each, or finding one would give the others away.
     for given, expected in REDACTED:
-        assert nbmonitor.redaction.Redactor().value(nbmonitor.text.to_json(given)) == expected
+        assert (
+            nbmonitor.redaction.Redactor().value(nbmonitor.json_values.to_json(given)) == expected
+        )
     config = argparse.Namespace(cases=[given for given, _ in REDACTED])
     assert recorded(config) == {"cases": [expected for _, expected in REDACTED]}
 

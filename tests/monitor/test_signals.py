@@ -109,11 +109,20 @@ def process_state(script):
     return [len(each) for each in hooks], list(gc.callbacks), threads, handlers
 
 
+@pytest.fixture(autouse=True)
+def same_moments_in_every_run(monkeypatch):
+    """Ticks and the writer's own commits come by the clock."""
+    monkeypatch.setattr("nbmonitor.monitor.training_loop._TICK_SECONDS", 1e9)
+    monkeypatch.setattr("nbmonitor.store.writer.FLUSH_SECONDS", 1e3)
+
+
 def seeded_moments(seed):
-    train(Script("warm.h5"))
-    with at_moment(-1, None) as moments:
-        train(Script("count.h5"))
-    return random.Random(seed).sample(range(sum(moments) * 9 // 10), MOMENTS)
+    shortest = sys.maxsize
+    for trial in range(3):
+        with at_moment(-1, None) as moments:
+            train(Script(f"count-{trial}.h5"))
+        shortest = min(shortest, sum(moments))
+    return random.Random(seed).sample(range(shortest * 19 // 20), MOMENTS)
 
 
 def assert_whole(script, statuses):
@@ -130,6 +139,11 @@ def assert_whole(script, statuses):
         assert run.series("loss/total").index.tolist() == list(range(1, steps + 1))
         assert run.series("system/total_batches").to_dict()[steps] == steps
         assert run.series("system/total_examples").to_dict()[steps] == steps * SIZE
+
+
+def wait_for_interrupt(unless=False):
+    for _ in range(0 if unless else 500):
+        time.sleep(0.01)
 
 
 def raise_time_out(number, frame):
@@ -154,7 +168,7 @@ def test_an_interrupt_at_any_moment_arrives_once(handler, error, status, survive
                 with at_moment(moment, lambda: signal.raise_signal(signal.SIGUSR1)):
                     train(script)
                     # One that a finalizer would have dropped comes from another thread.
-                    time.sleep(0.02 * (not script.caught))
+                    wait_for_interrupt(unless=script.caught)
             except error:
                 script.caught += 1
             assert (script.caught, process_state(script)) == (1, before), moment
@@ -216,7 +230,7 @@ def test_a_handler_may_close_the_monitor_and_exit_at_any_moment():
             with pytest.raises(SystemExit, match="143"), warnings.catch_warnings():  # noqa: PT012
                 with at_moment(moment, lambda: signal.raise_signal(signal.SIGUSR1)):
                     train(script)
-                time.sleep(0.02)
+                wait_for_interrupt()
             assert process_state(script) == before, moment
             assert_whole(script, ["finished", "failed"])
 
@@ -242,7 +256,7 @@ def test_an_interrupt_in_anyones_finalizer_arrives(in_except_block):
 
     def drop():
         Garbage()
-        time.sleep(0.1)
+        wait_for_interrupt()
 
     with (  # noqa: PT012
         handling(signal.SIGUSR1, signal.default_int_handler),
@@ -253,6 +267,19 @@ def test_an_interrupt_in_anyones_finalizer_arrives(in_except_block):
             1 / (not in_except_block), drop()
         except ZeroDivisionError:
             drop()
+
+
+def test_one_from_a_finalizer_also_waits_for_the_end_of_our_work():
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+    signals.protect_finalizers()
+    with handling(signal.SIGUSR1, raise_time_out), pytest.raises(TimeoutError):  # noqa: PT012
+        Garbage()
+        with signals.deferred(), contextlib.suppress(OSError):
+            time.sleep(0.2)
+        wait_for_interrupt()
 
 
 def test_a_listener_finds_the_users_own_handlers():
@@ -279,7 +306,7 @@ def test_an_interrupt_during_a_garbage_collection_arrives():
             cycle.itself = cycle
             del cycle
             gc.collect()
-            time.sleep(0.1)
+            wait_for_interrupt()
 
 
 def test_an_interrupt_as_a_loop_is_left_arrives():
@@ -289,7 +316,7 @@ def test_an_interrupt_as_a_loop_is_left_arrives():
         with pytest.raises(TimeoutError), handling(signal.SIGUSR1, raise_time_out):  # noqa: PT012
             with at_moment(1, lambda: signal.raise_signal(signal.SIGUSR1)):
                 del batches
-            time.sleep(0.1)
+            wait_for_interrupt()
 
 
 def test_a_listener_can_be_interrupted():
