@@ -2,8 +2,11 @@
 
 import importlib
 import importlib.util
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
 
 from nbmonitor.frameworks.callback import BaseCallback
 from nbmonitor.frameworks.callback_run import ResumePoint, TrainerInfo
@@ -15,6 +18,7 @@ from nbmonitor.frameworks.lightning_values import (
     without_phase,
 )
 from nbmonitor.frameworks.settings import plain_settings
+from nbmonitor.torch_utils.nested import leaves
 
 __all__ = ["MonitorCallback"]
 
@@ -153,6 +157,7 @@ class MonitorCallback(BaseCallback, Callback):
             self._end_pass(trainer)
             self._loader = dataloader_idx
             driver.begin_pass(_pass_name(trainer, dataloader_idx))
+            driver.follow_loader(_loader_of(trainer, dataloader_idx), batch)
         driver.loop.begin_batch(batch, None)
 
     def on_validation_batch_end(
@@ -227,13 +232,21 @@ def _hyperparameters(owner: Any) -> dict[str, Any]:
     return {} if withheld else plain_settings(getattr(owner, "hparams", {}))
 
 
-def _pass_name(trainer: Any, loader: int | None) -> str:
+def _phase_and_loaders(trainer: Any) -> tuple[str, Any]:
     if trainer.predicting:
-        phase, loaders = "predict", trainer.predict_dataloaders
-    elif trainer.testing:
-        phase, loaders = "test", trainer.test_dataloaders
-    else:
-        phase, loaders = "validation", trainer.val_dataloaders
+        return "predict", trainer.predict_dataloaders
+    if trainer.testing:
+        return "test", trainer.test_dataloaders
+    return "validation", trainer.val_dataloaders
+
+
+def _loader_of(trainer: Any, index: int | None) -> Any:
+    found = leaves(_phase_and_loaders(trainer)[1], 2, DataLoader)
+    return next((each for _, each in itertools.islice(found, index, None)), None)
+
+
+def _pass_name(trainer: Any, loader: int | None) -> str:
+    phase, loaders = _phase_and_loaders(trainer)
     if loader is None:
         return phase
     by_name = isinstance(loaders, Mapping) and loader < len(loaders)

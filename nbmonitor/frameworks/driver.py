@@ -101,6 +101,10 @@ class FrameworkDriver:
             self.guard.label(name, f"at step {step}: the weights of step {self.weights_step}")
         self._pass.enter_context(self.loop.evaluation_pass(name, all_ranks=True))
 
+    def follow_loader(self, loader: Any, first_batch: Any) -> None:
+        """The pass has begun after its loader did, and must know that loader's padding."""
+        self.loop.passes.fetched(getattr(loader, "batch_sampler", None), 1, first_batch)
+
     def end_pass(self, logged: Mapping[str, Any] | None = None) -> None:
         """Record the open pass, if there is one, with the framework's own results."""
         if (name := self.open_pass) is not None:
@@ -124,7 +128,7 @@ class FrameworkDriver:
     def sync_ranks(self, occasion: str) -> None:
         """Add up the ranks' steps so far, and agree on stopping. Every rank must call this."""
         with signals.deferred(), self.guard("values over all ranks"):
-            self.loop.sync_ranks(occasion, [], {})
+            self.loop.sync_ranks(occasion, {})
 
     def _own(self, recorder: Recorder) -> Monitor:
         self.recorder = recorder

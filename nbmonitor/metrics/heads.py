@@ -11,7 +11,7 @@ from nbmonitor.errors import unknown_name
 from nbmonitor.metrics.alignment import example_shape
 from nbmonitor.metrics.classification import ClassScorer, LabelScorer
 from nbmonitor.metrics.evaluation import Evaluation, Task
-from nbmonitor.metrics.layout import infer_layout
+from nbmonitor.metrics.layout import Layout, infer_layout
 from nbmonitor.metrics.readings import EitherScorer
 from nbmonitor.metrics.regression import RegressionScorer
 from nbmonitor.metrics.scorer import Scorer
@@ -107,6 +107,11 @@ class Heads:
             trial.count(outputs, targets, mask, check=True)
             self.scorers.update(trial.scorers)
 
+    def adopt(self, layouts: Mapping[str, tuple[Evaluation, Layout]]) -> None:
+        """Learn of the heads that only another rank has seen."""
+        for head in layouts.keys() - self.scorers.keys():
+            self.scorers[head] = new_scorer(*layouts[head])
+
     def merged(self, parts: Iterable[Counts]) -> Counts:
         """The counts of several batches or ranks together. Their tensors stay as they were."""
         total: Counts = {}
@@ -155,11 +160,15 @@ class Heads:
         targets, mask = _tensor("targets", targets), None if mask is None else _tensor("mask", mask)
         if (scorer := self.scorers.get(str(head))) is None:
             options = self._options(head)
-            layout = infer_layout(options, outputs, targets)
-            kind = _SCORERS[layout.task]
-            is_open = options.from_logits is None and layout.task in ("binary", "multilabel")
-            scorer = EitherScorer(kind, options, layout) if is_open else kind(options, layout)
+            scorer = new_scorer(options, infer_layout(options, outputs, targets))
         return str(head), scorer, outputs, targets, mask
+
+
+def new_scorer(options: Evaluation, layout: Layout) -> Scorer:
+    """The scorer for outputs of this layout."""
+    kind = _SCORERS[layout.task]
+    is_open = options.from_logits is None and layout.task in ("binary", "multilabel")
+    return EitherScorer(kind, options, layout) if is_open else kind(options, layout)
 
 
 def confusion_data(head: str, scorer: Scorer, counts: Tensor) -> dict[str, Any] | None:

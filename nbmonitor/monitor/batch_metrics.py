@@ -1,7 +1,7 @@
 """Reads the losses, outputs and logged values of a phase's batches, and gives its results."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -121,11 +121,23 @@ class BatchMetrics:
         """Forget the counts of a step that will not end."""
         self._accumulator.keep_only(self._position.step.__ge__)
 
+    def claim(self, losses: Iterable[str], heads: Iterable[str]) -> None:
+        """Describe the series of losses and heads that perhaps only another rank has seen."""
+        for part in losses:
+            self._claim_loss(part)
+        for head in heads:
+            self._claim_metrics(head)
+
     def record_results(
-        self, phase: str, losses: Mapping[str, float], counts: Counts, logged: Mapping[str, Value]
+        self,
+        phase: str,
+        step: int,
+        losses: Mapping[str, float],
+        counts: Counts,
+        logged: Mapping[str, Value],
     ) -> dict[str, float]:
         """Record an epoch's or a pass's point. Returns its values without the phase's prefix."""
-        step, counts = self._position.step, {head: each.cpu() for head, each in counts.items()}
+        counts = {head: each.cpu() for head, each in counts.items()}
         results = {loss_series(phase, part).name: value for part, value in losses.items()}
         with self._guard("metrics"):
             results.update(_metrics(phase, step, counts, self._heads))

@@ -192,12 +192,13 @@ class Monitor:
         return Reiterable(begin, loader)
 
     def validation(
-        self, name: str = "validation", all_ranks: bool = False
+        self, name: str = "validation", all_ranks: bool | None = None
     ) -> contextlib.AbstractContextManager[None]:
         """One evaluation pass, recorded as one point at the last finished step.
 
-        It changes neither the model's mode nor grad mode. With `all_ranks`, every rank of a
-        distributed job must run it, and the results are over all of them.
+        It changes neither the model's mode nor grad mode. In a distributed job, the results are
+        over the ranks that run it. With `all_ranks=True` every rank must, and they wait for each
+        other; with False, the results are rank 0's.
         """
         try:
             check_pass_name(name)

@@ -40,7 +40,7 @@ class RankStep(NamedTuple):
         return self._replace(batches=as_floats(self.batches), counts=counts)
 
 
-def merged(parts: Sequence[RankStep], heads: Heads) -> RankStep:
+def _merged(parts: Sequence[RankStep], heads: Heads) -> RankStep:
     """Several ranks' parts of a step as one."""
     batches = [batch for part in parts for batch in part.batches]
     return parts[0]._replace(batches=batches, counts=heads.merged(part.counts for part in parts))
@@ -92,7 +92,7 @@ class RankBuffer:
         with self._lock:
             for row in (row for row in own if row.step > self._summed_step):
                 parts = [row, *(rows[row.step] for rows in by_step if row.step in rows)]
-                step, epoch, batches, counts, timed = merged(parts, self._heads)
+                step, epoch, batches, counts, timed = _merged(parts, self._heads)
                 summed.append(BatchesRow(step, epoch, batches, timed))
                 summed += [training_metrics(step, counts, self._heads)] * bool(counts)
                 partial += [step] * (len(parts) < self._ranks.size)

@@ -9,11 +9,12 @@ import psutil
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.monitor.clock import Timings, TrainingClock
 from nbmonitor.monitor.options import Options
-from nbmonitor.monitor.rank_buffer import RankBuffer, RankStep, merged
+from nbmonitor.monitor.rank_buffer import RankBuffer, RankStep
+from nbmonitor.monitor.rank_passes import Parts, RankPasses
 from nbmonitor.monitor.sample_schedule import SampleSchedule
 from nbmonitor.monitor.system_sampler import SystemSampler
 from nbmonitor.schedule import AUTO_INTERVAL, is_due, next_multiple
-from nbmonitor.session.losses import Batch, count_examples
+from nbmonitor.session.losses import count_examples
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.ranks import Ranks
@@ -33,8 +34,9 @@ class _Plan(NamedTuple):
 
 class _Report(NamedTuple):
     steps: list[RankStep]
-    # An epoch's or a pass's batches and counts.
-    part: RankStep
+    # An epoch's.
+    counts: Counts
+    passes: Parts
     system: dict[str, float]
     stop: bool
     plan: _Plan | None
@@ -52,10 +54,11 @@ class RankSync:
         clock: TrainingClock,
         schedule: SampleSchedule,
         system: SystemSampler,
+        passes: RankPasses,
     ) -> None:
         self._session, self._position, self._options = session, session.position, options
         self._ranks, self._heads, self._clock = ranks, heads, clock
-        self._schedule, self._system = schedule, system
+        self._schedule, self._system, self._passes = schedule, system, passes
         self.buffer = RankBuffer(session, ranks, heads)
         self.stop_agreed = self._is_alone = False
         self._next_sync = session.position.step + 1
@@ -63,18 +66,13 @@ class RankSync:
         # Since the last system sample, and when that was.
         self._examples, self._timings, self._system_time = 0.0, Timings(), -math.inf
 
-    @property
-    def is_connected(self) -> bool:
-        """False once a rank has failed to answer."""
-        return self._ranks.connected
-
     def end_step(self, stop: bool) -> None:
         """Synchronise if that is planned for this step, and take any system sample."""
         if (step := self._position.step) < self._next_sync:
             return
         with self._session.guard("values over all ranks"):
             try:
-                reports = self._sync(f"step {step}", [], {}, stop, self._plan())
+                reports = self._sync(f"step {step}", {}, stop, self._plan())
             except Exception:
                 self._ranks.disconnect()
                 raise
@@ -84,14 +82,10 @@ class RankSync:
             if system_is_due:
                 self._sample_system(reports)
 
-    def total(
-        self, occasion: str, batches: list[Batch], counts: Counts, stop: bool
-    ) -> tuple[list[Batch], Counts]:
-        """`batches` and `counts` over all ranks. Every rank must call this."""
-        occasion = f"{occasion} at step {self._position.step}"
-        reports = self._sync(occasion, batches, counts, stop, None)
-        total = merged([report.part for report in reports], self._heads)
-        return total.batches, total.counts
+    def total(self, occasion: str, counts: Counts, stop: bool) -> Counts:
+        """`counts` over all ranks. Every rank must call this."""
+        reports = self._sync(f"{occasion} at step {self._position.step}", counts, stop, None)
+        return self._heads.merged(report.counts for report in reports)
 
     def clear_stop(self) -> None:
         """Training begins anew."""
@@ -100,21 +94,25 @@ class RankSync:
     def finish(self, failure: str | None) -> str | None:
         """Hand in the last steps. On rank 0, returns how another rank failed, if any did."""
         self._session.queue.drain(wait=True)
-        return self.buffer.hand_in(failure)
+        self._passes.hand_in()
+        theirs = self.buffer.hand_in(failure)
+        self._passes.finish(patient=not (failure or theirs))
+        return theirs
 
-    def _sync(
-        self, occasion: str, batches: list[Batch], counts: Counts, stop: bool, plan: _Plan | None
-    ) -> list[_Report]:
+    def _sync(self, occasion: str, counts: Counts, stop: bool, plan: _Plan | None) -> list[_Report]:
         ranks, guard = self._ranks, self._session.guard
         if ranks.connected and any(
             map(internals.is_joining, self._options.models.wrapped.values())
         ):
             ranks.give_up("under DDP's join(), the ranks take different numbers of steps")
+            self._passes.match_by_epoch()
         self._session.queue.drain(wait=True)
-        steps, part = self.buffer.ready(), RankStep(0, 0, batches, counts, False).on_host()
+        steps, counts = self.buffer.ready(), {head: each.cpu() for head, each in counts.items()}
         self._examples += sum(count_examples(step.batches) for step in steps if step.timed)
-        own = _Report(steps, part, self._system_values(), stop, plan)
+        own = _Report(steps, counts, self._passes.own, self._system_values(), stop, plan)
         reports: list[_Report] = ranks.exchange(occasion, own)
+        if ranks.connected:
+            self._passes.meet([report.passes for report in reports])
         if ranks.failure and not self._is_alone:
             self._is_alone = True
             self.buffer.hand_in()

@@ -202,6 +202,7 @@ class Recorder:
         loop.training.metrics.counts(loop.position.step)
         loop.sampler.record_held_samples()
         loop.logged.record_means()
+        loop.passes.flush()
         self.session.flush(closing=loop.closed)
 
     def _end(self, loop: TrainingLoop, error: BaseException | None, digest: str | None) -> None:

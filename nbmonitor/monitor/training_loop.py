@@ -9,15 +9,18 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nbmonitor import signals
-from nbmonitor.listener import EpochEndEvent, Event, PhaseEndEvent, StepEndEvent, StepStartEvent
+from nbmonitor.listener import EpochEndEvent, Event, StepEndEvent, StepStartEvent
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.monitor.batch_metrics import BatchMetrics, training_metrics
 from nbmonitor.monitor.clock import Progress, TrainingClock, progress_data
 from nbmonitor.monitor.exception_tracker import ExceptionTracker
-from nbmonitor.monitor.logged_values import LoggedValues, means
+from nbmonitor.monitor.logged_values import LoggedValues
 from nbmonitor.monitor.options import Options
+from nbmonitor.monitor.padding import Observed
+from nbmonitor.monitor.passes import Passes
 from nbmonitor.monitor.phase import LazyLosses, Phase, plain_metadata
 from nbmonitor.monitor.rank_buffer import RankStep
+from nbmonitor.monitor.rank_passes import RankPasses
 from nbmonitor.monitor.rank_sync import RankSync
 from nbmonitor.monitor.sample_schedule import SampleSchedule
 from nbmonitor.monitor.system_sampler import SystemSampler
@@ -25,10 +28,9 @@ from nbmonitor.monitor.tensor_sampler import TensorSampler
 from nbmonitor.monitor.weights import WeightsTracker
 from nbmonitor.records import NO_EPOCH, Entry
 from nbmonitor.schedule import is_due, next_multiple
-from nbmonitor.schema import PASS_SECONDS, TRAIN, TRAIN_EPOCH
-from nbmonitor.session.losses import Batch, mean_losses, means_of
-from nbmonitor.session.rows import EpochRow, ValuesRow
-from nbmonitor.session.series import quota_of
+from nbmonitor.schema import TRAIN, TRAIN_EPOCH
+from nbmonitor.session.losses import Batch, means_of
+from nbmonitor.session.rows import EpochRow
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils.devices import Transfers
 from nbmonitor.torch_utils.ranks import Ranks
@@ -48,7 +50,9 @@ class TrainingLoop:
         self._guard, self._listeners, self._queue = session.guard, session.listeners, session.queue
         self.clock, self.heads = TrainingClock(), Heads(options.evaluation)
         self.transfers = Transfers(session.queue.wait_for)
-        self.training = self.phase = self._new_phase(TRAIN)
+        self.training = self.phase = Phase(
+            TRAIN, BatchMetrics(session, self.heads, self.transfers, TRAIN)
+        )
         schedule = SampleSchedule(session, options, ranks, self.clock, intervals)
         self.sampler = TensorSampler(
             session,
@@ -64,9 +68,19 @@ class TrainingLoop:
         self.weights = WeightsTracker(session, options.models)
         self.logged = LoggedValues(session.queue)
         self.exceptions = ExceptionTracker(self.position, self._tick_soon)
+        shared = RankPasses(self.position, ranks, reads=ranks.writes or bool(options.listeners))
+        self.passes = Passes(
+            session,
+            self.heads,
+            self.transfers,
+            self.weights,
+            self.sampler.probes,
+            self.system,
+            shared,
+        )
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:
-            parts = self.heads, self.clock, schedule, self.system
+            parts = self.heads, self.clock, schedule, self.system, shared
             self.rank_sync = RankSync(session, options, ranks, *parts)
         self.next_epoch, self._loss_curve = session.start.last_epoch + 1, session.start.loss_curve
         self._first_epoch, self._epoch_start = session.start.first_epoch, (0, 0.0)
@@ -125,7 +139,10 @@ class TrainingLoop:
     ) -> None:
         """Add a batch to the open step or pass. If this raises, nothing has been added."""
         phase = self.phase
-        if phase is self.training and not (self._has_trained and self.session.running):
+        if phase is not self.training:
+            given = Observed(loss, outputs, targets, mask, batch_size)
+            loss, outputs, targets, mask, batch_size = self.passes.without_padding(given)
+        elif not (self._has_trained and self.session.running):
             self._note_training()
         if self._listeners.want_steps:
             self._announce_step()
@@ -140,7 +157,10 @@ class TrainingLoop:
             phase.metadata += labels
         phase.batches.append(batch)
         if phase is not self.training:
-            self._end_pass_batch(phase)
+            self.passes.end_batch()
+            if self._listeners.want_steps:
+                self._announce_end([batch])
+            self.tick()
         elif self.sampler.probes.is_active:
             with self._guard("findings"):
                 self.sampler.probes.batch_observed(loss, outputs)
@@ -150,6 +170,8 @@ class TrainingLoop:
         if self.options.every.metrics if self.phase is self.training else targets is not None:
             with (self._guard.annotation or contextlib.nullcontext)():
                 self.phase.metrics.score(outputs, targets, mask)
+                if self.phase is not self.training:
+                    self.passes.scored(outputs)
             if not self._has_scored:
                 self._has_scored, self._due_step = True, 0
 
@@ -260,6 +282,7 @@ class TrainingLoop:
     def _after_scheduled(self, step: int, batches: list[Batch]) -> None:
         if self.rank_sync is not None:
             self.rank_sync.end_step(self._stop_requested)
+            self.passes.record_due()
         elif (every := self.options.every.system) != "auto" and is_due(every, step):
             self.system.sample()
         self.plan_step()
@@ -350,11 +373,11 @@ class TrainingLoop:
             self._progress.done += 1
         results: dict[str, float] = {}
         with self._guard("the epoch's results"):
-            _, counts = self.sync_ranks(f"the end of epoch {epoch}", [], counts)
+            counts = self.sync_ranks(f"the end of epoch {epoch}", counts)
             self._queue.drain(wait=True)
             if position.step > first_step:
                 losses = means_of(self._queue.totals.epoch_losses)
-                results = metrics.record_results(TRAIN_EPOCH, losses, counts, {})
+                results = metrics.record_results(TRAIN_EPOCH, position.step, losses, counts, {})
                 self.system.record({"system/epoch_seconds": ended_at - began})
                 for name, value in losses.items():
                     self._loss_curve.setdefault(name, []).append(value)
@@ -363,67 +386,34 @@ class TrainingLoop:
             event = EpochEndEvent(position.step, epoch, TRAIN, ended_at - began, results, curve)
             self._announce_results("on_epoch_end", event)
         # Once more, so that no rank begins an epoch that another has called off.
-        self.sync_ranks(f"the decision after epoch {epoch}", [], {})
+        self.sync_ranks(f"the decision after epoch {epoch}", {})
 
     # Passes
 
     @contextlib.contextmanager
-    def evaluation_pass(self, name: str, all_ranks: bool) -> Iterator[None]:
+    def evaluation_pass(self, name: str, all_ranks: bool | None) -> Iterator[None]:
         """Observe into a phase of its own, and record one point if it ends without an error."""
         self.finish_left_epoch()
-        outer, outer_name, began = self.phase, self.position.phase, time.perf_counter()
-        with self.clock.outside_step():
+        outer, outer_name = self.phase, self.position.phase
+        with self.clock.outside_step(), contextlib.ExitStack() as stack:
             try:
                 with signals.deferred():
                     self.system.suspend_profile()
                     # In mid-step, the weights may be the next step's already.
-                    settled = not self.step_has_begun
-                    phase = self._new_phase(self.weights.name_pass(name) if settled else name)
-                    self.phase, self.position.phase, self._due_step = phase, name, 0
-                    with self._guard("findings"):
-                        self.sampler.probes.pass_started()
+                    opened = self.passes.open(name, all_ranks, settled=not self.step_has_begun)
+                    self.phase = stack.enter_context(opened)
+                    self.position.phase, self._due_step = name, 0
                     self._listeners.notify("on_phase_start", Event(*self._where()))
                 yield
-                if not self.closed:
-                    self._end_pass(phase, all_ranks, began)
+                if not self.closed and (event := self.passes.end(self.sync_ranks)):
+                    self._announce_results("on_phase_end", event)
             finally:
                 self.phase, self.position.phase = outer, outer_name
         if not self.closed:
             self._begin_profile()
             self.tick()
 
-    def _end_pass_batch(self, phase: Phase) -> None:
-        if len(phase.batches) == 1:
-            with self._guard("findings"):
-                self.sampler.probes.pass_batch(phase.name)
-        if self._listeners.want_steps:
-            self._announce_end(phase.batches[-1:])
-        self.tick()
-
     @signals.deferred()
-    def _end_pass(self, phase: Phase, all_ranks: bool, began: float) -> None:
-        name, results = phase.name, {}
-        with self._guard(f"the {name} pass"):
-            batches, counts = phase.batches, phase.metrics.counts(self.position.step)
-            if all_ranks:
-                batches, counts = self.sync_ranks(
-                    f"the {self.position.phase} pass", batches, counts
-                )
-            if self.rank_sync is not None and not (all_ranks and self.rank_sync.is_connected):
-                self._guard.label(name, "rank 0 only")
-            self._queue.drain(wait=True)
-            for series, values in phase.logged.items():
-                for value in values if len(values) > 1 else ():
-                    self._queue.put(ValuesRow(self.position.step, {series: value}))
-            logged = dict(means(phase.logged))
-            results = phase.metrics.record_results(name, mean_losses(batches), counts, logged)
-            if self.session.writer is not None:
-                self.session.writer.note_pass()
-        seconds = time.perf_counter() - began
-        self.system.record({PASS_SECONDS + name: seconds}, quota_of(name))
-        if self._listeners.wanting("on_phase_end"):
-            self._announce_results("on_phase_end", PhaseEndEvent(*self._where(), seconds, results))
-
     def _announce_results(self, method: str, event: Event) -> None:
         self._queue.drain(wait=True)
         self.session.deliver()
@@ -431,13 +421,12 @@ class TrainingLoop:
 
     # All phases
 
-    def sync_ranks(
-        self, occasion: str, batches: list[Batch], counts: Counts
-    ) -> tuple[list[Batch], Counts]:
+    def sync_ranks(self, occasion: str, counts: Counts) -> Counts:
         """These over all ranks, which also agree on stopping. Every rank must call this."""
-        if self.rank_sync is None:
-            return batches, counts
-        return self.rank_sync.total(occasion, batches, counts, self._stop_requested)
+        if self.rank_sync is not None:
+            counts = self.rank_sync.total(occasion, counts, self._stop_requested)
+            self.passes.record_due()
+        return counts
 
     def tick(self) -> None:
         """A few times a second: hand records on, and redraw."""
@@ -453,6 +442,8 @@ class TrainingLoop:
                     self.weights.follow()
                 if self.rank_sync is None:
                     self.system.sample_if_due(now, short_run=is_short)
+                else:
+                    self.passes.poll()
                 if self.logged.step < self.position.step:
                     self.logged.record_means()
                 self.emit_progress()
@@ -508,9 +499,6 @@ class TrainingLoop:
                 self.clock.resume()
                 self._next_tick, self._running_since = 0.0, time.perf_counter()
                 self.session.set_running()
-
-    def _new_phase(self, name: str) -> Phase:
-        return Phase(name, BatchMetrics(self.session, self.heads, self.transfers, name))
 
     def _where(self) -> tuple[int, int | None, str]:
         return self.position.step, self.position.epoch, self.position.phase

@@ -1,5 +1,7 @@
 """Every use of torch's private parts. tests/test_torch_internals.py fails if torch changes one."""
 
+import contextlib
+import functools
 import gc
 import operator
 import re
@@ -15,6 +17,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.autograd import profiler
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 T = TypeVar("T")
 
@@ -152,6 +155,30 @@ def job_store(prefix: str) -> Any:
     """A part of the key-value store through which the ranks found each other."""
     store = dist.distributed_c10d._get_default_store()
     return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def hearing_of_batches(listen: Callable[[Any, int, Any], None]) -> Iterator[None]:
+    """Tell `listen` of each batch of any `DataLoader`: the batch sampler, the count, the batch.
+
+    A loader has no hook, and nothing else shows which one a `for` statement is reading.
+    """
+    original, listeners = _BaseDataLoaderIter.__next__, [listen]
+
+    @functools.wraps(original)
+    def fetch(iterator: Any) -> Any:
+        batch = original(iterator)
+        for each in listeners:
+            each(iterator._index_sampler, iterator._num_yielded, batch)
+        return batch
+
+    try:
+        _BaseDataLoaderIter.__next__ = fetch  # type: ignore[assignment, method-assign]
+        yield
+    finally:
+        listeners.clear()
+        if _BaseDataLoaderIter.__next__ is fetch:
+            _BaseDataLoaderIter.__next__ = original  # type: ignore[method-assign]
 
 
 def group_exists(group: Any) -> bool:

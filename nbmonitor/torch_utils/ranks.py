@@ -6,8 +6,9 @@ that a missing rank costs a time-out, not the job.
 
 import datetime
 import pickle
+import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,12 @@ from nbmonitor.torch_utils import internals
 
 # Long enough for rank 0 to validate alone, and shorter than NCCL's own ten minutes.
 _TIME_OUT = datetime.timedelta(minutes=9)
+# A TCPStore drops the connection, which training shares, at a value above 8 MB.
+_PIECE_BYTES = 2**22
+
+
+class _Pieces(NamedTuple):
+    keys: list[str]
 
 
 class Ranks:
@@ -46,11 +53,35 @@ class Ranks:
 
     def post(self, key: str, payload: Any) -> None:
         """Leave a payload for any rank to `read`."""
-        self._with_store(lambda store: store.set(key, pickle.dumps(payload)))
+        message = pickle.dumps(payload)
+        if len(message) > _PIECE_BYTES:
+            prefix, starts = uuid.uuid4().hex, range(0, len(message), _PIECE_BYTES)
+            for start in starts:
+                self._set(f"{prefix}/{start}", message[start : start + _PIECE_BYTES])
+            message = pickle.dumps(_Pieces([f"{prefix}/{start}" for start in starts]))
+        self._set(key, message)
 
     def read(self, key: str) -> Any:
         """What has been posted under `key`, or None. It does not wait for it."""
-        return self._with_store(lambda store: store.check([key]) and pickle.loads(store.get(key)))
+
+        def get(store: Any) -> Any:
+            found = store.check([key]) and pickle.loads(store.get(key))
+            if isinstance(found, _Pieces):
+                return pickle.loads(b"".join(map(store.get, found.keys)))
+            return found
+
+        return self._with_store(get)
+
+    def withdraw(self, key: str) -> None:
+        """Free what was posted. No rank may be reading it, since that rank would wait for it."""
+
+        def delete(store: Any) -> None:
+            found = store.check([key]) and pickle.loads(store.get(key))
+            pieces = found.keys if isinstance(found, _Pieces) else []
+            for each in (key, *pieces) if found else ():
+                store.delete_key(each)
+
+        self._with_store(delete)
 
     def exchange(self, occasion: str, payload: Any) -> list[Any]:
         """Every rank's payload, in rank order; only this rank's once disconnected."""
@@ -80,6 +111,9 @@ class Ranks:
         group, self._group, self.connected = self._group, None, False
         if group is not None and internals.group_exists(group):
             dist.destroy_process_group(group)
+
+    def _set(self, key: str, message: bytes) -> None:
+        self._with_store(lambda store: store.set(key, message))
 
     def _with_store(self, action: Callable[[Any], Any]) -> Any:
         try:

@@ -1,0 +1,176 @@
+"""Leaves out of a pass the examples that a sampler repeats to give each rank as many."""
+
+import numbers
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbmonitor.metrics.heads import Heads
+from nbmonitor.torch_utils.nested import leaves
+from nbmonitor.torch_utils.shards import Shard, shard_of
+from nbmonitor.torch_utils.usual_losses import losses_by_target
+
+
+class Observed(NamedTuple):
+    """The arguments of `observe`."""
+
+    loss: Any
+    outputs: Any
+    targets: Any
+    mask: Any
+    batch_size: Any
+
+
+@dataclass
+class _Reading:
+    """One time through a shard's loader."""
+
+    shard: Shard
+    fetched: int = 0
+    # False if the loader is read ahead, or the batches are observed after the loop.
+    in_step: bool = True
+    # The examples so far, by what a call gives: a batch's loss and heads may come separately.
+    observed: Counter[object] = field(default_factory=Counter)
+    # How many rows an example of the last batch may have been flattened into.
+    lengths: frozenset[int] = frozenset()
+
+
+class _Cut(NamedTuple):
+    """Keeps the first `real` of so many `examples`."""
+
+    examples: int
+    real: int
+
+
+class Padding:
+    """Follows the loaders that a pass reads."""
+
+    def __init__(self, heads: Heads) -> None:
+        self._heads = heads
+        self._readings: dict[int, _Reading] = {}
+        self._latest: _Reading | None = None
+        # Whether the user observes all ranks' outputs, gathered.
+        self._gathered = False
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the pass has read a shard."""
+        return bool(self._readings)
+
+    @property
+    def shards(self) -> tuple[int, ...]:
+        """Which shards were observed, each by itself."""
+        return () if self._gathered else tuple(each.shard.rank for each in self._readings.values())
+
+    def fetched(self, index_sampler: Any, count: int, batch: Any) -> None:
+        """A loader with this batch sampler has given so many batches, of which this is the last."""
+        if count == 1 and (shard := shard_of(index_sampler)):
+            self._readings[id(index_sampler)] = _Reading(shard)
+        if (reading := self._readings.get(id(index_sampler))) is not None:
+            reading.fetched = count
+            if count == reading.shard.batches and reading.shard.padding:
+                reading.lengths = _lengths(batch, reading.shard.last_size)
+        self._latest = reading
+
+    def without(self, given: Observed) -> Observed:
+        """What was observed of the real examples."""
+        if (reading := self._latest) is None:
+            return given
+        shard, shape = reading.shard, _shape(given.targets)
+        kind, is_read = (_keys(given.loss), _keys(given.targets)), reading.fetched == shard.batches
+        if not reading.observed:
+            reading.in_step = reading.fetched == 1
+        seen, rows = reading.observed[kind], self._rows(shape, given.batch_size)
+        if is_read and not seen and rows == shard.examples:
+            # The whole shard, joined after the loop.
+            reading.observed[kind] = rows
+            return self._cut(given, _Cut(rows, rows - shard.padding), reading)
+        index = reading.fetched - 1 if reading.in_step else seen // shard.batch_size
+        size, start = shard.size_of(index), index * shard.batch_size
+        offset = max(seen - start, 0) % size
+        # Fewer rows are a part of the batch, unless they are time steps.
+        examples = rows if rows is not None and rows < size and size not in shape[1:2] else size
+        reading.observed[kind] = start + offset + examples
+        self._gathered |= rows != size and rows in shard.gathered_sizes(index)
+        if self._gathered:
+            return given
+        if given.batch_size is None and given.targets is None:
+            given = given._replace(batch_size=size)
+        if not (is_read and shard.padding and index == shard.batches - 1):
+            return given
+        real = min(max(size - shard.padding - offset, 0), examples)
+        return self._cut(given, _Cut(examples, real), reading)
+
+    def _rows(self, shape: tuple[int, ...], batch_size: Any) -> int | None:
+        if shape:
+            return shape[min(self._heads.batch_dim or 0, len(shape) - 1)]
+        return int(batch_size) if isinstance(batch_size, numbers.Integral) else None
+
+    def _cut(self, given: Observed, cut: _Cut, reading: _Reading) -> Observed:
+        if cut.real == cut.examples:
+            return given
+        if not cut.real:
+            return Observed(given.loss, None, None, None, 0)
+
+        axis, shape = self._heads.batch_dim or 0, _shape(given.targets)
+        if shape[axis : axis + 1] != (cut.examples,):
+            is_flat = bool(shape) and shape[0] / cut.examples in reading.lengths
+            axis = int(not is_flat and shape[1:2] == (cut.examples,))
+
+        def real_part(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {key: real_part(each) for key, each in value.items()}
+            shape = _shape(value)
+            if axis and shape[axis : axis + 1] == (cut.examples,):
+                return value[(*[slice(None)] * axis, slice(cut.real))]
+            if shape and shape[0] / cut.examples in {1, *reading.lengths}:
+                return value[: shape[0] // cut.examples * cut.real]
+            return value
+
+        loss, outputs, targets, mask, batch_size = given
+        if batch_size is not None:
+            batch_size = batch_size * cut.real / cut.examples
+        if found := self._loss_by_target(given):
+            loss = real_part(found[0])[real_part(found[1])].mean()
+        return Observed(loss, real_part(outputs), real_part(targets), real_part(mask), batch_size)
+
+    def _loss_by_target(self, given: Observed) -> tuple[Tensor, Tensor] | None:
+        """Each target's loss, and whether it counts, if the batch's loss is a usual one."""
+        loss, outputs, targets, mask, _ = given
+        is_one = isinstance(loss, numbers.Real) or (isinstance(loss, Tensor) and loss.numel() == 1)
+        if not (is_one and type(outputs) is type(targets) is Tensor):
+            return None
+        targets = targets.to(outputs.device)
+        scorer = self._heads.scorers.get("")
+        ignored = scorer.options.ignored_target if scorer else -100
+        counted = ~targets.isnan() if ignored is None else ~targets.isnan() & (targets != ignored)
+        if isinstance(mask, Tensor) and mask.shape == targets.shape:
+            counted &= mask.to(outputs.device, torch.bool)
+        mean = float(loss.detach() if isinstance(loss, Tensor) else loss)
+        losses = losses_by_target(mean, outputs, targets, counted)
+        return None if losses is None else (losses, counted)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    """Of the first head, if there are several."""
+    if isinstance(value, Mapping):
+        return next(map(_shape, value.values()), ())
+    if isinstance(value, Tensor | np.ndarray):
+        return () if getattr(value, "is_nested", False) else tuple(value.shape)
+    return (len(value),) if isinstance(value, list | tuple) else ()
+
+
+def _keys(value: Any) -> object:
+    return tuple(value) if isinstance(value, Mapping) else value is None
+
+
+def _lengths(batch: Any, examples: int) -> frozenset[int]:
+    """The tokens or pixels in each example of the batch, also less one for a shift."""
+    shapes = [part.shape for _, part in leaves(batch, 3, Tensor) if isinstance(part, Tensor)]
+    lengths = {shape[1:].numel() for shape in shapes if len(shape) > 1 and shape[0] == examples}
+    return frozenset(each - shift for each in lengths for shift in (0, 1)) - {0}
