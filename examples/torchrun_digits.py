@@ -52,7 +52,7 @@ def main() -> None:
                 optimizer.step()
                 monitor.step(loss, outputs=logits, targets=targets)
             model.eval()
-            with monitor.validation(all_ranks=True), torch.no_grad():
+            with monitor.validation(), torch.no_grad():
                 logits = model(x[own])
                 monitor.observe(F.cross_entropy(logits, y[own]), outputs=logits, targets=y[own])
     dist.destroy_process_group()

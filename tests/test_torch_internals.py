@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from nbmonitor.torch_utils import internals
 
@@ -25,6 +26,15 @@ def test_versions_views_and_stored_values():
     assert internals.version(base) == before + 1
     assert (internals.view_base(view) is base, internals.view_base(base)) == (True, None)
     assert internals.stored_values(base.to_sparse()).tolist() == [1, 1]
+
+
+def test_we_hear_of_a_loaders_batches():
+    loader, heard = DataLoader(range(3), 2), []
+    fetch = type(iter(loader)).__next__
+    with internals.hearing_of_batches(lambda *about: heard.append(about)):
+        batches = list(loader)
+    assert heard == [(loader.batch_sampler, n + 1, batch) for n, batch in enumerate(batches)]
+    assert (len(heard), type(iter(loader)).__next__) == (2, fetch)
 
 
 def test_a_modules_own_tensors():

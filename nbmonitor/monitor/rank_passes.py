@@ -64,9 +64,14 @@ class SharedPass:
         return set() if self.is_settled else self.begun - self.parts.keys()
 
     @property
+    def late(self) -> frozenset[int]:
+        """The ranks that should run the pass, and have not begun."""
+        return frozenset() if self.is_settled else self.expected - self.begun - {*self.parts}
+
+    @property
     def is_awaited(self) -> bool:
         """Whether more parts should come."""
-        return not self.is_settled and bool((self.begun | self.expected) - self.parts.keys())
+        return bool(self.under_way or self.late)
 
 
 class RankPasses:
@@ -120,7 +125,7 @@ class RankPasses:
     def wait(self, shared: SharedPass, seconds: float, *, for_late: bool) -> None:
         """Wait for the ranks that are in a pass, at most the `seconds` that it took here."""
         late = (_RANK_0_LATE_SECONDS if self.rank else _LATE_SECONDS) * for_late
-        self._wait(lambda: shared.is_awaited and not shared.under_way, late)
+        self._wait(lambda: shared.late, late)
         self._wait(lambda: shared.under_way, max(seconds, _PATIENCE_SECONDS))
 
     def wait_for_late(self) -> None:
@@ -142,6 +147,8 @@ class RankPasses:
                     shared.begun.add(rank)
                     if posted != _BEGUN:
                         shared.parts[rank] = posted if isinstance(posted, Part) else None
+            if not shared.begun <= shared.expected:
+                shared.expected = frozenset(range(self.size))
             is_over = is_old and not self.can_meet and not shared.under_way
             if is_over or missing <= {*shared.parts, *closed}:
                 self._settle(pass_id, shared)

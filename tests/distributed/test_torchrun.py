@@ -18,12 +18,12 @@ ROOT = Path(__file__).parents[2]
 TIME_OUT = 240
 
 
-def torchrun(script, folder, *arguments):
+def torchrun(script, folder, *arguments, ranks=2):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     loopback = next(n for n, a in psutil.net_if_addrs().items() if "127.0.0.1" in str(a))
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", str(script), *arguments]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(ROOT)}
     with subprocess.Popen(command, cwd=folder, env=environment) as launcher:

@@ -17,7 +17,7 @@ import nbmonitor
 from nbmonitor.lightning import MonitorCallback
 from tests.frameworks.helpers import EVERY_STEP, assert_series
 from tests.frameworks.huggingface_parts import classified, stacked
-from tests.frameworks.lightning_parts import Classifier, loader, trainer_with
+from tests.frameworks.lightning_parts import Classifier, examples, loader, trainer_with
 
 TIME_OUT = 280
 
@@ -66,6 +66,14 @@ def test_lightning_records_what_one_process_with_all_the_data_would(job):
         assert_series(run, name, expected.to_numpy(), expected.index.tolist())
     assert run.series("system/total_examples").iloc[-1] == 64
     assert (run.status, run.gaps) == ("finished", [])
+
+
+@pytest.mark.parametrize(("name", "count"), [("test_odd", 13), ("test_small", 3)])
+def test_the_repeats_of_lightnings_sampler_count_once(job, name, count):
+    run, whole = nbmonitor.open_run(job / "padded.h5"), Classifier().scored(examples(count))
+    assert_series(run, f"{name}/loss", [whole["loss"].item()], [0])
+    expected = confusion_matrix(whole["targets"], whole["logits"].argmax(1), labels=range(3))
+    assert run.confusion_matrix(name).to_numpy().tolist() == expected.tolist()
 
 
 def test_rank_0_can_watch_alone(job):

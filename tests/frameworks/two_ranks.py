@@ -24,6 +24,10 @@ def with_lightning():
     callback = lightning.MonitorCallback("lightning.h5", every=EVERY_STEP, listeners=[stopper])
     trainer, model = fit(callback)
     trainer.test(model, share(loader(16, seed=2), 4), verbose=False)
+    settings = {"devices": 2, "strategy": "ddp"}
+    padded = lightning_parts.trainer_with(lightning.MonitorCallback("padded.h5"), **settings)
+    loaders = {"odd": loader(13, batch_size=3), "small": loader(3, batch_size=3)}
+    padded.test(Classifier(), loaders, verbose=False)
     fit(lightning.MonitorCallback("alone.h5", distributed=False))
 
 
