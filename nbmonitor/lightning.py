@@ -2,12 +2,14 @@
 
 import importlib
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from nbmonitor.frameworks.callback import BaseCallback
 from nbmonitor.frameworks.callback_run import ResumePoint, TrainerInfo
-from nbmonitor.frameworks.lightning_fit import Fit, named_optimizers, observe
+from nbmonitor.frameworks.intercept import intercept
+from nbmonitor.frameworks.lightning_fit import Fit, named_optimizers
+from nbmonitor.frameworks.lightning_returns import Returns
 from nbmonitor.frameworks.lightning_values import (
     LoggedValues,
     logged_loss,
@@ -57,7 +59,9 @@ class MonitorCallback(BaseCallback, Callback):
     _loaded: ResumePoint | None = None
     _fit: Fit | None = None
     _logged: LoggedValues | None = None
+    _returns: Returns | None = None
     _loader: int | None = None
+    _restore_strategy: Callable[[], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_run": self._run}
@@ -92,8 +96,12 @@ class MonitorCallback(BaseCallback, Callback):
         fits_again = trainer.global_step and not trainer.ckpt_path
         info = _describe(trainer, self._run.resume_point() if fits_again else self._loaded)
         if driver := self._run.begin_training(info, optimizers, scaler, trainer.current_epoch):
-            self._logged = LoggedValues(trainer)
-            self._fit = Fit(trainer, self._run, driver, self._logged)
+            self._logged, self._returns = LoggedValues(trainer), Returns(trainer, self._run, driver)
+            self._fit = Fit(trainer, self._run, driver, self._logged, self._returns)
+            # No callback sees the step's result before its backward pass.
+            self._restore_strategy = intercept(
+                trainer.strategy, "training_step", self._training_step
+            )
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if fit := self._running_fit():
@@ -137,6 +145,7 @@ class MonitorCallback(BaseCallback, Callback):
             if driver and self._loaded:
                 driver.weights_step = self._loaded["step"]
             self._logged = LoggedValues(trainer)
+            self._returns = Returns(trainer, self._run, driver) if driver else None
 
     def on_validation_batch_start(
         self,
@@ -164,8 +173,8 @@ class MonitorCallback(BaseCallback, Callback):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        if (driver := self._run.driver) and self._logged:
-            observe(self._run, driver, None if trainer.predicting else outputs, batch)
+        if (driver := self._run.driver) and self._logged and self._returns:
+            self._returns.observe(None if trainer.predicting else outputs, batch)
             if not trainer.predicting:
                 with driver.guard("logged values"):
                     # One batch's values say nothing of the pass: only learn their names.
@@ -180,6 +189,12 @@ class MonitorCallback(BaseCallback, Callback):
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
     on_test_end = on_predict_end = on_validation_end
+
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        returned = original(*args, **kwargs)
+        if (driver := self._run.driver) and self._returns:
+            self._returns.before_backward(returned, driver.loop.phase.batch)
+        return returned
 
     def _running_fit(self) -> Fit | None:
         return self._fit if self._run.driver else None
@@ -204,7 +219,9 @@ class MonitorCallback(BaseCallback, Callback):
     def _end(self, error: BaseException | None) -> None:
         if self._fit is not None:
             self._fit.stop()
-        self._fit = self._logged = self._loaded = None
+        if self._restore_strategy is not None:
+            self._restore_strategy()
+        self._fit = self._logged = self._returns = self._loaded = self._restore_strategy = None
         self._run.end(error)
 
 

@@ -182,3 +182,11 @@ def test_the_distributed_parts(tmp_path):
         assert internals.is_flat_parameter(FlatParameter(torch.ones(2)))
     finally:
         dist.destroy_process_group()
+
+
+def test_a_module_compiled_in_place_is_called_through_an_attribute():
+    layer = nn.Identity()
+    layer.compile(backend="eager")
+    assert callable(vars(layer)[internals.COMPILED_CALL])
+    setattr(layer, internals.COMPILED_CALL, lambda: "called")
+    assert layer() == "called"

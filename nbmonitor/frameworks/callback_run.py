@@ -12,9 +12,10 @@ from torch import nn
 
 from nbmonitor.errors import ModelMismatchError, NbmonitorError, unknown_name
 from nbmonitor.frameworks.driver import FrameworkDriver
+from nbmonitor.frameworks.label_search import Verdict
 from nbmonitor.hosts import in_notebook
 from nbmonitor.listener import Listener, RecordEvent
-from nbmonitor.metrics.evaluation import Evaluation
+from nbmonitor.metrics.evaluation import Evaluation, Task
 from nbmonitor.monitor import Monitor, watch
 from nbmonitor.monitor.options import Options, read_options
 from nbmonitor.records import Entry, Finding, Topic
@@ -69,11 +70,18 @@ class CallbackRun:
         self._last: ResumePoint | None = None
         self._epoch_offset = 0
         self._prints = self._alone = False
+        # Which labels the loss uses, by phase. An evaluation after training can rely on them.
+        self.verdicts: dict[str, Verdict] = {}
 
     @property
     def driver(self) -> FrameworkDriver | None:
         """The open monitor's driver."""
         return None if self._driver is None or self._driver.loop.closed else self._driver
+
+    @property
+    def task(self) -> Task | None:
+        """The task, if the user has named one."""
+        return getattr(self._options.get("evaluation"), "task", None)
 
     @property
     def run(self) -> Run:
@@ -94,7 +102,7 @@ class CallbackRun:
         self.end(None)
         if not self._takes_part(info):
             return None
-        options = self._read(info, optimizers, scaler)
+        options, self.verdicts = self._read(info, optimizers, scaler), {}
         resume_point = info.resume_point if self._destination.resume is None else None
         destination = self._resumed(resume_point) if resume_point else self._fresh(info.global_step)
         self._prints = False

@@ -90,6 +90,10 @@ class FrameworkDriver:
             return error
         return None
 
+    def forget_scores(self) -> None:
+        """What the phase's batches have been scored against has turned out to be wrong."""
+        self.loop.phase.metrics.counts(self.position.open_step, restart=True)
+
     def begin_pass(self, name: str) -> None:
         """Begin a pass that every rank runs, after ending any other."""
         self.end_pass()

@@ -4,21 +4,16 @@ The loss is what `training_step` returns: the Trainer's own term for its log, af
 custom loss and scaling for accumulation. The model's own loss can differ in each of those ways.
 """
 
-import contextlib
-import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from nbmonitor.frameworks import huggingface_targets as targets
 from nbmonitor.frameworks.callback_run import CallbackRun
 from nbmonitor.frameworks.driver import FrameworkDriver
+from nbmonitor.frameworks.huggingface_scoring import Scoring
 from nbmonitor.frameworks.intercept import intercept
-from nbmonitor.torch_utils import internals
-from nbmonitor.torch_utils.models import unwrap_model
 from nbmonitor.torch_utils.scalars import leading_size
 
 
@@ -26,16 +21,17 @@ class Batches:
     """`pass_name` names the pass that evaluation batches belong to, if they are to be recorded."""
 
     def __init__(self, trainer: Any, run: CallbackRun, driver: FrameworkDriver) -> None:
-        self._trainer, self._run, self._driver = trainer, run, driver
+        self._trainer, self._driver = trainer, driver
         self.pass_name: str | None = None
         self._global_step = trainer.state.global_step
         self._loss: Tensor | None = None
         self._data_wait: float | None = None
-        self._shifts: bool | None = None
+        self._scoring = Scoring(trainer, run, driver)
         self._undo = [
             intercept(trainer, "get_batch_samples", self._get_batch_samples),
             intercept(trainer, "training_step", self._training_step),
             intercept(trainer, "prediction_step", self._prediction_step),
+            intercept(trainer, "compute_loss", self._scoring.compute_loss),
         ]
 
     def stop(self) -> None:
@@ -67,7 +63,7 @@ class Batches:
             return original(model, inputs, *args, **kwargs)
         size = _size(inputs)
         driver.loop.begin_batch(inputs, self._data_wait)
-        with self._scoring(model, inputs, None):
+        with self._scoring.batch(model, inputs, None):
             loss = original(model, inputs, *args, **kwargs)
         with driver.guard("the loss"):
             term = loss.detach().float()
@@ -86,7 +82,7 @@ class Batches:
             driver.begin_pass(self.pass_name)
         size = _size(inputs)
         driver.loop.begin_batch(inputs, None)
-        with self._scoring(model, inputs, self._real_examples(size)):
+        with self._scoring.batch(model, inputs, self._real_examples(size)):
             result = original(model, inputs, *args, **kwargs)
         driver.monitor.observe(batch_size=size)
         return result
@@ -102,57 +98,6 @@ class Batches:
                 else None
             )
         return None
-
-    @contextlib.contextmanager
-    def _scoring(self, model: nn.Module, inputs: Any, real_examples: int | None) -> Iterator[None]:
-        """Score the batch's first forward call, at once, as a language model's logits are large."""
-        if not self._can_hook(model, inputs):
-            yield
-            return
-        # The Trainer may take the labels out before the call.
-        waiting = [dict(inputs)]
-
-        def score(_: nn.Module, __: Any, arguments: dict[str, Any], outputs: Any) -> None:
-            if (
-                not torch.compiler.is_compiling()
-                and waiting
-                and not targets.is_generation(arguments)
-            ):
-                given = {name: value for name, value in arguments.items() if value is not None}
-                self._score(outputs, waiting.pop() | given, real_examples)
-
-        # On the outermost wrapper, so outside any compiled graph, and gone before a checkpoint.
-        with model.register_forward_hook(score, with_kwargs=True):
-            yield
-
-    def _can_hook(self, model: nn.Module, inputs: Any) -> bool:
-        if not self._driver.can_score or not isinstance(inputs, Mapping):
-            return False
-        if internals.is_compiled_in_place(model) or isinstance(model, torch.jit.ScriptModule):
-            reason = "the model is compiled in place; use TrainingArguments(torch_compile=True)"
-            self._driver.guard.unavailable("metrics", reason)
-            return False
-        return isinstance(inputs.get("labels"), Tensor)
-
-    def _score(self, outputs: Any, inputs: dict[str, Any], real_examples: int | None) -> None:
-        logits, labels, mask = targets.logits_of(outputs), None, None
-        if logits is None:
-            self._driver.guard.unavailable("metrics", "the model returns no logits")
-            return
-        model = unwrap_model(self._trainer.model)
-        with self._driver.guard("metrics"):
-            if self._shifts is None:
-                self._shifts = targets.predicts_next_token(model, logits, inputs)
-            labels = inputs.get("shift_labels")
-            if labels is None:
-                labels = targets.shifted(inputs["labels"]) if self._shifts else inputs["labels"]
-            if real_examples is not None:
-                mask = torch.arange(len(labels), device=labels.device) < real_examples
-        if labels is None:
-            return
-        complete = functools.partial(targets.completed, model=model, logits=logits, labels=labels)
-        if self._run.can_score(logits, labels, mask, complete=complete):
-            self._driver.loop.score(logits, labels, mask)
 
 
 def _size(inputs: Any) -> int | None:

@@ -13,7 +13,8 @@ from torch.amp.grad_scaler import GradScaler
 from nbmonitor.frameworks.callback_run import CallbackRun
 from nbmonitor.frameworks.driver import FrameworkDriver
 from nbmonitor.frameworks.intercept import intercept
-from nbmonitor.frameworks.lightning_values import BackwardLosses, LoggedValues, read_returned
+from nbmonitor.frameworks.lightning_returns import Returns
+from nbmonitor.frameworks.lightning_values import BackwardLosses, LoggedValues
 from nbmonitor.torch_utils import internals
 
 _FETCH = ".train_dataloader_next"
@@ -23,10 +24,15 @@ class Fit:
     """A step ends with each batch that moved `global_step`."""
 
     def __init__(
-        self, trainer: Any, run: CallbackRun, driver: FrameworkDriver, logged: LoggedValues
+        self,
+        trainer: Any,
+        run: CallbackRun,
+        driver: FrameworkDriver,
+        logged: LoggedValues,
+        returns: Returns,
     ) -> None:
         self._trainer, self._run, self._driver = trainer, run, driver
-        self._logged = logged
+        self._logged, self._returns = logged, returns
         self._automatic = trainer.lightning_module.automatic_optimization
         self._keys = {id(value): key for key, value in named_optimizers(trainer).items()}
         self._backward = BackwardLosses()
@@ -97,7 +103,7 @@ class Fit:
             self._ahead += 1
         self._advance_to(global_step - 1)
         factor = self._trainer.accumulate_grad_batches if self._automatic else 1
-        observe(self._run, driver, returned, batch, factor, self._backward.losses())
+        self._returns.observe(returned, batch, factor, self._backward.losses())
         step = driver.position.step
         self._advance_to(global_step)
         self._accumulating = driver.position.step == step
@@ -153,23 +159,6 @@ class _FetchTimer:
         if action_name.endswith(_FETCH):
             self._seconds = (self._seconds or 0.0) + time.perf_counter() - self._began
         stop(action_name)
-
-
-def observe(
-    run: CallbackRun,
-    driver: FrameworkDriver,
-    returned: Any,
-    batch: Any,
-    loss_factor: int = 1,
-    fallback_loss: Any = None,
-) -> None:
-    """Add what a step method returned to the open step or pass."""
-    loss, outputs, targets, mask, size, from_batch = read_returned(returned, batch, loss_factor)
-    scored = outputs is not None and targets is not None
-    if not (scored and run.can_score(outputs, targets, mask, offered=not from_batch)):
-        outputs = targets = mask = None
-    loss = fallback_loss if loss is None else loss
-    driver.monitor.observe(loss, outputs=outputs, targets=targets, mask=mask, batch_size=size)
 
 
 def named_optimizers(trainer: Any) -> dict[str, Any]:

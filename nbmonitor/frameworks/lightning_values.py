@@ -1,59 +1,15 @@
-"""Finds losses, outputs, targets and logged values in what a LightningModule hands out."""
+"""Follows the values that a LightningModule logs, and the losses of its backward passes."""
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-_OUTPUT_KEYS = ("logits", "outputs")
-_TARGET_KEYS = ("targets", "labels")
-_BATCH_TARGET_KEYS = (*_TARGET_KEYS, "target", "label")
 _LOADER_SUFFIX = re.compile(r"/dataloader_idx_\d+$")
 _PHASE = "(val|valid|validation|eval|test)"
 _PHASE_FOLDER = re.compile(f"^{_PHASE}/")
-_LOSS_NAME = re.compile(f"({_PHASE}[_.])?loss(_epoch)?")
-
-
-class Returned(NamedTuple):
-    """What a step method returned. `from_batch` tells that it left the targets to be found."""
-
-    loss: Any = None
-    outputs: Any = None
-    targets: Any = None
-    mask: Any = None
-    batch_size: Any = None
-    from_batch: bool = False
-
-
-def read_returned(returned: Any, batch: Any, loss_factor: int = 1) -> Returned:
-    """`loss_factor` is what Lightning has divided "loss" by."""
-    if not isinstance(returned, Mapping):
-        returned = {"loss": returned}
-    loss: Any = returned.get("loss")
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        loss = loss if isinstance(loss, float) else None
-    elif loss_factor != 1:
-        loss = loss.float() * loss_factor
-    if isinstance(parts := returned.get("losses"), Mapping):
-        loss = dict(parts) if loss is None else {**parts, "total": loss}
-    outputs, targets = _first(returned, _OUTPUT_KEYS), _first(returned, _TARGET_KEYS)
-    # Not for sequences or images, whose targets the step may have shifted or resized.
-    from_batch = targets is None and isinstance(outputs, Tensor) and outputs.ndim <= 2
-    if from_batch:
-        targets = _targets_of(batch)
-    size = returned.get("batch_size")
-    return Returned(loss, outputs, targets, returned.get("mask"), size, from_batch)
-
-
-def _first(values: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((values[key] for key in keys if values.get(key) is not None), None)
-
-
-def _targets_of(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return _first(batch, _BATCH_TARGET_KEYS)
-    return batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
+LOSS_NAME = re.compile(f"({_PHASE}[_./])?loss(_epoch)?")
 
 
 class BackwardLosses:
@@ -113,6 +69,16 @@ class LoggedValues:
         }
 
 
+def first_batch_values(trainer: Any) -> dict[str, float]:
+    """What a loader's first batch has just logged, by the names given. Waits for the device."""
+    results, values = trainer._results, {}
+    for _, metric in results.valid_items():
+        if metric.is_tensor and metric.meta.dataloader_idx == results.dataloader_idx:
+            size = float(getattr(metric, "cumulated_batch_size", 0)) or 1.0
+            values[metric.meta.name] = float(metric.value) / size
+    return values
+
+
 def without_phase(logged: Mapping[str, Any]) -> dict[str, Any]:
     """The values without a leading "val/" or the like, which the pass's name replaces."""
     short = {_PHASE_FOLDER.sub("", name): value for name, value in logged.items()}
@@ -127,5 +93,5 @@ def split_by_loader(logged: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str
 
 def logged_loss(logged: Mapping[str, Any]) -> dict[str, Any]:
     """A value logged as "val_loss" or the like, as "loss"."""
-    losses = [value for name, value in logged.items() if _LOSS_NAME.fullmatch(name)]
+    losses = [value for name, value in logged.items() if LOSS_NAME.fullmatch(name)]
     return {"loss": losses[0]} if len(losses) == 1 else {}

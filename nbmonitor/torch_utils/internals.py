@@ -27,6 +27,8 @@ COMPILED_CHILD = "_orig_mod"
 WRAPPER_NAMES = re.compile(
     r"(?:^|\.)(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b"
 )
+# The attribute through which a module is called after `module.compile()`.
+COMPILED_CALL = "_compiled_call_impl"
 # A recurrent layer's second reference to its parameters.
 RNN_WEIGHTS = "_flat_weights"
 

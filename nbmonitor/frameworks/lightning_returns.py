@@ -1,0 +1,186 @@
+"""Reads the loss, outputs and targets in what a LightningModule's step methods return."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbmonitor.frameworks.callback_run import CallbackRun
+from nbmonitor.frameworks.driver import FrameworkDriver
+from nbmonitor.frameworks.label_guesses import Evidence, Guess, class_axis
+from nbmonitor.frameworks.label_search import LabelSearch, Trial
+from nbmonitor.frameworks.lightning_values import LOSS_NAME, first_batch_values
+from nbmonitor.metrics.evaluation import Evaluation
+from nbmonitor.torch_utils.nested import leaves
+from nbmonitor.torch_utils.scalars import leading_size
+
+_OUTPUT_KEYS = ("logits", "outputs")
+_TARGET_KEYS = ("targets", "labels")
+_BATCH_TARGET_KEYS = (*_TARGET_KEYS, "target", "label")
+# The names of the targets that the step has returned, and of those that the batch holds as usual.
+_GIVEN, _USUAL = "given", "usual"
+_SCORE_NAME = re.compile(
+    r"(?<![a-z])(acc|accuracy|top_?\d+|f1|auc|auroc|m?iou|m?ap|r2|psnr|ssim|bleu|precision|recall"
+    r"|ppl|perplexity|score)(?![a-z])(?!.*loss)",
+    re.IGNORECASE,
+)
+
+
+class Returns:
+    """For one call of a trainer."""
+
+    def __init__(self, trainer: Any, run: CallbackRun, driver: FrameworkDriver) -> None:
+        self._trainer, self._run, self._driver = trainer, run, driver
+        self._search = LabelSearch(driver, run.verdicts, '; return "targets" from the step')
+        self._trial: Trial | None = None
+        self._was_bare = False
+        # By phase: whether a value that is returned without a name is the loss.
+        self._bare_is_loss: dict[str, bool] = {}
+
+    def before_backward(self, returned: Any, batch: Any) -> None:
+        """`training_step` has returned."""
+        # Lightning hands it on as "loss", which in manual optimization it need not be.
+        is_manual = not self._trainer.lightning_module.automatic_optimization
+        self._was_bare = is_manual and isinstance(returned, Tensor)
+        with self._driver.guard("metrics"):
+            self._trial = self._examine(returned, batch)
+
+    def observe(
+        self, returned: Any, batch: Any, loss_factor: int = 1, fallback_loss: Any = None
+    ) -> None:
+        """Add a batch to the open step or pass. Lightning has divided its loss by `loss_factor`."""
+        driver = self._driver
+        if self._was_bare:
+            returned, self._was_bare = returned["loss"], False
+        if not isinstance(returned, Mapping):
+            bare, returned = returned, {}
+            with driver.guard("the loss"):
+                returned = {"loss": bare} if self._is_loss(bare, batch) else {}
+        loss: Any = returned.get("loss")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            loss = loss if isinstance(loss, float) else None
+        elif loss_factor != 1:
+            loss = loss.float() * loss_factor
+        if isinstance(parts := returned.get("losses"), Mapping):
+            loss = dict(parts) if loss is None else {**parts, "total": loss}
+        scored = self._scored(returned, batch)
+        loss = fallback_loss if loss is None else loss
+        driver.monitor.observe(loss, batch_size=returned.get("batch_size"), **scored)
+
+    def _scored(self, returned: Mapping[str, Any], batch: Any) -> dict[str, Any]:
+        outputs, given = _first(returned, _OUTPUT_KEYS), _first(returned, _TARGET_KEYS)
+        targets, mask, axis = given, returned.get("mask"), None
+        if self._needs_search(returned):
+            targets, tensors = None, _tensors(given, batch)
+            with self._driver.guard("metrics"):
+                guess = self._guess(returned, batch, tensors)
+                if guess is not None and guess.fits(tensors):
+                    targets, found = guess.targets(outputs, tensors)
+                    mask = found if mask is None else mask
+                    if self._search.verdict.is_shown and outputs.ndim > 2:
+                        axis = class_axis(outputs, targets)
+        complete = functools.partial(_with_class_dim, axis)
+        if outputs is None or targets is None:
+            return {}
+        if not self._run.can_score(
+            outputs, targets, mask, offered=given is not None, complete=complete
+        ):
+            return {}
+        return {"outputs": outputs, "targets": targets, "mask": mask}
+
+    def _needs_search(self, returned: Any) -> bool:
+        """Returned targets are taken as they are, except that a loss may shift or mask tokens."""
+        if not isinstance(returned, Mapping) or not self._driver.can_score:
+            return False
+        outputs, given = _first(returned, _OUTPUT_KEYS), _first(returned, _TARGET_KEYS)
+        if not isinstance(outputs, Tensor):
+            return False
+        if given is None:
+            return True
+        is_tokens = isinstance(given, Tensor) and given.ndim == 2 and not given.is_floating_point()
+        return is_tokens and returned.get("mask") is None
+
+    def _examine(self, returned: Any, batch: Any) -> Trial | None:
+        if self._search.verdict.is_settled or not self._needs_search(returned):
+            return None
+        loss, given = returned.get("loss"), _first(returned, _TARGET_KEYS)
+        if self._run.task in ("regression", "multilabel") or not isinstance(loss, Tensor):
+            return Trial()
+        tensors, outputs = _tensors(given, batch), {0: _first(returned, _OUTPUT_KEYS)}
+        names = [*tensors] if given is None else [_GIVEN]
+        return self._search.examine(Evidence(outputs, tensors, names, loss))
+
+    def _guess(
+        self, returned: Mapping[str, Any], batch: Any, tensors: Mapping[str, Tensor]
+    ) -> Guess | None:
+        trial, self._trial = self._trial or self._examine(returned, batch), None
+        if trial is None:
+            return self._search.verdict.guess
+        insists, assumed = _GIVEN in tensors or self._run.task is not None, None
+        if _GIVEN in tensors:
+            assumed = Guess(0, _GIVEN)
+        # Not for sequences or images, whose targets the step may have shifted or resized. And
+        # "outputs" may as well be an embedding or a reconstruction.
+        elif _USUAL in tensors and _first(returned, _OUTPUT_KEYS).ndim <= 2:
+            assumed = Guess(0, _USUAL) if insists or "logits" in returned else None
+        return self._search.conclude(trial, assumed, insists=insists)
+
+    def _is_loss(self, value: Any, batch: Any) -> bool:
+        """A phase's first batch decides: in a last one of one example, any result is one number."""
+        if value is None:
+            return False
+        if (phase := self._driver.position.phase) not in self._bare_is_loss:
+            doubt = self._doubt(value, leading_size(batch) or 1)
+            self._bare_is_loss[phase] = doubt is None
+            if doubt:
+                reason = f'the step returns {doubt}; return the loss as {{"loss": ...}}'
+                self._driver.guard.unavailable(f"the loss in {phase}", reason)
+        return self._bare_is_loss[phase]
+
+    def _doubt(self, value: Any, examples: int) -> str | None:
+        """Why `value` is not the loss; "" where that goes without saying."""
+        if isinstance(value, Tensor):
+            if value.numel() != 1 or not value.is_floating_point() or value.ndim >= examples:
+                return ""
+        elif not isinstance(value, float):
+            return ""
+        number = float(value.detach() if isinstance(value, Tensor) else value)
+        logged = {} if self._trainer.training else first_batch_values(self._trainer)
+        equal = [name for name, each in logged.items() if _is_same(each, number)]
+        if losses := [name for name in logged if LOSS_NAME.fullmatch(name)]:
+            return None if set(losses) & set(equal) else ""
+        if equal and all(map(_SCORE_NAME.search, equal)):
+            return f"what it logs as {equal[0]!r}"
+        # In half precision, a loss is often such a share by chance.
+        dtypes = {self._trainer.lightning_module.dtype, getattr(value, "dtype", torch.float32)}
+        is_exact = dtypes <= {torch.float32, torch.float64} and 0 <= number <= 1
+        if is_exact and math.isclose(number * examples, round(number * examples), rel_tol=2e-7):
+            return "a share of the batch's examples, such as an accuracy"
+        return None
+
+
+def _is_same(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=1e-5) or (math.isnan(first) and math.isnan(second))
+
+
+def _first(values: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((values[key] for key in keys if values.get(key) is not None), None)
+
+
+def _tensors(given: Any, batch: Any) -> dict[str, Tensor]:
+    """What may be the targets or their mask, the likeliest first."""
+    usual = batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
+    if isinstance(batch, Mapping):
+        usual = _first(batch, _BATCH_TARGET_KEYS)
+    found = [(_GIVEN, given), (_USUAL, usual), *leaves(batch, 2, Tensor)]
+    return {name: each for name, each in found if isinstance(each, Tensor) and each.ndim}
+
+
+def _with_class_dim(axis: int | None, evaluation: Evaluation) -> Evaluation:
+    given = evaluation.class_dim
+    return dataclasses.replace(evaluation, class_dim=axis if given is None else given)

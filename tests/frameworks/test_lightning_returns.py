@@ -1,0 +1,225 @@
+"""What a Lightning step returns is taken for a loss, or scored, only if it is what it seems."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from nbmonitor.lightning import MonitorCallback
+from tests.frameworks.helpers import assert_series
+from tests.frameworks.lightning_parts import Classifier, examples, loader, trainer_with
+
+# The last batch holds one example.
+COUNT = 17
+
+
+def entropy(self, x, y):
+    return F.cross_entropy(self.net(x), y)
+
+
+def penalized(self, x, y):
+    return entropy(self, x, y) + 0.1 * self.net(x).square().mean()
+
+
+def written_out(self, x, y):
+    return (self.net(x).sum(1) - y).square().mean()
+
+
+def accuracy(self, x, y):
+    return (self.net(x).argmax(1) == y).float().mean()
+
+
+class Module(Classifier):
+    """Its weights stay as they are."""
+
+    def __init__(self, train, validate):
+        super().__init__(rate=0.0)
+        self.in_training, self.in_validation = train, validate
+
+    def training_step(self, batch, index):
+        return self.in_training(self, *batch)
+
+    def validation_step(self, batch, index):
+        return self.in_validation(self, *batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.0)
+
+
+def run_of(model, data=None):
+    callback, data = MonitorCallback(silence="all"), data or loader(COUNT)
+    trainer = trainer_with(callback, max_epochs=1)
+    trainer.fit(model, data, data)
+    assert not {"training_step", "validation_step"} & vars(trainer.strategy).keys()
+    return callback.run
+
+
+NO_LOSSES = {
+    "classes": lambda self, x, y: self.net(x).argmax(1),
+    "scores": lambda self, x, y: self.net(x)[:, 0],
+    "squeezed": lambda self, x, y: self.net(x)[:, :1].squeeze(),
+    "accuracy": accuracy,
+    "a float": lambda self, x, y: accuracy(self, x, y).item(),
+    "confidence": lambda self, x, y: self.net(x).softmax(1).amax(1).mean(),
+    "another function": lambda self, x, y: F.l1_loss(self.net(x)[:, 0], y.float()),
+}
+
+
+@pytest.mark.parametrize("case", NO_LOSSES)
+def test_other_results_are_no_loss(case):
+    def logging(self, x, y):
+        self.log("val_loss", entropy(self, x, y))
+        return NO_LOSSES[case](self, x, y)
+
+    model = Module(entropy, logging)
+    assert_series(run_of(model), "validation/loss", [entropy(model, *examples(COUNT)).item()], [3])
+
+
+@pytest.mark.parametrize("case", ["classes", "scores", "squeezed", "accuracy", "a float"])
+def test_predictions_and_shares_are_no_loss_even_if_none_is_logged(case):
+    run = run_of(Module(entropy, NO_LOSSES[case]))
+    assert "validation/loss" not in run.names
+    is_number = case in ("accuracy", "a float")
+    assert [gap["what"] for gap in run.gaps] == ["the loss in validation"] * is_number
+
+
+class Formula(Module):
+    def training_step(self, batch, index):
+        return written_out(self, *batch)
+
+    def validation_step(self, batch, index):
+        return written_out(self, *batch).item()
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"), [(Module, entropy), (Module, penalized), (Formula, written_out)]
+)
+def test_a_bare_loss_is_the_loss(kind, loss):
+    model = kind(loss, loss)
+    run = run_of(model)
+    assert_series(run, "validation/loss", [loss(model, *examples(COUNT)).item()], [3])
+    assert run.gaps == []
+
+
+@pytest.mark.parametrize(("name", "is_loss"), [("val_auc", False), ("val_elbo", True)])
+def test_a_bare_value_is_known_by_the_name_it_is_logged_under(name, is_loss):
+    def validate(self, x, y):
+        self.log(name, value := penalized(self, x, y))
+        return value
+
+    assert ("validation/loss" in run_of(Module(entropy, validate)).names) == is_loss
+
+
+@pytest.mark.parametrize("case", ["accuracy", "scores"])
+def test_in_manual_optimization_the_backward_loss_wins(case):
+    def train(self, x, y):
+        self.manual_backward(entropy(self, x, y))
+        self.optimizers().step()
+        return NO_LOSSES[case](self, x, y)
+
+    model = Module(train, entropy)
+    model.automatic_optimization = False
+    expected = [entropy(model, *batch).item() for batch in loader(COUNT)]
+    assert_series(run_of(model), "loss/total", expected)
+
+
+def with_logits(loss, key="logits"):
+    def step(self, x, y):
+        logits = self.net(x)
+        return {"loss": loss(logits, x, y), key: logits}
+
+    return step
+
+
+def assert_metric(run, name, expected):
+    for phase in ("train_epoch", "validation"):
+        assert_series(run, f"{phase}/{name}", [float(expected.detach())], [3])
+    assert run.gaps == []
+
+
+@pytest.mark.parametrize("key", ["logits", "outputs"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits, x, y: F.nll_loss(logits.log_softmax(1), y),
+        lambda logits, x, y: F.cross_entropy(logits - 2 * F.one_hot(y, 3), y),
+        lambda logits, x, y: F.multi_margin_loss(logits, y),
+    ],
+)
+def test_the_batchs_labels_are_scored_if_the_loss_uses_them(loss, key):
+    model = Module(with_logits(loss, key), with_logits(loss, key))
+    assert_metric(run_of(model), "accuracy", accuracy(model, *examples(COUNT)))
+
+
+def test_labels_are_found_anywhere_in_the_batch():
+    def step(self, x, index, other, y):
+        return with_logits(lambda logits, x, y: F.cross_entropy(logits, y))(self, x, y)
+
+    model, (x, y) = Module(step, step), examples(COUNT)
+    data = DataLoader(TensorDataset(x, torch.arange(COUNT), y.flip(0), y), 8)
+    assert_metric(run_of(model, data), "accuracy", accuracy(model, x, y))
+
+
+@pytest.mark.parametrize(
+    ("loss", "key"),
+    [
+        (lambda logits, x, y: F.cross_entropy(logits, (y + 1) % 3), "logits"),
+        (lambda outputs, x, y: F.mse_loss(outputs, x[:, 3:]), "outputs"),
+        (lambda logits, x, y: F.mse_loss(logits, x[:, 3:]), "logits"),
+    ],
+)
+def test_no_metric_is_invented_from_labels_that_the_loss_does_not_use(loss, key):
+    run = run_of(Module(with_logits(loss, key), with_logits(loss, key)))
+    assert not [name for name in run.names if "accuracy" in name]
+    assert {gap["what"] for gap in run.gaps} == {"metrics"}
+
+
+def test_probabilities_of_a_binary_loss():
+    def step(self, x, y):
+        probabilities = self.net(x)[:, 0].mul(9).sigmoid()
+        loss = F.binary_cross_entropy(probabilities, y.float())
+        return {"loss": loss, "outputs": probabilities.detach()}
+
+    model, (x, y) = Module(step, step), examples(COUNT)
+    run = run_of(model, DataLoader(TensorDataset(x, y % 2), 8))
+    assert_metric(run, "accuracy", ((model.net(x)[:, 0] > 0) == y % 2).float().mean())
+
+
+def test_the_trainer_can_be_copied_while_it_fits():
+    class Copying(Classifier):
+        def on_train_epoch_end(self):
+            copies.append(copy.deepcopy(self.trainer))
+
+    copies, callback = [], MonitorCallback()
+    trainer_with(callback).fit(Copying(), loader())
+    assert [each.global_step for each in copies] == [5, 10]
+    assert len(callback.run.series("train_epoch/accuracy")) == 2
+
+
+def test_mixup_is_scored_only_in_validation():
+    def mixup(logits, x, y):
+        return 0.3 * F.cross_entropy(logits, y) + 0.7 * F.cross_entropy(logits, y.roll(1))
+
+    model = Module(with_logits(mixup), with_logits(lambda z, x, y: F.cross_entropy(z, y)))
+    run = run_of(model)
+    assert_series(run, "validation/accuracy", [accuracy(model, *examples(COUNT))], [3])
+    assert "train_epoch/accuracy" not in run.names
+    assert ["in train, the loss does not" in gap["reason"] for gap in run.gaps] == [True]
+
+
+@pytest.mark.parametrize("returns_labels", [True, False])
+def test_a_language_model_is_scored_against_the_next_token(returns_labels):
+    def step(self, tokens):
+        logits = self.net(tokens)
+        loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+        return {"loss": loss, "logits": logits, "labels": tokens if returns_labels else None}
+
+    model = Module(step, step)
+    model.net, tokens = nn.Embedding(5, 5), torch.randint(5, (COUNT, 7))
+    run = run_of(model, DataLoader(TensorDataset(tokens), 8))
+    right = model.net(tokens).argmax(-1)[:, :-1] == tokens[:, 1:]
+    assert_metric(run, "accuracy", right.float().mean())
+    assert run.series("system/total_examples").iloc[-1] == COUNT
