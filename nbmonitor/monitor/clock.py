@@ -1,12 +1,9 @@
-"""The training's clock, and how far its loops have come."""
+"""The training's clock."""
 
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-from nbmonitor.session.position import Position
+from typing import NamedTuple
 
 
 class Timings(NamedTuple):
@@ -74,34 +71,3 @@ class TrainingClock:
 
     def _skip(self, seconds: float) -> None:
         self.step_began, self._origin = self.step_began + seconds, self._origin + seconds
-
-
-@dataclass
-class Progress:
-    """How far one loop has come: over epochs up to `last_epoch`, over batches, or over steps."""
-
-    total: int | None
-    started: float
-    done: int = 0
-    last_epoch: int | None = None
-
-
-def progress_data(
-    position: Position, outer: Progress | None, batches: Progress | None, now: float, base: int
-) -> dict[str, Any]:
-    """The "progress" entry's data. `now` is on the loops' clock, and epochs count from `base`."""
-    within = min(batches.done / batches.total, 1.0) if batches and batches.total else None
-    fraction, started = within, batches.started if batches else now
-    if outer:
-        fraction = min((outer.done + (within or 0)) / outer.total, 1.0) if outer.total else None
-        started = outer.started
-    return {
-        "phase": position.phase,
-        "epoch": position.epoch,
-        "last_epoch": outer.last_epoch if outer else None,
-        "epoch_base": base,
-        "batch": batches.done if batches else None,
-        "batches": batches.total if batches else None,
-        "fraction": fraction,
-        "seconds_left": (now - started) * (1 - fraction) / fraction if fraction else None,
-    }

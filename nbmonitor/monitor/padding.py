@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nbmonitor.metrics.heads import Heads
 from nbmonitor.torch_utils.nested import leaves
+from nbmonitor.torch_utils.scalars import leading_size
 from nbmonitor.torch_utils.shards import Shard, shard_of
 from nbmonitor.torch_utils.usual_losses import losses_by_target
 
@@ -77,8 +78,8 @@ class Padding:
                 reading.lengths = _lengths(batch, reading.shard.last_size)
         self._latest = reading
 
-    def without(self, given: Observed) -> Observed:
-        """What was observed of the real examples."""
+    def without(self, given: Observed, batch: Any) -> Observed:
+        """What was observed of the real examples. `batch` is the loader's, if that is known."""
         if (reading := self._latest) is None:
             return given
         shard, shape = reading.shard, _shape(given.targets)
@@ -100,7 +101,7 @@ class Padding:
         if self._gathered:
             return given
         if given.batch_size is None and given.targets is None:
-            given = given._replace(batch_size=size)
+            given = given._replace(batch_size=leading_size(batch) or size)
         if not (is_read and shard.padding and index == shard.batches - 1):
             return given
         real = min(max(size - shard.padding - offset, 0), examples)

@@ -91,7 +91,7 @@ class Passes:
         """A batch without the examples that another rank has too."""
         if (current := self._open[-1]).padding.is_sharded:
             with self._guard("the sampler's padding"):
-                given = current.padding.without(given)
+                given = current.padding.without(given, current.phase.batch)
         return given
 
     def scored(self, outputs: Any) -> None:

@@ -141,7 +141,7 @@ class RankPasses:
             if shared.is_settled or (is_old and self.can_meet and not shared.is_awaited):
                 continue
             missing = set(range(self.size)) - shared.parts.keys()
-            closed = {rank for rank in missing if not self.can_meet and self._handed_in(rank)}
+            closed = {rank for rank in missing if self._handed_in(rank)}
             for rank in missing:
                 if (posted := self._ranks.read(_key(pass_id, rank))) is not None:
                     shared.begun.add(rank)

@@ -209,7 +209,7 @@ class Recorder:
         loop.sampler.record_held_samples()
         if loop.rank_sync is None or not loop.rank_sync.buffer.has_steps:
             loop.system.sample()
-        loop.emit_progress()
+        loop.progress.record()
         self.session.set_ended(error, digest)
 
     def _end_if_left(self) -> None:

@@ -9,16 +9,18 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nbmonitor import signals
-from nbmonitor.listener import EpochEndEvent, Event, StepEndEvent, StepStartEvent
+from nbmonitor.listener import Event, StepEndEvent, StepStartEvent
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.monitor.batch_metrics import BatchMetrics, training_metrics
-from nbmonitor.monitor.clock import Progress, TrainingClock, progress_data
+from nbmonitor.monitor.clock import TrainingClock
+from nbmonitor.monitor.epoch_results import EpochResults
 from nbmonitor.monitor.exception_tracker import ExceptionTracker
 from nbmonitor.monitor.logged_values import LoggedValues
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.padding import Observed
 from nbmonitor.monitor.passes import Passes
 from nbmonitor.monitor.phase import LazyLosses, Phase, plain_metadata
+from nbmonitor.monitor.progress import Progress
 from nbmonitor.monitor.rank_buffer import RankStep
 from nbmonitor.monitor.rank_passes import RankPasses
 from nbmonitor.monitor.rank_sync import RankSync
@@ -28,9 +30,8 @@ from nbmonitor.monitor.tensor_sampler import TensorSampler
 from nbmonitor.monitor.weights import WeightsTracker
 from nbmonitor.records import NO_EPOCH, Entry
 from nbmonitor.schedule import is_due, next_multiple
-from nbmonitor.schema import TRAIN, TRAIN_EPOCH
-from nbmonitor.session.losses import Batch, means_of
-from nbmonitor.session.rows import EpochRow
+from nbmonitor.schema import TRAIN
+from nbmonitor.session.losses import Batch
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils.devices import Transfers
 from nbmonitor.torch_utils.ranks import Ranks
@@ -50,9 +51,8 @@ class TrainingLoop:
         self._guard, self._listeners, self._queue = session.guard, session.listeners, session.queue
         self.clock, self.heads = TrainingClock(), Heads(options.evaluation)
         self.transfers = Transfers(session.queue.wait_for)
-        self.training = self.phase = Phase(
-            TRAIN, BatchMetrics(session, self.heads, self.transfers, TRAIN)
-        )
+        metrics = BatchMetrics(session, self.heads, self.transfers, TRAIN)
+        self.training = self.phase = Phase(TRAIN, metrics)
         schedule = SampleSchedule(session, options, ranks, self.clock, intervals)
         self.sampler = TensorSampler(
             session,
@@ -69,29 +69,20 @@ class TrainingLoop:
         self.logged = LoggedValues(session.queue)
         self.exceptions = ExceptionTracker(self.position, self._tick_soon)
         shared = RankPasses(self.position, ranks, reads=ranks.writes or bool(options.listeners))
-        self.passes = Passes(
-            session,
-            self.heads,
-            self.transfers,
-            self.weights,
-            self.sampler.probes,
-            self.system,
-            shared,
-        )
+        helpers = self.heads, self.transfers, self.weights, self.sampler.probes, self.system
+        self.passes = Passes(session, *helpers, shared)
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:
             parts = self.heads, self.clock, schedule, self.system, shared
             self.rank_sync = RankSync(session, options, ranks, *parts)
-        self.next_epoch, self._loss_curve = session.start.last_epoch + 1, session.start.loss_curve
-        self._first_epoch, self._epoch_start = session.start.first_epoch, (0, 0.0)
+        self.progress = Progress(session, self.clock)
+        self._epoch_results = EpochResults(session, metrics, self.system)
+        self.next_epoch = session.start.last_epoch + 1
         # When the epoch's loop was left: by a break, or by an error that is yet to be seen.
         self.left_epoch_at: float | None = None
         # Whether the model may have been built anew since the last step.
         self.model_in_doubt = False
         self._new_optimizer: weakref.ref[Optimizer] | None = None
-        self._progress: Progress | None = None
-        self._batch_progress: Progress | None = None
-        self._planned_from_step: int | None = None
         # Steps before this one have nothing scheduled at their end.
         self._due_step = self._next_tick = self._running_since = 0.0
         self._has_trained = self._has_scored = self._stop_requested = self.closed = False
@@ -116,8 +107,8 @@ class TrainingLoop:
             self._note_training()
             if self.system.wants_profile:
                 self._begin_profile()
-            if self._batch_progress is not None:
-                self._batch_progress.done += 1
+            if self.progress.batches is not None:
+                self.progress.batches.done += 1
             if data_wait is not None and self.system.profile is None:
                 self.clock.data_wait_seconds += data_wait
                 self.clock.waits += 1
@@ -322,16 +313,15 @@ class TrainingLoop:
     def plan(self, *, epochs: int | None, last_epoch: int | None, steps: int | None = None) -> None:
         """Training begins anew, with so many `steps` left if that is known, else `epochs`."""
         self.finish_left_epoch()
-        self._progress = Progress(steps or epochs, self.clock.elapsed(), last_epoch=last_epoch)
-        self._planned_from_step = self.position.step if steps else None
-        self._batch_progress, self._stop_requested = None, False
+        self.progress.plan(epochs, last_epoch, steps)
+        self._stop_requested = False
         if self.rank_sync is not None:
             self.rank_sync.clear_stop()
 
     def plan_batches(self, total: int | None, skipped: int = 0) -> None:
         """A loop over training batches begins."""
-        if self.phase is self.training and self._planned_from_step is None:
-            self._batch_progress = Progress(total, self.clock.elapsed(), skipped)
+        if self.phase is self.training:
+            self.progress.plan_batches(total, skipped)
 
     def begin_epoch(self, epoch: int) -> None:
         """Steps from here on belong to `epoch`."""
@@ -340,12 +330,9 @@ class TrainingLoop:
         with signals.deferred():
             self.end_epoch()
             self._note_training()
-            self.training.metrics.counts(self.position.step, restart=True)
-            self._queue.put(EpochRow())
-            self._epoch_start = (self.position.step, self.clock.elapsed())
+            self._epoch_results.begin(self.clock.elapsed())
+            self.progress.begin_epoch(epoch)
             self.position.epoch, self.next_epoch = epoch, epoch + 1
-            if not self.position.step:
-                self._first_epoch = epoch
             self._listeners.notify("on_epoch_start", Event(*self._where()))
 
     def leave_epoch(self, epoch: int) -> None:
@@ -361,29 +348,15 @@ class TrainingLoop:
     @signals.deferred()
     def end_epoch(self, *, whole: bool = True) -> None:
         """Record the open epoch, if there is one and it is `whole`."""
-        position, metrics = self.position, self.training.metrics
         ended_at, self.left_epoch_at = self.left_epoch_at or self.clock.elapsed(), None
-        if position.epoch is None or self.closed:
+        if self.position.epoch is None or self.closed:
             return
-        epoch, position.epoch, self._batch_progress = position.epoch, None, None
-        counts, (first_step, began) = metrics.counts(position.step, restart=True), self._epoch_start
+        epoch, self.position.epoch = self.position.epoch, None
+        self.progress.end_epoch(whole=whole)
         if not whole:
+            self._epoch_results.drop()
             return
-        if self._progress is not None:
-            self._progress.done += 1
-        results: dict[str, float] = {}
-        with self._guard("the epoch's results"):
-            counts = self.sync_ranks(f"the end of epoch {epoch}", counts)
-            self._queue.drain(wait=True)
-            if position.step > first_step:
-                losses = means_of(self._queue.totals.epoch_losses)
-                results = metrics.record_results(TRAIN_EPOCH, position.step, losses, counts, {})
-                self.system.record({"system/epoch_seconds": ended_at - began})
-                for name, value in losses.items():
-                    self._loss_curve.setdefault(name, []).append(value)
-        if self._listeners.wanting("on_epoch_end"):
-            curve = {name: tuple(values) for name, values in self._loss_curve.items()}
-            event = EpochEndEvent(position.step, epoch, TRAIN, ended_at - began, results, curve)
+        if event := self._epoch_results.end(epoch, ended_at, self.sync_ranks):
             self._announce_results("on_epoch_end", event)
         # Once more, so that no rank begins an epoch that another has called off.
         self.sync_ranks(f"the decision after epoch {epoch}", {})
@@ -446,20 +419,10 @@ class TrainingLoop:
                     self.passes.poll()
                 if self.logged.step < self.position.step:
                     self.logged.record_means()
-                self.emit_progress()
+                self.progress.record()
                 self._queue.drain(wait=self.transfers.wait_is_due(now))
             self.session.deliver()
             self.session.refresh_view()
-
-    def emit_progress(self) -> None:
-        """Record how far the loops have come."""
-        if self._progress is not None and self._planned_from_step is not None:
-            self._progress.done = self.position.step - self._planned_from_step
-        loops = self._progress, self._batch_progress
-        data = progress_data(
-            self.position, *loops, self.clock.elapsed(), int(self._first_epoch == 1)
-        )
-        self.session.emit(Entry(self.position.step, "progress", data))
 
     def take_doubt(self) -> Optimizer | None:
         """Any new optimizer of another model that has stepped since the last call."""
