@@ -32,9 +32,9 @@ def test_we_hear_of_a_loaders_batches():
     loader, heard = DataLoader(range(3), 2), []
     fetch = type(iter(loader)).__next__
     with internals.hearing_of_batches(lambda *about: heard.append(about)):
-        batches = list(loader)
+        batches = [*loader, None]
     assert heard == [(loader.batch_sampler, n + 1, batch) for n, batch in enumerate(batches)]
-    assert (len(heard), type(iter(loader)).__next__) == (2, fetch)
+    assert (len(heard), type(iter(loader)).__next__) == (3, fetch)
 
 
 def test_a_modules_own_tensors():

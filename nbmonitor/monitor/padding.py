@@ -1,8 +1,9 @@
 """Leaves out of a pass the examples that a sampler repeats to give each rank as many."""
 
+import math
 import numbers
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nbmonitor.metrics.heads import Heads
+from nbmonitor.metrics.scorer import widened
 from nbmonitor.torch_utils.nested import leaves
 from nbmonitor.torch_utils.scalars import leading_size
 from nbmonitor.torch_utils.shards import Shard, shard_of
@@ -32,6 +34,7 @@ class _Reading:
     """One time through a shard's loader."""
 
     shard: Shard
+    # One more than its batches once it has ended.
     fetched: int = 0
     # False if the loader is read ahead, or the batches are observed after the loop.
     in_step: bool = True
@@ -83,15 +86,16 @@ class Padding:
         if (reading := self._latest) is None:
             return given
         shard, shape = reading.shard, _shape(given.targets)
-        kind, is_read = (_keys(given.loss), _keys(given.targets)), reading.fetched == shard.batches
+        kind, is_read = (_keys(given.loss), _keys(given.targets)), reading.fetched >= shard.batches
         if not reading.observed:
             reading.in_step = reading.fetched == 1
         seen, rows = reading.observed[kind], self._rows(shape, given.batch_size)
-        if is_read and not seen and rows == shard.examples:
+        if reading.fetched > shard.batches and not seen and rows == shard.examples:
             # The whole shard, joined after the loop.
             reading.observed[kind] = rows
             return self._cut(given, _Cut(rows, rows - shard.padding), reading)
-        index = reading.fetched - 1 if reading.in_step else seen // shard.batch_size
+        latest = min(reading.fetched, shard.batches) - 1
+        index = latest if reading.in_step else seen // shard.batch_size
         size, start = shard.size_of(index), index * shard.batch_size
         offset = max(seen - start, 0) % size
         # Fewer rows are a part of the batch, unless they are time steps.
@@ -136,25 +140,48 @@ class Padding:
         loss, outputs, targets, mask, batch_size = given
         if batch_size is not None:
             batch_size = batch_size * cut.real / cut.examples
-        if found := self._loss_by_target(given):
-            loss = real_part(found[0])[real_part(found[1])].mean()
+        loss = self._real_loss(given, real_part)
         return Observed(loss, real_part(outputs), real_part(targets), real_part(mask), batch_size)
 
-    def _loss_by_target(self, given: Observed) -> tuple[Tensor, Tensor] | None:
-        """Each target's loss, and whether it counts, if the batch's loss is a usual one."""
-        loss, outputs, targets, mask, _ = given
-        is_one = isinstance(loss, numbers.Real) or (isinstance(loss, Tensor) and loss.numel() == 1)
-        if not (is_one and type(outputs) is type(targets) is Tensor):
-            return None
-        targets = targets.to(outputs.device)
-        scorer = self._heads.scorers.get("")
-        ignored = scorer.options.ignored_target if scorer else -100
-        counted = ~targets.isnan() if ignored is None else ~targets.isnan() & (targets != ignored)
-        if isinstance(mask, Tensor) and mask.shape == targets.shape:
-            counted &= mask.to(outputs.device, torch.bool)
-        mean = float(loss.detach() if isinstance(loss, Tensor) else loss)
-        losses = losses_by_target(mean, outputs, targets, counted)
-        return None if losses is None else (losses, counted)
+    def _real_loss(self, given: Observed, real_part: Callable[[Tensor], Tensor]) -> Any:
+        """The loss of the real examples, for each term that is a usual loss of some head."""
+
+        def of_real(term: Any) -> float:
+            mean = _number(term)
+            for outputs, targets, counted in self._heads_of(given):
+                if (losses := losses_by_target(mean, outputs, targets, counted)) is not None:
+                    real = real_part(losses)[real_part(counted)]
+                    return float(real.mean()) if len(real) else mean
+            return mean
+
+        if not isinstance(given.loss, Mapping):
+            return given.loss if given.loss is None else of_real(given.loss)
+        before = {name: _number(term) for name, term in given.loss.items()}
+        after = {name: of_real(term) for name, term in before.items()}
+        for name, term in before.items():
+            if len(before) > 2 and math.isclose(2 * term, sum(before.values()), rel_tol=1e-6):
+                # The total of the others.
+                return after | {name: sum(after.values()) - after[name]}
+        return after
+
+    def _heads_of(self, given: Observed) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each head's outputs, its targets, and which of those count."""
+        for head in given.targets if isinstance(given.targets, Mapping) else [""]:
+            outputs, targets, mask = (
+                each.get(head) if isinstance(each, Mapping) else each for each in given[1:4]
+            )
+            if type(outputs) is Tensor and type(targets) is Tensor:
+                targets, scorer = targets.to(outputs.device), self._heads.scorers.get(head)
+                counted = ~targets.isnan()
+                if (ignored := scorer.options.ignored_target if scorer else -100) is not None:
+                    counted &= widened(targets) != ignored
+                if isinstance(mask, Tensor) and mask.shape == targets.shape:
+                    counted &= mask.to(outputs.device, torch.bool)
+                yield outputs, targets, counted
+
+
+def _number(loss: Any) -> float:
+    return float(loss.detach() if isinstance(loss, Tensor) else loss)
 
 
 def _shape(value: Any) -> tuple[int, ...]:

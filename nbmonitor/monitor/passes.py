@@ -96,7 +96,7 @@ class Passes:
 
     def scored(self, outputs: Any) -> None:
         """These outputs have been counted."""
-        if (current := self._open[-1]).id:
+        if (current := self._open[-1]).id and not current.padding.shards:
             with self._guard("metrics"):
                 current.checksums += checksums(outputs)
 

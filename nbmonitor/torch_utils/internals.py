@@ -163,16 +163,24 @@ def job_store(prefix: str) -> Any:
 def hearing_of_batches(listen: Callable[[Any, int, Any], None]) -> Iterator[None]:
     """Tell `listen` of each batch of any `DataLoader`: the batch sampler, the count, the batch.
 
-    A loader has no hook, and nothing else shows which one a `for` statement is reading.
+    Its end counts as one more, of None. A loader has no hook, and nothing else shows which one a
+    `for` statement is reading.
     """
     original, listeners = _BaseDataLoaderIter.__next__, [listen]
 
+    def tell(iterator: Any, count: int, batch: Any) -> Any:
+        for each in listeners:
+            each(iterator._index_sampler, count, batch)
+        return batch
+
     @functools.wraps(original)
     def fetch(iterator: Any) -> Any:
-        batch = original(iterator)
-        for each in listeners:
-            each(iterator._index_sampler, iterator._num_yielded, batch)
-        return batch
+        try:
+            batch = original(iterator)
+        except StopIteration:
+            tell(iterator, iterator._num_yielded + 1, None)
+            raise
+        return tell(iterator, iterator._num_yielded, batch)
 
     try:
         _BaseDataLoaderIter.__next__ = fetch  # type: ignore[assignment, method-assign]

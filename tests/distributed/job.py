@@ -51,7 +51,6 @@ def train(how, path, *, epochs=2, steps=3, delay=0, after_step=None, **options):
     """Train, watched if there is a `path`, and return this rank's weights."""
     model, optimizer = build(how)
     options = {"every": Every(tensors=2, metrics=2), "show": False, **options}
-    together = options.get("distributed", True)
     with nbmonitor.watch(model, optimizer, path, **options) if path else Unwatched() as monitor:
         for _ in monitor.epochs(epochs):
             for x, y in monitor.batches(own_batches(steps, delay)):
@@ -59,7 +58,7 @@ def train(how, path, *, epochs=2, steps=3, delay=0, after_step=None, **options):
                 monitor.step(loss, outputs=logits, targets=y)
                 if after_step:
                     after_step(monitor)
-            for name, all_ranks in (("validation", together), ("local", False)):
+            for name, all_ranks in (("validation", None), ("local", False)):
                 with monitor.validation(name, all_ranks), torch.no_grad():
                     for x, y in own_batches(2):
                         logits = model.eval()(x)

@@ -84,8 +84,21 @@ def separately(monitor, loader):
         monitor.observe(outputs=outputs, targets=targets)
 
 
+def in_terms(monitor, loader):
+    for outputs, targets in loader:
+        entropy, score = F.cross_entropy(outputs, targets), F.nll_loss(outputs, targets)
+        terms = {"loss": entropy + score, "entropy": entropy, "score": score}
+        monitor.observe(terms, outputs={"class": outputs}, targets={"class": targets})
+
+
 def flattened(monitor, loader):
     plain(monitor, ((outputs.flatten(0, 1), targets.flatten()) for outputs, targets in loader))
+
+
+def time_first(monitor, loader):
+    for outputs, targets in loader:
+        loss = F.cross_entropy(outputs.flatten(0, 1), targets.flatten())
+        monitor.observe(loss, outputs=outputs.transpose(0, 1), targets=targets.T)
 
 
 def gathered(monitor, loader):
@@ -178,6 +191,13 @@ def dropped():
     with watch("dropped.h5") as monitor:
         within(plain)(monitor, "by_sampler", sharded(13, 3, drop_last=True))
         within(plain)(monitor, "by_loader", sharded(13, 2, drop_batch=True))
+
+
+def other_outputs():
+    with watch("time.h5") as monitor:
+        within(time_first)(monitor, "validation", sharded(22, 4, 7))
+    with watch("named.h5") as monitor:
+        within(in_terms)(monitor, "validation", sharded(13, 3))
 
 
 def numbers(count):
@@ -282,7 +302,10 @@ def main():
     dist.init_process_group("gloo")
     cases = {
         **{case.__name__: case for case in (every_pass, dropped, regression, never_waits)},
-        **{case.__name__: case for case in (listeners, far_behind, uneven, in_pieces)},
+        **{
+            case.__name__: case
+            for case in (other_outputs, listeners, far_behind, uneven, in_pieces)
+        },
         "raises": lambda: trouble("raises.h5", lambda _: 1 / 0),
         "closes": lambda: trouble("closes.h5", lambda monitor: monitor.close()),
     }

@@ -82,6 +82,17 @@ def test_regression(folder):
         assert run.series(f"validation/{name}")[0] == pytest.approx(function(targets, outputs))
 
 
+def test_time_first_sequences(folder):
+    assert_scores(open_run(folder / "time.h5"), "validation", [0], *job.examples(22, 7))
+
+
+def test_named_losses_of_a_head(folder):
+    run, (outputs, targets) = open_run(folder / "named.h5"), (x.numpy() for x in job.examples(13))
+    entropy, score = log_loss(outputs, targets), -outputs[range(13), targets].mean()
+    got = [run.series(f"validation/loss{term}")[0] for term in ("/entropy", "/score", "")]
+    assert got == pytest.approx([entropy, score, entropy + score])
+
+
 def test_an_unknown_loss_weighs_its_padded_batch_by_the_real_examples(folder):
     outputs, targets = job.numbers(13)
     losses = (outputs - targets).pow(4).numpy()
