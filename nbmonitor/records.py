@@ -26,6 +26,7 @@ Topic = Literal[
     "profile",
     "evidence",
     "weights",
+    "logits",
     "series",
 ]
 

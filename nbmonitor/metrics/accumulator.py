@@ -22,8 +22,10 @@ class MetricAccumulator:
     The list of them is only appended to or replaced, and so is whole at any moment.
     """
 
-    def __init__(self, heads: Heads, on_error: Callable[[Exception, int], None]) -> None:
-        self._heads, self._on_error = heads, on_error
+    def __init__(
+        self, heads: Heads, phase: str, on_error: Callable[[Exception, int], None]
+    ) -> None:
+        self._heads, self._phase, self._on_error = heads, phase, on_error
         self._items: list[_Item] = []
         # That of a batch which has been scored, so the shapes of others like it are not at fault.
         self._small_signature: object = None
@@ -95,7 +97,9 @@ class MetricAccumulator:
 
     def _count(self, parts: list[Tensor]) -> Counts:
         outputs, targets, *mask = parts
-        return self._heads.count(outputs, targets, mask[0] if mask else None, check=False)
+        return self._heads.count(
+            outputs, targets, mask[0] if mask else None, check=False, phase=self._phase
+        )
 
 
 def _signature(parts: tuple[Any, ...]) -> object:

@@ -1,5 +1,6 @@
 """A scorer for each output head of the model, chosen from its first batch."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, SupportsFloat
 
@@ -12,10 +13,11 @@ from nbmonitor.metrics.alignment import example_shape
 from nbmonitor.metrics.classification import ClassScorer, LabelScorer
 from nbmonitor.metrics.evaluation import Evaluation, Task
 from nbmonitor.metrics.layout import infer_layout
-from nbmonitor.metrics.readings import EitherScorer
+from nbmonitor.metrics.readings import EitherScorer, Reading
 from nbmonitor.metrics.regression import RegressionScorer
 from nbmonitor.metrics.scorer import Scorer
 from nbmonitor.metrics.weights import Counter, SentTargets, quick_counter
+from nbmonitor.schema import TRAIN
 from nbmonitor.torch_utils import devices
 
 # By head; "" is the only head.
@@ -34,8 +36,8 @@ _SCORERS: Mapping[Task, type[Scorer]] = {
 class Heads:
     """`scorers` has those of the heads that have had a good batch.
 
-    The owner of training's counts sets `score_waiting`, which scores the batches that it has put
-    aside, and `correct`, which replaces what was recorded for a step.
+    `readings` are by phase and head. The owner of training's counts sets `correct`, which replaces
+    what was recorded for a step, and `on_logits`, which hears of a step, a phase and a head.
     """
 
     def __init__(self, evaluation: Evaluation | Mapping[str, Evaluation]) -> None:
@@ -43,19 +45,25 @@ class Heads:
         self.scorers: dict[str, Scorer] = {}
         # The kind of the latest batch that can be weighed quickly, its counter, and its shapes.
         self._quick: tuple[object, Counter, list[tuple[int, ...]]] = None, len, []
-        self.score_waiting: Callable[[], object] = lambda: None
+        self.readings: defaultdict[tuple[str, str], Reading] = defaultdict(Reading)
+        self.on_logits: Callable[[int, str, str], None] = lambda *_: None
         self.correct: Callable[[int, dict[str, float], dict[str, Any] | None], None] | None = None
         given = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
         self.batch_dim = next(
             (each.batch_dim for each in given if each.batch_dim is not None), None
         )
 
-    def count(self, outputs: Any, targets: Any, mask: Any, *, check: bool) -> Counts:
+    def count(
+        self, outputs: Any, targets: Any, mask: Any, *, check: bool, phase: str = TRAIN
+    ) -> Counts:
         """A batch's counts. `check` raises for invalid targets, even where that means a wait."""
         counts = {}
         for head, scorer, scores, true, kept in self._heads_of(outputs, targets, mask):
             scores = devices.local_part(scores)
-            counts[head] = scorer.count(scores, *_on(scores.device, true, kept))
+            count = scorer.count
+            if isinstance(scorer, EitherScorer) and self.readings[phase, head].are_logits:
+                count = scorer.count_logits
+            counts[head] = count(scores, *_on(scores.device, true, kept))
             if check:
                 scorer.check_targets(counts[head])
             self.scorers.setdefault(head, scorer)
@@ -89,12 +97,42 @@ class Heads:
         errors = [self.scorers[head].take_invalid(each) for head, each in counts.items()]
         return [error for error in errors if error is not None]
 
-    def with_evidence(self, counts: Counts) -> Counts:
-        """The counts, with what the rest of the run has shown about the outputs being logits."""
+    def undecided(self, phase: str) -> dict[str, Reading]:
+        """The readings of the heads whose outputs may be either logits or probabilities."""
+        either = [head for head, each in [*self.scorers.items()] if isinstance(each, EitherScorer)]
+        readings = {head: self.readings[phase, head] for head in either}
+        return {head: reading for head, reading in readings.items() if not reading.are_logits}
+
+    def weigh_loss(self, phase: str, loss: Any, outputs: Any, targets: Any, mask: Any) -> None:
+        """A model's logits may all lie within 0 to 1 in a pass, whose loss then gives them away."""
+        reading = self.undecided(phase).get("")
+        if reading and self.readings[TRAIN, ""].are_logits and isinstance(loss, Tensor | float):
+            ((_, scorer, scores, true, kept),) = self._heads_of(outputs, targets, mask)
+            assert isinstance(scorer, EitherScorer)
+            scores = devices.local_part(scores)
+            loss = devices.local_part(loss).to(scores.device) if isinstance(loss, Tensor) else loss
+            reading.add(scorer.gives_loss(loss, scores, *_on(scores.device, true, kept)))
+
+    def with_evidence(self, phase: str, counts: Counts) -> Counts:
+        """The counts, with what the rest of the phase has shown about the outputs being logits."""
+        return {
+            head: self.readings[phase, head].with_evidence(each)
+            if isinstance(self.scorers[head], EitherScorer)
+            else each
+            for head, each in counts.items()
+        }
+
+    def settle(self, step: int, phase: str, counts: Counts) -> Counts:
+        """Take in the evidence of counts on the host. Returns them with all that is known."""
         counts = dict(counts)
         for head, each in counts.items():
-            if isinstance(scorer := self.scorers[head], EitherScorer):
-                counts[head] = scorer.with_evidence(each)
+            if isinstance(self.scorers[head], EitherScorer):
+                reading = self.readings[phase, head]
+                if not reading.are_logits and each.numpy()[0]:
+                    reading.settle()
+                    self.on_logits(step, phase, head)
+                if reading.are_logits:
+                    counts[head] = reading.with_evidence(each)
         return counts
 
     def infer(

@@ -37,13 +37,15 @@ class BatchMetrics:
         self._heads, self._transfers, self._phase = heads, transfers, phase
         self._phases = (TRAIN, TRAIN_EPOCH) if phase == TRAIN else (phase,)
         self._accumulator = MetricAccumulator(
-            heads, functools.partial(self._guard.failed, "metrics")
+            heads, phase, functools.partial(self._guard.failed, "metrics")
         )
         self._known_losses: set[str] = set()
         self._known_heads: set[str] = set()
+        self._wants_loss = phase != TRAIN
         if phase == TRAIN:
-            heads.score_waiting = lambda: self.counts(self._position.step)
-            heads.correct = self._correct
+            heads.correct, heads.on_logits = self._correct, self._record_logits
+            for key in session.start.logits:
+                heads.readings[key].settle()
 
     def read_batch(
         self, loss: Any, outputs: Any, targets: Any, batch_size: Any, batch: Any, mask: Any = None
@@ -70,6 +72,8 @@ class BatchMetrics:
                 size = self._infer_size(outputs, targets, mask, batch)
         except Exception as error:
             self._guard.bad_input("the batch size", error)
+        if self._wants_loss and not (loss is None or targets is None):
+            self._weigh_loss(loss, outputs, targets, mask)
         return losses, size
 
     def score(self, outputs: Any, targets: Any, mask: Any) -> None:
@@ -77,7 +81,7 @@ class BatchMetrics:
         step, strict = self._position.open_step, self._guard.is_strict
         try:
             if strict or not self._accumulator.defer(step, outputs, targets, mask):
-                counts = self._heads.count(outputs, targets, mask, check=strict)
+                counts = self._heads.count(outputs, targets, mask, check=strict, phase=self._phase)
                 for head in counts.keys() - self._known_heads:
                     self._claim_metrics(head)
                 errors = [] if strict else self._heads.take_invalid(counts)
@@ -110,12 +114,18 @@ class BatchMetrics:
         """The counts up to a step since the last `restart`, on their own device."""
         counts: Counts = {}
         with self._guard("metrics"):
-            if self._phase != TRAIN:
-                self._heads.score_waiting()
-            counts = self._heads.with_evidence(self._accumulator.total(last_step))
+            counts = self._heads.with_evidence(self._phase, self._accumulator.total(last_step))
         if restart:
             self._accumulator.keep_only(last_step.__lt__)
         return counts
+
+    def flush(self) -> None:
+        """Score the batches that wait, which brings their errors and their evidence to light."""
+        counts = self.counts(step := self._position.step)
+        with self._guard("metrics"):
+            if heads := self._heads.undecided(self._phase).keys() & counts.keys():
+                self._session.queue.drain(wait=True)
+                self._heads.settle(step, self._phase, {head: counts[head].cpu() for head in heads})
 
     def drop_open_step(self) -> None:
         """Forget the counts of a step that will not end."""
@@ -128,6 +138,7 @@ class BatchMetrics:
         step, counts = self._position.step, {head: each.cpu() for head, each in counts.items()}
         results = {loss_series(phase, part).name: value for part, value in losses.items()}
         with self._guard("metrics"):
+            counts = self._heads.settle(step, self._phase, counts)
             results.update(_metrics(phase, step, counts, self._heads))
         for name in logged.keys() & results.keys():
             advice = f"The monitor records {name!r} itself. Log under another name."
@@ -161,6 +172,18 @@ class BatchMetrics:
             if given is not None and (size := leading_size(given, axis=axis or 0)) is not None:
                 return size
         return leading_size(batch, axis=axis or 0)
+
+    def _weigh_loss(self, loss: Any, outputs: Any, targets: Any, mask: Any) -> None:
+        self._wants_loss = False
+        try:
+            self._heads.weigh_loss(self._phase, loss, outputs, targets, mask)
+        except Exception as error:
+            # `score` says what does not fit.
+            if is_interrupt(error):
+                raise
+
+    def _record_logits(self, step: int, phase: str, head: str) -> None:
+        self._session.emit(Entry(step, "logits", {"phase": phase, "head": head or None}))
 
     def _correct(
         self, step: int, values: dict[str, float], confusion: dict[str, Any] | None
@@ -199,7 +222,7 @@ class BatchMetrics:
 
 def training_metrics(step: int, counts: Counts, heads: Heads) -> MetricsRow:
     """The row of a step's metrics, from counts that are on their way to the host."""
-    return MetricsRow(step, functools.partial(_metrics, TRAIN, step, counts, heads))
+    return MetricsRow(step, lambda: _metrics(TRAIN, step, heads.settle(step, TRAIN, counts), heads))
 
 
 def _examples(shape: Sequence[int], axis: int | None, batch: Any) -> int:
@@ -215,12 +238,13 @@ def _metrics(phase: str, step: int, counts: Counts, heads: Heads) -> Iterator[tu
     for head, head_counts in counts.items():
         scorer = heads.scorers[head]
         yield from _named(phase, head, scorer.metrics(head_counts)).items()
-        if isinstance(scorer, EitherScorer) and scorer.takes_corrections and heads.correct:
+        reading = heads.readings[TRAIN if phase == TRAIN_EPOCH else phase, head]
+        if isinstance(scorer, EitherScorer) and reading.takes_corrections and heads.correct:
             other = scorer.logit_scorer, scorer.logit_counts(head_counts)
             values = _named(phase, head, other[0].metrics(other[1]))
             data = None if phase == TRAIN else confusion_data(head, *other)
             confusion = data and {"phase": phase, **data}
-            scorer.if_logits(functools.partial(heads.correct, step, values, confusion))
+            reading.if_logits(functools.partial(heads.correct, step, values, confusion))
     # A device leaves targets out of range out of its counts, and nobody has waited to look.
     for head, head_counts in counts.items():
         heads.scorers[head].check_targets(head_counts)

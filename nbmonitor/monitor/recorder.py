@@ -198,8 +198,7 @@ class Recorder:
         self.session.close()
 
     def _flush(self, loop: TrainingLoop) -> None:
-        # Scoring the batches that wait brings their errors to light.
-        loop.training.metrics.counts(loop.position.step)
+        loop.training.metrics.flush()
         loop.sampler.record_held_samples()
         loop.logged.record_means()
         self.session.flush(closing=loop.closed)

@@ -59,6 +59,8 @@ class Start:
     loss_curve: dict[str, list[float]] = field(default_factory=dict)
     # The fingerprints that steps are known to have had.
     weights: dict[int, str] = field(default_factory=dict)
+    # The phases and heads whose outputs have turned out to be logits.
+    logits: list[tuple[str, str]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -131,6 +133,8 @@ def read_start(writer: Writer, destination: Destination) -> Start:
         start.ending = unended if status.data.get("status") == "running" else status.data
     noted = reader.entries("weights")
     start.weights = {e.step: digest for e in noted if (digest := e.data.get("fingerprint"))}
+    noted = reader.entries("logits")
+    start.logits = [(str(e.data.get("phase")), str(e.data.get("head") or "")) for e in noted]
     start.first_epoch = int(reader.clock(last=1).epochs.max(initial=NO_EPOCH))
     start.schema, start.findings = reader.schema(), reader.findings()
 
