@@ -86,7 +86,9 @@ class ActivationSampler:
         self.discard()
         self._hooks.disarm()
 
-    def finish(self, gradient_scale: Callable[[], float], *, updated: bool) -> list[TensorStats]:
+    def finish(
+        self, gradient_scale: Callable[[], float | None], *, updated: bool
+    ) -> list[TensorStats]:
         """Close the sample, and return its records."""
         sample, records = self.sample, []
         if sample is None:
@@ -112,7 +114,8 @@ class ActivationSampler:
         position, listeners = self._position, self._listeners
         self._before_forward()
         if (sample := self.sample) is not None and position.phase == TRAIN:
-            sample.module_started(name)
+            with self._guard("activations"):
+                sample.module_started(name, inputs)
         if listeners.want_modules and not is_recomputation():
             self._announce_step()
             where = position.open_step, position.epoch, position.phase

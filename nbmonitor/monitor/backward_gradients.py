@@ -7,7 +7,6 @@ from torch import nn
 from nbmonitor.monitor.parameter_sample import ParameterSample
 from nbmonitor.session.guard import Guard
 from nbmonitor.torch_utils.backward_hooks import BackwardHooks
-from nbmonitor.torch_utils.loss_scale import any_scaler_is_in_use
 from nbmonitor.torch_utils.models import WatchedModels
 
 Parameters = dict[str, nn.Parameter]
@@ -24,7 +23,6 @@ class BackwardGradients:
     ) -> None:
         self._guard, self._models, self._read = guard, models, read
         self._hooks: BackwardHooks | None = None
-        self._scaler_exists: bool | None = None
         self.sample: ParameterSample | None = None
 
     def arm(self) -> None:
@@ -46,12 +44,6 @@ class BackwardGradients:
         """Those whose gradient may be this step's, as when it has been set by hand."""
         hooks = self._hooks
         return {name: p for name, p in parameters.items() if hooks is None or hooks.is_new(name, p)}
-
-    def may_be_scaled(self) -> bool:
-        """Whether a scaler that was not passed, and has yet to step, may have scaled the loss."""
-        if self._scaler_exists is None and self.sample is not None:
-            self._scaler_exists = any_scaler_is_in_use()
-        return bool(self._scaler_exists)
 
     def _after_backward(self) -> None:
         with self._guard("gradients"):

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from nbmonitor.listener import UpdateEvent
@@ -24,14 +23,14 @@ from nbmonitor.monitor.optimizer_tracker import OptimizerTracker
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.parameter_sample import ParameterSample
 from nbmonitor.monitor.sample_schedule import NOTHING, SampleRequest, SampleSchedule
+from nbmonitor.monitor.scaler_tracker import ScalerTracker
 from nbmonitor.probes.collector import Probes
 from nbmonitor.records import Entry
-from nbmonitor.schema import LOSS_SCALE, SKIPPED_STEPS, TRAIN, amp_series
+from nbmonitor.schema import TRAIN
 from nbmonitor.session.rows import RecordRow, Row, ValuesRow
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils.devices import Transfers
-from nbmonitor.torch_utils.internals import calling_instance, outside_dispatch_modes
-from nbmonitor.torch_utils.loss_scale import LossScale
+from nbmonitor.torch_utils.internals import outside_dispatch_modes
 from nbmonitor.torch_utils.optimizer_hooks import (
     OptimizerHooks,
     ParametersByOptimizer,
@@ -84,7 +83,7 @@ class TensorSampler:
         self.activations = ActivationSampler(
             session, options, self.probes, announce_step, self._before_forward
         )
-        self._scale: LossScale | None = None
+        self._scalers = ScalerTracker(session)
         self._request = self._newly_due = NOTHING
         self._next_due = 0.0
         # The numbers of steps between updates so far, which show how long gradients accumulate.
@@ -101,7 +100,7 @@ class TensorSampler:
         self._updating: list[tuple[ParameterSample, bool]] = []
         self._backward = BackwardGradients(self._guard, options.models, self._read_backward)
         self._parameters: ParametersByOptimizer | None = None
-        self.updated = self._overflowed = False
+        self.updated = self._overflowed = self._had_backward = False
 
     @property
     def has_stepped(self) -> bool:
@@ -115,7 +114,7 @@ class TensorSampler:
             state.found_at = 0
         self._description.update(self._position.step, self._by_optimizer())
         self._parameters = None
-        self._follow_scaler(self._options.scaler)
+        self._scalers.follow(self._options.scaler)
 
     def stop(self) -> None:
         """Remove every hook."""
@@ -136,6 +135,7 @@ class TensorSampler:
         """Forget what an unfinished step has read, and sample the next one in its place."""
         self._values, self._parameters = {}, None
         self._forget_sample()
+        self._scalers.forget_step()
         self.updated = self._overflowed = False
         for state in self._states.values():
             state.request = self._request.plus(state.request) or NOTHING
@@ -186,9 +186,10 @@ class TensorSampler:
                 self.probes.end_step(step, updated=self.updated)
         if self._request is not NOTHING or self._rows or self.activations.sample is not None:
             self._close_sample(step)
-        if self._scale is not None:
+        if self._scalers.scale is not None:
             with self._guard("the loss scale"):
-                self._values.update(self._scale.end_step(self._transfers))
+                self._values.update(self._scalers.end_step(self._transfers))
+        self._scalers.forget_step()
 
     def end_step(self, step: int) -> dict[str, Value]:
         """The step's values."""
@@ -209,13 +210,14 @@ class TensorSampler:
         try:
             if state.rates.due and not state.rates.sets_own_rate:
                 state.rates.read_into(self._values)
-            # A scaler may be built anew, as a rule with its optimizer.
+            # Looking costs a walk up the stack, which a loop without a scaler is mostly spared.
             if (
-                state.request is not NOTHING
+                self._scalers.scale is not None
+                or state.request is not NOTHING
                 or state.found_at > position.step
                 or not self._update_intervals
             ):
-                self._follow_scaler(calling_instance(GradScaler, "step"))
+                self._scalers.before_update()
             if state.request is not NOTHING or listeners.want_updates:
                 return self._begin_sample(hooked, state)
         except Exception as error:
@@ -305,7 +307,8 @@ class TensorSampler:
         if self._position.phase != TRAIN or self.updated:
             return None
         sample = self._new_sample(parameters, self._newly_due)
-        sample.read_gradients(self._gradient_scale())
+        if (scale := self._gradient_scale()) is not None:
+            sample.read_gradients(scale)
         return sample
 
     def _forget_sample(self) -> None:
@@ -315,7 +318,7 @@ class TensorSampler:
     def _is_at_rest(self) -> bool:
         """Whether no optimizer's sample waits, and neither a probe nor a scaler is followed."""
         waiting = any(state.request for state in self._states.values())
-        may_scale = self._scale is not None or (self._states and not self._update_intervals)
+        may_scale = self._scalers.scale is not None or (self._states and not self._update_intervals)
         return not (waiting or may_scale or self.probes.is_active or self.activations.sample)
 
     def _update_is_likely(self, step: int, *, newly_due: bool) -> bool:
@@ -329,11 +332,6 @@ class TensorSampler:
 
     def _has_stalled(self, step: int, last_update: int) -> bool:
         return step - last_update > max(_PATIENCE, 2 * max(self._update_intervals, default=0))
-
-    def _follow_scaler(self, scaler: GradScaler | None) -> None:
-        if scaler and scaler.is_enabled() and not (self._scale and self._scale.scaler is scaler):
-            self._session.series.claim(map(amp_series, (LOSS_SCALE, SKIPPED_STEPS)))
-            self._scale = LossScale(scaler)
 
     def _report(self, evidence: dict[str, Any]) -> None:
         self._session.emit(Entry(self._position.open_step, "evidence", evidence))
@@ -365,8 +363,9 @@ class TensorSampler:
         automatic = self._request.tensors
         with self._guard("tensors"):
             is_late = step - self.last_update > max(self._update_intervals, default=0)
-            may_be_scaled = not self._states and not self._scale and self._backward.may_be_scaled()
-            if self.updated or not (self._states or self._was_skipped() or may_be_scaled):
+            if self.updated or not (
+                self._states or self._was_skipped() or self._awaits_scaler(step)
+            ):
                 self._complete(step)
             elif self._newly_due and is_late and not self._was_skipped():
                 self._held += self._read_the_rest(step, self._newly_due, with_gradients=True)
@@ -382,7 +381,17 @@ class TensorSampler:
             self._schedule.charge(is_complete=not self._request.tensors)
 
     def _was_skipped(self) -> bool:
-        return self._overflowed or (self._scale is not None and self._scale.skipped())
+        return self._overflowed or self._scalers.skipped()
+
+    def _awaits_scaler(self, step: int) -> bool:
+        """Whether one that was not passed, and has yet to step, may have scaled the loss."""
+        self._had_backward |= self._backward.sample is not None
+        if not self._had_backward or self._scalers.gradient_scale() is not None:
+            return False
+        if has_stalled := self._has_stalled(step, self.last_update):
+            reason = "a GradScaler is in use that steps no optimizer. Pass it as scaler="
+            self._guard.unavailable("gradients", reason)
+        return not has_stalled
 
     def _complete(self, step: int) -> None:
         if self._request:
@@ -421,8 +430,7 @@ class TensorSampler:
             # Between its updates, an optimizer's gradients are partial sums or leftovers.
             stalled = hooked is None or self._has_stalled(step, self._states[hooked].last_update)
             # A scaler unscales only the gradients that an optimizer steps with.
-            scaled = self._scale is not None and bool(self._states)
-            if (with_gradients or stalled) and not scaled and backward is None:
+            if (with_gradients or stalled) and backward is None and self._gradient_scale() == 1:
                 sample = self._new_sample(self._backward.without_leftovers(parameters), request)
                 sample.read_gradients(1.0)
                 # All zeros are what clearing leaves.
@@ -432,5 +440,8 @@ class TensorSampler:
             rows.append(ValuesRow(step, norm_values({"total": norms}, self._session.series)))
         return rows
 
-    def _gradient_scale(self) -> float:
-        return self._scale.used() if self._scale else 1.0
+    def _gradient_scale(self) -> float | None:
+        if (scale := self._scalers.gradient_scale()) is None and self.updated:
+            reason = "the step's losses were scaled by different GradScalers"
+            self._guard.unavailable("activation_gradients", reason)
+        return scale

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from nbmonitor.records import TensorStats
 from nbmonitor.schema import Kind
 from nbmonitor.stats import units
+from nbmonitor.stats.detached import DetachedPart, DetachedParts
 from nbmonitor.stats.flatten import flatten
 from nbmonitor.stats.reduction import Reducer
 from nbmonitor.stats.summary import summary_of
@@ -56,7 +57,7 @@ class _OuterCall:
 class ActivationSample:
     """Reduces each output at once, since the next layer may overwrite it in place.
 
-    Only the calls that were trained on are kept: not rollouts, targets or `autograd.grad`.
+    Only the calls that were trained on are kept: not rollouts, teachers or `autograd.grad`.
     """
 
     def __init__(
@@ -81,6 +82,8 @@ class ActivationSample:
         self._outer_calls: list[_OuterCall] = []
         self._outer: _OuterCall | None = None
         self._from_backward: set[str] = set()
+        self._detached = DetachedParts()
+        self._parts: dict[str, DetachedPart] = {}
         self.batch_has_ended = self.saw_other_call = self._skipping = False
 
     @property
@@ -97,15 +100,16 @@ class ActivationSample:
         """Take no further forward calls: the sample is of the step's first batch."""
         self.batch_has_ended = self.seen
 
-    def module_started(self, name: str) -> None:
+    def module_started(self, name: str, inputs: Any) -> None:
         """Note the order of execution."""
         if self.batch_has_ended or is_recomputation():
             return
-        if self._outer is None:
+        if is_outer := self._outer is None:
             self._outer, self._skipping = _OuterCall(name), internals.is_without_grad()
             self.saw_other_call = True
         if not self._skipping:
             self._trace.shapes.setdefault(name, [])
+            self._detached.module_started(name, inputs, is_outer=is_outer)
 
     def module_skipped(self, name: str) -> None:
         """A call has ended that is not to be read."""
@@ -124,10 +128,13 @@ class ActivationSample:
         if self._outer is None:
             self._outer_calls.append(outer)
             self._await_gradient(outer, outputs)
+        part = self._detached.module_ended(name, module, inputs, outputs)
         if self._calls[name] >= MAX_CALLS:
             return
         self._calls[name] += 1
         call = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
+        if part is not None:
+            self._parts[call] = part
         tensors = named_outputs(call, outputs)
         outer.calls.append((name, call, [tensor_name for tensor_name, _ in tensors]))
         if call == name:
@@ -146,8 +153,8 @@ class ActivationSample:
         if not torch.is_grad_enabled():
             self._without_graph[name].append(call)
 
-    def finish(self, step: int, gradient_scale: float) -> list[TensorStats]:
-        """The records, with one transfer for each kind and device."""
+    def finish(self, step: int, gradient_scale: float | None) -> list[TensorStats]:
+        """The records, with one transfer for each kind and device. No scale, no gradients."""
         self.discard()
         records, names = [], self._final_names()
         if kept := {names[name]: row for name, row in self._rows.items() if name in names}:
@@ -160,7 +167,7 @@ class ActivationSample:
             for name, row in self._gradient_rows.items()
             if row is not None and name in names
         }
-        if fired:
+        if fired and gradient_scale is not None:
             summary = summary_of(devices.rows_to_host(list(fired.values())))
             summary = summary.divided(gradient_scale)
             records.append(TensorStats(step, "activation_gradients", (*fired,), *summary))
@@ -171,6 +178,14 @@ class ActivationSample:
         for handle in self._handles:
             handle.remove()
         self._handles = []
+        # A teacher is none of the trained model's layers, least of all its last.
+        calls = [call for outer in self._outer_calls for call in outer.calls]
+        kept = {module for module, call, _ in calls if not self._is_teachers(call)}
+        for module in {module for module, _, _ in calls} - kept:
+            self._trace.shapes.pop(module, None)
+
+    def _is_teachers(self, call: str) -> bool:
+        return call in self._parts and not self._parts[call].feeds_training
 
     def _await_gradient(self, outer: _OuterCall, outputs: Any) -> None:
         for _, tensor in named_outputs("", outputs):
@@ -194,6 +209,8 @@ class ActivationSample:
             for module, call, tensors in (
                 () if can_tell and outer.is_trained is False else outer.calls
             ):
+                if self._is_teachers(call):
+                    continue
                 counts[module] += 1
                 final = module if counts[module] == 1 else f"{module}#{counts[module]}"
                 names.update({name: final + name.removeprefix(call) for name in tensors})

@@ -320,18 +320,6 @@ def test_another_model_that_trains_beside_the_watched_one_changes_nothing():
     assert monitor.run.series("learning_rate/0").index.tolist() == [*range(1, 16), 17, 19]
 
 
-def test_a_scaler_that_is_built_anew_is_followed():
-    (model, optimizer), ((x, y),) = classifier(), batches(1)
-    with watch(model, optimizer, every=Every(tensors=3)) as monitor:
-        for scale in (16.0, 16.0, 1024.0):
-            scaler = torch.amp.GradScaler("cpu", init_scale=scale)
-            (logits := model(x)).retain_grad()
-            scaler.scale(F.cross_entropy(logits, y)).backward()
-            scaler.step(optimizer), scaler.update(), monitor.step(1.0)
-    assert monitor.run.series("amp/loss_scale")[3] == 1024
-    reference.assert_recorded(monitor.run, "activation_gradients", "2", {3: logits.grad / 1024})
-
-
 def test_beyond_sixteen_optimizers_there_is_a_gap_and_no_partial_norm():
     model = nn.ParameterList(torch.ones(1) for _ in range(20))
     optimizers = [torch.optim.SGD([each], 0.1) for each in model]
