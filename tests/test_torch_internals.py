@@ -127,6 +127,13 @@ def test_what_a_scaler_shows_during_a_step(fused):
     assert internals.loss_scale(scaler) == 8
 
 
+def test_a_view_keeps_the_shape_that_it_was_made_from():
+    scores = torch.ones(2, 3, 4, requires_grad=True)
+    assert internals.shape_before_view(scores.view(-1, 4)) == (2, 3, 4)
+    assert internals.shape_before_view(scores.transpose(0, 1).reshape(-1, 4)) == (3, 2, 4)
+    assert internals.shape_before_view(scores * 2) == ()
+
+
 def test_a_step_within_a_step_is_recognised():
     class Derived(torch.optim.SGD):
         def step(self, closure=None):

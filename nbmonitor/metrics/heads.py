@@ -19,6 +19,7 @@ from nbmonitor.metrics.scorer import Scorer
 from nbmonitor.metrics.weights import Counter, SentTargets, quick_counter
 from nbmonitor.schema import TRAIN
 from nbmonitor.torch_utils import devices
+from nbmonitor.torch_utils.examples import ExampleCounter
 
 # By head; "" is the only head.
 Counts = dict[str, Tensor]
@@ -49,9 +50,8 @@ class Heads:
         self.on_logits: Callable[[int, str, str], None] = lambda *_: None
         self.correct: Callable[[int, dict[str, float], dict[str, Any] | None], None] | None = None
         given = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
-        self.batch_dim = next(
-            (each.batch_dim for each in given if each.batch_dim is not None), None
-        )
+        axes = (each.batch_dim for each in given if each.batch_dim is not None)
+        self.examples = ExampleCounter(next(axes, None))
 
     def count(
         self, outputs: Any, targets: Any, mask: Any, *, check: bool, phase: str = TRAIN

@@ -14,6 +14,7 @@ from nbmonitor.schedule import AUTO_INTERVAL
 from nbmonitor.schema import TRAIN, Kind
 from nbmonitor.session.session import Session
 from nbmonitor.stats.activations import ActivationSample, ModuleTrace
+from nbmonitor.torch_utils.examples import SeenBatch
 from nbmonitor.torch_utils.forward_hooks import ForwardHooks, named_outputs
 from nbmonitor.torch_utils.internals import is_recomputation
 
@@ -74,6 +75,13 @@ class ActivationSampler:
         if self.sample is not None:
             self.sample.end_batch()
 
+    def take_batch(self) -> SeenBatch | None:
+        """What has been seen of a sampled step's first batch, once."""
+        if self.sample is None:
+            return None
+        batch, self.sample.batch = self.sample.batch, None
+        return batch
+
     def suspend(self) -> None:
         """Remove every hook until `arm`."""
         self._hooks.disarm()
@@ -115,7 +123,7 @@ class ActivationSampler:
         self._before_forward()
         if (sample := self.sample) is not None and position.phase == TRAIN:
             with self._guard("activations"):
-                sample.module_started(name, inputs)
+                sample.module_started(name, module, inputs)
         if listeners.want_modules and not is_recomputation():
             self._announce_step()
             where = position.open_step, position.epoch, position.phase

@@ -1,7 +1,8 @@
 """Reads the losses, outputs and logged values of a phase's batches, and gives its results."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -19,11 +20,14 @@ from nbmonitor.signals import is_interrupt
 from nbmonitor.torch_utils import devices
 from nbmonitor.torch_utils.scalars import (
     Value,
-    examples_among,
-    leading_size,
     read_batch_size,
     read_losses,
     read_number,
+)
+
+_UNCOUNTED = (
+    "the batches' shapes do not show their examples. Pass batch_size=, or iterate with "
+    "batches() and pass Evaluation(batch_dim=...)"
 )
 
 
@@ -149,8 +153,9 @@ class BatchMetrics:
             self._session.emit(Entry(step, "confusion", {"phase": phase, **data}))
         return {name.removeprefix(f"{phase}/"): value for name, value in results.items()}
 
-    def _infer_size(self, outputs: Any, targets: Any, mask: Any, batch: Any) -> Size | int | None:
-        axis = self._heads.batch_dim
+    def _infer_size(self, outputs: Any, targets: Any, mask: Any, batch: Any) -> Size | float | None:
+        shapes: list[tuple[int, ...]] = []
+        weights, trains = None, self._phase == TRAIN
         if outputs is not None and targets is not None:
             try:
                 weights, shapes = self._heads.weigh(outputs, targets, mask, self._transfers)
@@ -158,20 +163,10 @@ class BatchMetrics:
                 # `score` says what does not fit.
                 if is_interrupt(error):
                     raise
-            else:
-                if len(shapes) == 1 and axis is None:
-                    return Size(examples_among(shapes[0], batch), weights)
-                # A head with a target for each token has more rows than there are examples.
-                examples = [_examples(shape, axis, batch) for shape in shapes]
-                return Size(min(examples, default=None), weights)
-        for given in (targets, outputs):
-            if isinstance(given, Tensor) and not given.is_nested:
-                return _examples(given.shape, axis, batch)
-            if isinstance(given, list) and given and leading_size(batch) == len(given):
-                return len(given)
-            if given is not None and (size := leading_size(given, axis=axis or 0)) is not None:
-                return size
-        return leading_size(batch, axis=axis or 0)
+        examples = self._heads.examples.count(shapes, outputs, targets, batch, trains=trains)
+        if examples is math.nan and trains:
+            self._guard.unavailable("system/total_examples", _UNCOUNTED)
+        return examples if weights is None else Size(examples, weights)
 
     def _weigh_loss(self, loss: Any, outputs: Any, targets: Any, mask: Any) -> None:
         self._wants_loss = False
@@ -223,15 +218,6 @@ class BatchMetrics:
 def training_metrics(step: int, counts: Counts, heads: Heads) -> MetricsRow:
     """The row of a step's metrics, from counts that are on their way to the host."""
     return MetricsRow(step, lambda: _metrics(TRAIN, step, heads.settle(step, TRAIN, counts), heads))
-
-
-def _examples(shape: Sequence[int], axis: int | None, batch: Any) -> int:
-    if axis is None:
-        return examples_among(shape, batch)
-    if axis < len(shape):
-        return shape[axis]
-    rows = shape[0] if shape else 1
-    return min(rows, leading_size(batch, axis=axis) or rows)
 
 
 def _metrics(phase: str, step: int, counts: Counts, heads: Heads) -> Iterator[tuple[str, float]]:

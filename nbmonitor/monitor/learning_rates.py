@@ -1,5 +1,8 @@
 """Reads an optimizer's learning rates at the moment of its update."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from nbmonitor.schedule import is_due
 from nbmonitor.schema import group_series
 from nbmonitor.session.session import Session
@@ -11,7 +14,7 @@ from nbmonitor.torch_utils.scalars import Value, read_number
 class LearningRateReader:
     """A point that is `due` waits for the next update.
 
-    A schedule-free optimizer `sets_own_rate` during the update, which is then read afterwards.
+    Adafactor or a schedule-free optimizer `sets_own_rate` in the update, and is read afterwards.
     """
 
     def __init__(
@@ -33,7 +36,7 @@ class LearningRateReader:
         self._series = [info.name for info in series]
         groups = self._hooked.optimizer.param_groups
         self._given_names = [group.get("name") for group in groups]
-        self.sets_own_rate = any("scheduled_lr" in group for group in groups)
+        self.sets_own_rate = any("scheduled_lr" in g or g.get("relative_step") for g in groups)
 
     def forget(self, values: dict[str, Value]) -> None:
         """Take this optimizer's rates out of a step's values."""
@@ -51,7 +54,9 @@ class LearningRateReader:
             series, rate = self._series[index], group.get("lr")
             if series in values:
                 continue
-            if self.sets_own_rate:
+            if group.get("relative_step"):
+                rate = _relative_step(group, self._hooked.optimizer.state)
+            elif self.sets_own_rate:
                 rate = group.get("scheduled_lr", rate)
             elif "d" in group and "growth_rate" in group:
                 # Prodigy and D-Adaptation estimate a distance, of which `lr` is a factor.
@@ -63,3 +68,12 @@ class LearningRateReader:
             else:
                 values[series] = read_number("lr", rate, self._transfers)
         self.due = self._every == 1
+
+
+def _relative_step(group: Mapping[str, Any], state: Mapping[Any, Any]) -> float | None:
+    """The schedule that Adafactor follows in place of `lr`, if the group is at one step of it."""
+    stepped = (state.get(each, {}) for each in group["params"] if each.grad is not None)
+    steps = {each.get("step") for each in stepped}
+    if len(steps) != 1 or type(step := steps.pop()) is not int or step < 1:
+        return None
+    return float(min(1e-6 * step if group.get("warmup_init") else 1e-2, step**-0.5))

@@ -135,7 +135,7 @@ class RankSync:
     def _system_values(self) -> dict[str, float]:
         window = self._clock.since(self._timings)
         values = {"process_bytes": float(psutil.Process().memory_info().rss)}
-        if window.training > 0 and self._examples:
+        if window.training > 0 and self._examples > 0:
             values["examples_per_second"] = self._examples / window.training
         if window.training > 0 and window.waits:
             values["data_wait_fraction"] = min(window.data_wait / window.training, 1.0)

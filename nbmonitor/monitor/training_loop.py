@@ -60,6 +60,8 @@ class TrainingLoop:
             self._schedule_step,
             self._doubt_model,
         )
+        modules = (module for _, module, _ in options.models.modules())
+        self.heads.examples.follow(modules, self.sampler.activations.take_batch)
         self.system = SystemSampler(session, options, self.clock)
         self.weights = WeightsTracker(session, options.models)
         self.logged = LoggedValues(session.queue)

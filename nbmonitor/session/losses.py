@@ -78,15 +78,22 @@ def means_of(sums: Mapping[str, LossSum]) -> dict[str, float]:
 
 
 def mean_losses(batches: Sequence[Batch]) -> dict[str, float]:
-    """`means_of` these batches. A lone batch's losses count whatever its size."""
-    if len(batches) != 1:
+    """`means_of` these batches. A lone one counts whatever its size, unless it `is_empty`."""
+    if len(batches) != 1 or is_empty(batches[0]):
         return means_of(add_batches({}, batches))
     losses = _floats(batches[0][0])
     return {TOTAL: sum(losses.values()), **losses} if losses else {}
 
 
+def is_empty(batch: Batch) -> bool:
+    """Whether its loss is NaN for being the mean over no targets."""
+    losses, size = batch
+    total = float(losses.get(TOTAL, 0.0))
+    return total != total and isinstance(size, Size) and not any(map(float, size.targets.values()))
+
+
 def count_examples(batches: Iterable[Batch]) -> float:
-    """How many examples the batches of known size held."""
+    """How many examples the batches with a size held. NaN if one could not be counted."""
     sizes = [size.examples if isinstance(size, Size) else size for _, size in batches]
     return sum([float(size) for size in sizes if size is not None])
 

@@ -11,10 +11,17 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from nbmonitor.records import NO_EPOCH, Clock, Points, Record, Scalars
+from nbmonitor.records import NO_EPOCH, Clock, Entry, Points, Record, Scalars
 from nbmonitor.schedule import is_due
 from nbmonitor.schema import TRAIN, loss_series
-from nbmonitor.session.losses import Batch, LossSum, add_batches, count_examples, mean_losses
+from nbmonitor.session.losses import (
+    Batch,
+    LossSum,
+    add_batches,
+    count_examples,
+    is_empty,
+    mean_losses,
+)
 
 Values = Mapping[str, SupportsFloat]
 # A finished step: number, Unix time, epoch, values, batches, and whether it counts for throughput.
@@ -159,6 +166,18 @@ class Resolver:
             totals.timed_batches + len(timed_ones),
             add_batches(totals.epoch_losses, in_epoch),
         )
+        if empty := [
+            at
+            for at, its in zip(steps, batches, strict=True)
+            if its and is_empty(its[0]) and all(map(is_empty, its))
+        ]:
+            gap = {
+                "what": "the loss of some steps",
+                "reason": "no target counted",
+                "last_step": empty[-1],
+            }
+            self._finished.append(RecordRow(Entry(empty[0], "gap", gap)))
+            batches = [[each for each in its if not is_empty(each)] for its in batches]
         if every != 1:
             due = [is_due(every, step) for step in steps]
             steps, batches = [*itertools.compress(steps, due)], [*itertools.compress(batches, due)]

@@ -20,6 +20,7 @@ from nbmonitor.stats.flatten import flatten
 from nbmonitor.stats.reduction import Reducer
 from nbmonitor.stats.summary import summary_of
 from nbmonitor.torch_utils import devices, internals
+from nbmonitor.torch_utils.examples import SeenBatch
 from nbmonitor.torch_utils.forward_hooks import named_outputs
 from nbmonitor.torch_utils.internals import is_recomputation, outside_dispatch_modes
 
@@ -83,6 +84,7 @@ class ActivationSample:
         self._outer: _OuterCall | None = None
         self._from_backward: set[str] = set()
         self._detached = DetachedParts()
+        self.batch: SeenBatch | None = SeenBatch()
         self._parts: dict[str, DetachedPart] = {}
         self.batch_has_ended = self.saw_other_call = self._skipping = False
 
@@ -100,7 +102,7 @@ class ActivationSample:
         """Take no further forward calls: the sample is of the step's first batch."""
         self.batch_has_ended = self.seen
 
-    def module_started(self, name: str, inputs: Any) -> None:
+    def module_started(self, name: str, module: nn.Module, inputs: Any) -> None:
         """Note the order of execution."""
         if self.batch_has_ended or is_recomputation():
             return
@@ -110,6 +112,8 @@ class ActivationSample:
         if not self._skipping:
             self._trace.shapes.setdefault(name, [])
             self._detached.module_started(name, inputs, is_outer=is_outer)
+            if self.batch is not None:
+                self.batch.module_started(module, inputs, is_outer=is_outer)
 
     def module_skipped(self, name: str) -> None:
         """A call has ended that is not to be read."""

@@ -7,7 +7,7 @@ Transformer's fast path.
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -48,12 +48,20 @@ class ModuleObserver(Protocol):
         """It has run. `training` is the flag of its model's root."""
 
 
+class _Watched(NamedTuple):
+    """No plain tuple, which would pass for one in which the user keeps a model."""
+
+    name: str
+    module: nn.Module
+    root: nn.Module
+
+
 class ForwardHooks:
     """`blocked` says why the modules cannot be observed, once that is known."""
 
     def __init__(self, models: WatchedModels, observer: ModuleObserver) -> None:
         self._models, self._observer = models, observer
-        self._modules: dict[int, tuple[str, nn.Module, nn.Module]] = {}
+        self._modules: dict[int, _Watched] = {}
         self._handles: list[Any] = []
         self._quiet = False
         self._fired = self.saw_transform = False
@@ -69,7 +77,7 @@ class ForwardHooks:
             # A model compiled after `watch` warns of our hooks, just before they are removed.
             warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are")
             self._quiet = True
-        self._modules = {id(entry[1]): entry for entry in self._models.modules()}
+        self._modules = {id(entry[1]): _Watched(*entry) for entry in self._models.modules()}
         self._fired = False
         self._insert()
         # A graph traced with the hooks in place would be compiled again once they are gone.
@@ -122,14 +130,14 @@ class ForwardHooks:
         if is_compile_wrapper(module):
             self._block_for_compiler()
         elif (entry := self._modules.get(id(module))) and _may_observe():
-            self._observer.module_started(entry[0], module, inputs)
+            self._observer.module_started(entry.name, module, inputs)
 
     def _after(self, module: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
         if torch.compiler.is_compiling():
             return
         if (entry := self._modules.get(id(module))) and _may_observe():
             self._fired = True
-            self._observer.module_ended(entry[0], module, inputs, outputs, entry[2].training)
+            self._observer.module_ended(entry.name, module, inputs, outputs, entry.root.training)
         elif entry:
             self.saw_transform |= internals.is_tracing()
 

@@ -75,6 +75,13 @@ def is_without_grad() -> bool:
     return by_choice and not torch.is_grad_enabled()
 
 
+def shape_before_view(tensor: Tensor) -> tuple[int, ...]:
+    """The shape that `view`, `reshape` or `flatten` made this from, if autograd has kept it."""
+    node = tensor.grad_fn
+    is_view = node is not None and node.name() in ("ViewBackward0", "UnsafeViewBackward0")
+    return getattr(node, "_saved_self_sym_sizes", ()) if is_view else ()
+
+
 def loss_scale(scaler: GradScaler) -> Tensor | None:
     """The scale, without `get_scale`'s wait for the device. None until its first use."""
     return scaler._scale

@@ -23,6 +23,10 @@ _IMAGE_CHANNELS = (1, 3)
 _SMALLEST_IMAGE = 16
 
 
+class ListLength(int):
+    """A number of examples that is the length of a list of them."""
+
+
 def read_number(argument: str, value: object, transfers: Transfers) -> Value:
     """A Python, numpy or torch scalar, detached at once and without waiting for its device."""
     if isinstance(value, Tensor):
@@ -63,8 +67,8 @@ def read_batch_size(batch_size: Any, transfers: Transfers) -> Value:
 
 def leading_size(value: object, depth: int = 3, axis: int = 0) -> int | None:
     """How many examples a batch holds, if its parts agree. They lie along its tensors' `axis`."""
-    sizes = _sizes(value, depth, axis, nested=False)
-    return sizes[0] if sizes else None
+    sizes = possible_sizes(value, depth, axis)
+    return int(sizes[0]) if sizes else None
 
 
 def examples_among(shape: Sequence[int], batch: object) -> int:
@@ -83,31 +87,35 @@ def examples_among(shape: Sequence[int], batch: object) -> int:
     return min(rows, loaded)
 
 
-def _sizes(value: Any, depth: int, axis: int, *, nested: bool) -> list[int]:
+def possible_sizes(value: Any, depth: int = 3, axis: int = 0, *, nested: bool = False) -> list[int]:
     """The numbers of examples that `value` could hold, the likeliest first."""
     if isinstance(value, _ARRAYS):
         return [int(value.shape[axis if axis < value.ndim else 0])] if value.ndim else []
     if isinstance(value, PackedSequence):
         return [int(value.batch_sizes[0])]
     is_list = type(value) in (list, tuple)
+    # Graphs are batched into one, whose tensors have a row for each node or edge.
+    if hasattr(type(value), "num_graphs") and isinstance(graphs := value.num_graphs, int):
+        return [graphs]
     if is_list and len(value) > _MAX_FIELDS and _are_alike(some := value[: _MAX_FIELDS + 1]):
         lengths = {leading_size(part, 0, axis) for part in some}
         if None in lengths or len(lengths) > 1 or _are_images(some, nested):
-            return [len(value)]
+            return [ListLength(len(value))]
         # Tensors of one length may also be that many fields.
-        return [len(value), *filter(None, lengths)] if nested else []
+        return [ListLength(len(value)), *filter(None, lengths)] if nested else []
     if not (items := children(value) if depth else None):
         return []
     parts = list(items.values())
-    each = [sizes for part in parts if (sizes := _sizes(part, depth - 1, axis, nested=True))]
+    found = (possible_sizes(part, depth - 1, axis, nested=True) for part in parts)
+    each = list(filter(None, found))
     as_fields = [size for size in each[0] if all(size in its for its in each)] if each else []
     if is_list and _are_alike(parts):
         if _are_images(parts, nested) or isinstance(parts[0], str):
-            return [len(parts), *as_fields]
+            return [ListLength(len(parts)), *as_fields]
         # At the top, a pair is an input and a target sooner than two examples.
         if nested and isinstance(parts[0], (*_ARRAYS, Mapping)):
-            return [*as_fields, len(parts)]
-    return as_fields or _time_first(parts)
+            return [*as_fields, ListLength(len(parts))]
+    return as_fields or _time_first(parts) or _texts(parts, each)
 
 
 def _are_alike(parts: Sequence[Any]) -> bool:
@@ -133,6 +141,13 @@ def _are_images(parts: Sequence[Any], nested: bool) -> bool:
         return any(map(is_image, fields)) and not _are_alike(fields)
 
     return all(is_image(part) or holds_image(part) for part in parts)
+
+
+def _texts(parts: Sequence[Any], sizes: Sequence[Sequence[int]]) -> list[int]:
+    """A name for each example, and a field that agrees, next to rows of tokens or nodes."""
+    lists = (part for part in parts if type(part) in (list, tuple) and part)
+    lengths = {len(part) for part in lists if isinstance(part[0], str)}
+    return [length for length in lengths if sum(length in each for each in sizes) > 1]
 
 
 def _time_first(parts: Sequence[Any]) -> list[int]:

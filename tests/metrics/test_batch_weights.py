@@ -34,7 +34,7 @@ def results(loader, observed, **options):
             monitor.observe(**observed(batch))
         monitor.step()
     run = monitor.run
-    assert not run.gaps
+    assert not [gap for gap in run.gaps if gap["reason"] != "no target counted"]
     last = {name: run.series(name).iloc[-1] for name in run.names}
     found = {k.partition("/")[2]: v for k, v in last.items() if k.startswith("validation/")}
     for name, value in found.items():
@@ -233,3 +233,16 @@ def test_a_long_run_of_like_batches_in_one_buffer(task, missing, dtype):
 
     found = results(range(9), observed, task=task)
     assert found["loss"] == pytest.approx(np.average(losses, weights=kept.sum((1, 2))))
+
+
+def test_a_step_whose_targets_are_all_ignored_has_no_loss_and_is_no_divergence():
+    logits, losses = torch.randn(8, 3), {}
+    with watch(nn.Linear(1, 1)) as monitor:
+        for step in range(1, 6):
+            targets = torch.full((8,), -100 if step == 3 else step % 3)
+            losses[step] = F.cross_entropy(logits, targets).item()
+            monitor.step(losses[step], outputs=logits, targets=targets)
+    assert np.isnan(losses.pop(3))
+    assert monitor.run.series("loss/total").to_dict() == losses
+    assert [(gap["step"], gap["reason"]) for gap in monitor.run.gaps] == [(3, "no target counted")]
+    assert not monitor.findings

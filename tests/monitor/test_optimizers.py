@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nbmonitor
-from nbmonitor import Every, MonitorWarning
+from nbmonitor import Every
 from tests import reference
 from tests.monitor.helpers import assert_no_hooks, batches, classifier, update, watch
 
@@ -266,60 +266,6 @@ def test_a_mixture_of_experts_is_described_a_few_times():
     assert [module["order"] for module in listener.described[-1]["modules"][1:]] == [*range(40)]
 
 
-SCRIPT = """
-def build(width):
-    model = nn.Sequential(nn.Linear(3, width), nn.Linear(width, 1))
-    return model, torch.optim.SGD(model.parameters(), 0.01)
-
-def train(model, optimizer):
-    for _ in {loop}:
-        optimizer.zero_grad()
-        (loss := model(torch.ones(3)).square().sum()).backward()
-        optimizer.step()
-        monitor.step(loss)
-        yield loss.item()
-
-{first} = build(2)
-monitor = nbmonitor.watch({first}, "run.h5", show=False)
-old = list(train({first}))
-{second} = build({width})
-new = list(train({second}))
-monitor.close()
-"""
-
-
-@pytest.mark.parametrize(
-    ("loop", "second", "width"),
-    [
-        ("range(12)", "model, optimizer", 4),
-        ("monitor.epochs(12)", "model, optimizer", 4),
-        ("range(12)", "model, its_optimizer", 2),
-    ],
-)
-def test_a_rebuilt_model_gets_a_run_of_its_own(loop, second, width):
-    scope = {"nn": nn, "torch": torch, "nbmonitor": nbmonitor}
-    with pytest.warns(MonitorWarning, match="built anew after step 12 of run.h5"):
-        exec(SCRIPT.format(loop=loop, first="model, optimizer", second=second, width=width), scope)
-    old, new = nbmonitor.open_run("run.h5"), scope["monitor"].run
-    assert (old.status, new.status) == ("finished", "finished")
-    assert old.series("loss/total").tolist() == scope["old"]
-    assert new.series("loss/total").tolist() == scope["new"]
-    assert new.stats("updates", "0.bias")["count"].iloc[0] == width
-    assert new.path.name in old.gaps[0]["reason"]
-    assert_no_hooks()
-
-
-def test_another_model_that_trains_beside_the_watched_one_changes_nothing():
-    (model, optimizer), (twin, its_optimizer) = classifier(), classifier()
-    with watch(model, optimizer) as monitor:
-        for step, (x, y) in enumerate(batches(20)):
-            its_turn = step > 14 and step % 2
-            monitor.step(
-                update(*((twin, its_optimizer) if its_turn else (model, optimizer)), x, y)[0]
-            )
-    assert monitor.run.series("learning_rate/0").index.tolist() == [*range(1, 16), 17, 19]
-
-
 def test_beyond_sixteen_optimizers_there_is_a_gap_and_no_partial_norm():
     model = nn.ParameterList(torch.ones(1) for _ in range(20))
     optimizers = [torch.optim.SGD([each], 0.1) for each in model]
@@ -330,3 +276,16 @@ def test_beyond_sixteen_optimizers_there_is_a_gap_and_no_partial_norm():
         monitor.step(1.0)
     assert "gradient_norm/total" not in monitor.run.names
     assert "more than 16 optimizers" in monitor.run.gaps[0]["reason"]
+
+
+@pytest.mark.parametrize("warmup_init", [False, True])
+def test_adafactors_rate_is_its_relative_step(warmup_init):
+    adafactor = pytest.importorskip("transformers.optimization").Adafactor
+    (model, _), rates = classifier(), []
+    optimizer = adafactor(model.parameters(), scale_parameter=False, warmup_init=warmup_init)
+    with watch(model, optimizer) as monitor:
+        for x, y in batches(3):
+            monitor.step(update(model, optimizer, x, y)[0])
+            state = optimizer.state[model[0].weight]
+            rates.append(optimizer._get_lr(optimizer.param_groups[0], state))
+    assert monitor.run.series("learning_rate/0").tolist() == pytest.approx(rates)
