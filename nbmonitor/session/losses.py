@@ -78,18 +78,28 @@ def means_of(sums: Mapping[str, LossSum]) -> dict[str, float]:
 
 
 def mean_losses(batches: Sequence[Batch]) -> dict[str, float]:
-    """`means_of` these batches. A lone one counts whatever its size, unless it `is_empty`."""
-    if len(batches) != 1 or is_empty(batches[0]):
+    """`means_of` these batches. A lone one counts whatever its size, unless it is empty."""
+    if len(batches) != 1 or _is_empty(batches[0]):
         return means_of(add_batches({}, batches))
     losses = _floats(batches[0][0])
     return {TOTAL: sum(losses.values()), **losses} if losses else {}
 
 
-def is_empty(batch: Batch) -> bool:
+def _is_empty(batch: Batch) -> bool:
     """Whether its loss is NaN for being the mean over no targets."""
     losses, size = batch
     total = float(losses.get(TOTAL, 0.0))
     return total != total and isinstance(size, Size) and not any(map(float, size.targets.values()))
+
+
+def without_empty(batches: list[Batch]) -> list[Batch]:
+    """A step's batches with their losses as floats, or none if each is empty."""
+    if len(batches) == 1:
+        losses, size = batches[0]
+        if type(total := losses.get(TOTAL)) is float and total == total:
+            return batches
+    read = [(_floats(losses), size) for losses, size in batches]
+    return [] if all(map(_is_empty, read)) else read
 
 
 def count_examples(batches: Iterable[Batch]) -> float:

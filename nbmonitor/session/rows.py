@@ -19,8 +19,8 @@ from nbmonitor.session.losses import (
     LossSum,
     add_batches,
     count_examples,
-    is_empty,
     mean_losses,
+    without_empty,
 )
 
 Values = Mapping[str, SupportsFloat]
@@ -166,18 +166,10 @@ class Resolver:
             totals.timed_batches + len(timed_ones),
             add_batches(totals.epoch_losses, in_epoch),
         )
-        if empty := [
-            at
-            for at, its in zip(steps, batches, strict=True)
-            if its and is_empty(its[0]) and all(map(is_empty, its))
-        ]:
-            gap = {
-                "what": "the loss of some steps",
-                "reason": "no target counted",
-                "last_step": empty[-1],
-            }
+        given, batches = batches, list(map(without_empty, batches))
+        if empty := [at for at, a, b in zip(steps, given, batches, strict=True) if a and not b]:
+            gap = {"what": "loss", "reason": "no target counted", "last_step": empty[-1]}
             self._finished.append(RecordRow(Entry(empty[0], "gap", gap)))
-            batches = [[each for each in its if not is_empty(each)] for its in batches]
         if every != 1:
             due = [is_due(every, step) for step in steps]
             steps, batches = [*itertools.compress(steps, due)], [*itertools.compress(batches, due)]

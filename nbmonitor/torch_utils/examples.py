@@ -99,6 +99,8 @@ class ExampleCounter:
     def _along(
         self, axis: int, shapes: Sequence[Shape], outputs: Any, targets: Any, batch: Any
     ) -> int | None:
+        if targets is outputs is None:
+            return self._loaded(axis, batch)
         if len(shapes) == 1:
             return self._among(axis, shapes[0], batch)
         if shapes:
