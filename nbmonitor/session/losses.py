@@ -94,11 +94,10 @@ def _is_empty(batch: Batch) -> bool:
 
 def without_empty(batches: list[Batch]) -> list[Batch]:
     """A step's batches with their losses as floats, or none if each is empty."""
-    if len(batches) == 1:
-        losses, size = batches[0]
-        if type(total := losses.get(TOTAL)) is float and total == total:
-            return batches
-    read = [(_floats(losses), size) for losses, size in batches]
+    total = batches[0][0].get(TOTAL) if len(batches) == 1 else None
+    if type(total) is float and total == total:
+        return batches
+    read: list[Batch] = [(_floats(losses), size) for losses, size in batches]
     return [] if all(map(_is_empty, read)) else read
 
 
