@@ -4,14 +4,16 @@ A row's values are anything that `float` takes, such as a tensor on its way from
 Resolving rows changes nothing outside the `Resolver`, so it can be interrupted and done again.
 """
 
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from nbmonitor.records import NO_EPOCH, Clock, Points, Record, Scalars
+from nbmonitor.records import MAX_SERIES, NO_EPOCH, Clock, Points, Record, Scalars
 from nbmonitor.schedule import is_due
 from nbmonitor.schema import TRAIN, loss_series
 from nbmonitor.session.losses import Batch, LossSum, add_batches, count_examples, mean_losses
@@ -87,8 +89,7 @@ class Resolver:
         self.totals, self._loss_every = totals, loss_every
         self.errors: list[tuple[str, Exception]] = []
         self._clock: list[list[Any]] = [[], [], []]
-        # A second value for a step starts a new table, whose record supersedes the first.
-        self._tables: list[dict[str, tuple[list[int], list[float]]]] = [{}]
+        self._points = _PointColumns()
         self._finished: list[RecordRow] = []
 
     def add(self, rows: Iterable[Row]) -> None:
@@ -109,12 +110,7 @@ class Resolver:
             made.append(
                 Clock(np.array(steps, np.int64), np.array(times), np.array(epochs, np.int64))
             )
-        for table in filter(None, self._tables):
-            series = {
-                name: Points(np.array(at, np.int64), np.array(values, np.float64))
-                for name, (at, values) in table.items()
-            }
-            made.append(Scalars(series))
+        made += self._points.records()
         rows = [*map(RecordRow, made), *self._finished]
         return sorted(rows, key=lambda row: getattr(row.record, "topic", None) != "series")
 
@@ -126,17 +122,17 @@ class Resolver:
                 steps, times, epochs, values, batches, timed = zip(*row, strict=True)
                 for column, more in zip(self._clock, (steps, times, epochs), strict=True):
                     column.extend(more)
-                self._add_points(steps, values)
+                self._points.add(steps, values)
                 self._add_batches(steps, epochs, batches, timed)
             case BatchesRow(step, epoch, batches, timed):
                 self._add_batches([step], [epoch], [batches], [timed])
             case ValuesRow(step, values):
-                self._add_points([step], [values])
+                self._points.add([step], [values])
             case MetricsRow(step, compute):
                 for name, value in compute():
-                    self._extend(name, [step], [value])
+                    self._points.add([step], [{name: value}])
             case ThroughputRow(step, seconds):
-                self._add_points([step], [self._take_throughput(seconds)])
+                self._points.add([step], [self._take_throughput(seconds)])
             case EpochRow():
                 self.totals = self.totals._replace(epoch_losses={})
 
@@ -163,10 +159,10 @@ class Resolver:
             due = [is_due(every, step) for step in steps]
             steps, batches = [*itertools.compress(steps, due)], [*itertools.compress(batches, due)]
         losses = [
-            its[0][0] if len(its) == 1 and "total" in its[0][0] else its and mean_losses(its)
+            its[0][0] if len(its) == 1 and "total" in its[0][0] else mean_losses(its) if its else {}
             for its in batches
         ]
-        self._add_points(steps, losses, lambda part: loss_series(TRAIN, part).name)
+        self._points.add(steps, losses, _loss_name)
 
     def _take_throughput(self, seconds: float) -> dict[str, float]:
         totals = self.totals
@@ -179,21 +175,56 @@ class Resolver:
         known = {name: value for name, value in values.items() if value > 0}
         return {"system/total_batches": totals.batches, **known}
 
-    def _add_points(
-        self, steps: Sequence[int], values: Sequence[Any], series_of: Callable[[str], str] = str
-    ) -> None:
-        for key in dict.fromkeys(itertools.chain.from_iterable(values)):
-            present = list(map(operator.contains, values, itertools.repeat(key)))
-            given = map(operator.itemgetter(key), itertools.compress(values, present))
-            numbers = list(map(float, given))
-            self._extend(series_of(key), list(itertools.compress(steps, present)), numbers)
 
-    def _extend(self, name: str, steps: list[int], values: list[float]) -> None:
-        if name in self._tables[-1] and steps[0] <= self._tables[-1][name][0][-1]:
-            self._tables.append({})
-        known_steps, known_values = self._tables[-1].setdefault(name, ([], []))
-        known_steps += steps
-        known_values += values
+class _PointColumns:
+    """Points in the order of their coming. There may be thousands of series, so numpy sorts."""
+
+    def __init__(self) -> None:
+        self._numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+        # For each point.
+        self._series: list[int] = []
+        self._values: list[float] = []
+        # For each row of points.
+        self._steps: list[int] = []
+        self._counts: list[int] = []
+
+    def add(
+        self,
+        steps: Sequence[int],
+        rows: Sequence[Values],
+        series_of: Callable[[str], str] | None = None,
+    ) -> None:
+        """Add a row of values at each step, or raise and add none."""
+        values = [float(value) for row in rows for value in row.values()]
+        keys = itertools.chain.from_iterable(rows)
+        names = list(map(series_of, keys) if series_of else keys)
+        self._series += map(self._numbers.__getitem__, names)
+        self._values += values
+        self._steps += steps
+        self._counts += map(len, rows)
+
+    def records(self) -> Iterator[Scalars]:
+        """Where a series' steps fail to ascend, it goes on in the next record, which supersedes."""
+        if not self._values:
+            return
+        series, names = np.array(self._series), list(self._numbers)
+        order = np.argsort(series, kind="stable")
+        series, values = series[order], np.array(self._values)[order]
+        steps = np.repeat(np.array(self._steps, np.int64), self._counts)[order]
+        breaks = np.flatnonzero((series[1:] != series[:-1]) | (steps[1:] <= steps[:-1])) + 1
+        starts = [0, *breaks.tolist()]
+        tables: defaultdict[int, dict[str, Points]] = defaultdict(dict)
+        previous = table = -1
+        ends = [*starts[1:], len(steps)]
+        for number, start, end in zip(series[starts].tolist(), starts, ends, strict=True):
+            previous, table = number, table + 1 if number == previous else 0
+            tables[table][names[number]] = Points(steps[start:end], values[start:end])
+        yield from map(Scalars, tables.values())
+
+
+@functools.lru_cache(maxsize=MAX_SERIES)
+def _loss_name(part: str) -> str:
+    return loss_series(TRAIN, part).name
 
 
 def without_device_values(row: Any) -> Any:

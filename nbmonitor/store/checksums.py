@@ -8,14 +8,15 @@ damage.
 """
 
 import functools
+import itertools
 import struct
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from nbmonitor.store.journal import BLOCK, Change, Overlay, blocks_of
+from nbmonitor.store.journal import BLOCK, Change, Overlay, blocks_of, near_each_other
 from nbmonitor.store.tables import DamageError, File, use
 
 Read = Callable[[int, int], bytes | bytearray]
@@ -108,11 +109,6 @@ class _CheckedBlocks:
         self._cache: dict[int, bytes] = {}
 
     def read(self, offset: int, length: int) -> bytes | bytearray:
-        if length == BLOCK and not offset % BLOCK and offset + BLOCK <= self._seal.size:
-            # A block that is read whole is read once, for its new checksum.
-            whole = self._read(offset, BLOCK)
-            if zlib.crc32(whole) == self._checksum(offset // BLOCK):
-                return whole
         blocks, start = blocks_of(offset, offset + length), offset % BLOCK
         data = b"".join(map(self._cached, blocks)) if len(blocks) <= 2 else self._load(blocks)
         return data[start : start + length]
@@ -160,39 +156,49 @@ def _padded(read: Read, blocks: range, size: int) -> bytes:
     return bytes(read(start, min(length, size - start))).ljust(length, b"\0")
 
 
-def reseal(overlay: Overlay, old: Seal | None) -> Seal:
-    """Bring the table up to date with what was written to `overlay`, and return the new seal."""
+def reseal(overlay: Overlay, old: Seal | None, read: Read) -> Seal:
+    """Bring the table up to date with what was written to `overlay`, and return the new seal.
+
+    `read` gives the bytes below the overlay, unchecked.
+    """
     table, roots = (old.table, list(old.roots)) if old else (0, [])
     if overlay.size > len(roots) * _PER_BLOCK * BLOCK:
         table, roots = _larger_table(overlay, old)
-
-    def checksum(block: int) -> int:
-        return zlib.crc32(overlay.read_block(block))
-
     own = range(table // BLOCK, table // BLOCK + len(roots))
     every = blocks_of(0, overlay.size)
     written = overlay.written_blocks() if old else every
-    for group in _near_each_other(
-        block for block in written if block in every and block not in own
-    ):
-        start, length = table + group[0] * _CRC.itemsize, group[-1] - group[0] + 1
-        entries = np.frombuffer(overlay.read_at(start, length * _CRC.itemsize), _CRC).copy()
-        entries[np.subtract(group, group[0])] = [checksum(block) for block in group]
-        overlay.write_at(start, entries.tobytes())
+    changed = [block for block in written if block in every and block not in own]
+    whole_blocks = min(old.size, overlay.size) // BLOCK if old else 0
+    for page, blocks in itertools.groupby(changed, lambda block: block // _PER_BLOCK):
+        _update_page(overlay, own[page], list(blocks), read, whole_blocks)
     for block in overlay.written_blocks():
         if block in own:
-            roots[block - own.start] = checksum(block)
+            roots[block - own.start] = zlib.crc32(_block(overlay, block))
     return Seal(overlay.size, table, tuple(roots))
 
 
-def _near_each_other(blocks: Iterable[int]) -> list[list[int]]:
-    """Ascending blocks in groups. One write for a group's entries is cheaper than one for each."""
-    groups: list[list[int]] = []
-    for block in blocks:
-        if not groups or block - groups[-1][-1] > _LONGEST_GAP:
-            groups.append([])
-        groups[-1].append(block)
-    return groups
+def _update_page(
+    overlay: Overlay, page: int, blocks: list[int], read: Read, whole_blocks: int
+) -> None:
+    """Renew the entries of `blocks`, which all lie in the block `page` of the table."""
+    entries = np.frombuffer(_block(overlay, page), _CRC).copy()
+    places = [block % _PER_BLOCK for block in blocks]
+    checksums = []
+    for block, before in zip(blocks, entries[places].tolist(), strict=True):
+        # A commit may change thousands. Those that prove sound skip the layers that mend.
+        if block < whole_blocks and zlib.crc32(below := read(block * BLOCK, BLOCK)) == before:
+            checksums.append(zlib.crc32(overlay.patched_block(block, below)))
+        else:
+            checksums.append(zlib.crc32(_block(overlay, block)))
+    entries[places] = checksums
+    # One write for neighbours is cheaper than one for each.
+    for group in near_each_other(places, _LONGEST_GAP):
+        start = page * BLOCK + group[0] * _CRC.itemsize
+        overlay.write_at(start, entries[group[0] : group[-1] + 1].tobytes())
+
+
+def _block(overlay: Overlay, number: int) -> bytes:
+    return _padded(overlay.read_at, range(number, number + 1), overlay.size)
 
 
 def _larger_table(overlay: Overlay, old: Seal | None) -> tuple[int, list[int]]:

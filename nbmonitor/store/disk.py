@@ -73,23 +73,21 @@ class Handle:
 
     def read(self, offset: int, length: int) -> bytes:
         """`length` bytes, or fewer at the end of the file."""
-        os.lseek(self.descriptor, offset, os.SEEK_SET)
-        data = os.read(self.descriptor, length) if length <= _LARGEST_TRANSFER else b""
+        data = self._read_once(offset, length) if length <= _LARGEST_TRANSFER else b""
         while len(data) < length:
-            more = os.read(self.descriptor, min(length - len(data), _LARGEST_TRANSFER))
+            more = self._read_once(offset + len(data), min(length - len(data), _LARGEST_TRANSFER))
             if not more:
                 break
             data += more
         return data
 
     def write(self, offset: int, data: bytes | bytearray) -> None:
-        view = memoryview(data)
-        while view:
-            written = self._write_once(offset, view[:_LARGEST_TRANSFER])
-            if not written:
+        done = self._write_once(offset, data) if len(data) <= _LARGEST_TRANSFER else 0
+        while done < len(data):
+            rest = memoryview(data)[done : done + _LARGEST_TRANSFER]
+            if not (written := self._write_once(offset + done, rest)):
                 raise OSError(errno.EIO, "The disk accepted no bytes")
-            offset += written
-            view = view[written:]
+            done += written
 
     def append(self, data: bytes) -> None:
         """Write at the current position, without the seek that some mounts refuse."""
@@ -121,7 +119,13 @@ class Handle:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
                 raise
 
-    def _write_once(self, offset: int, data: memoryview) -> int:
+    def _read_once(self, offset: int, length: int) -> bytes:
+        if sys.platform != "win32" and hasattr(os, "pread"):
+            return os.pread(self.descriptor, length, offset)
+        os.lseek(self.descriptor, offset, os.SEEK_SET)
+        return os.read(self.descriptor, length)
+
+    def _write_once(self, offset: int, data: bytes | bytearray | memoryview) -> int:
         if sys.platform != "win32" and hasattr(os, "pwrite"):
             return os.pwrite(self.descriptor, data, offset)
         os.lseek(self.descriptor, offset, os.SEEK_SET)

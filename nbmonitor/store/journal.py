@@ -7,14 +7,13 @@ HDF5 writes to an `Overlay` in memory, so it never meets a full disk or a kill. 
 import os
 import struct
 import zlib
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
 from nbmonitor.store.disk import Handle
 
-Patch = tuple[int, bytes]
+Patch = tuple[int, bytes | bytearray]
 
 BLOCK = 4096
 
@@ -92,10 +91,11 @@ class Overlay:
         self._start = change.start
         self._tail = bytearray(change.tail)
         self._position = 0
-        self._patches: dict[tuple[int, int], tuple[int, bytes]] = {}
-        # Thousands of lists would bring on a full garbage collection every few commits.
-        self._patches_by_block: defaultdict[int, tuple[Patch, ...]] = defaultdict(tuple)
-        self._writing_metadata = False
+        self._patches: list[Patch] = []
+        # Each block's part of them. Thousands of lists would bring on a full garbage collection
+        # every few commits.
+        self._patches_by_block: dict[int, tuple[Patch, ...]] = {}
+        self._first_metadata: int | None = None
         for offset, patch in change.patches:
             self._overwrite(offset, patch)
 
@@ -110,38 +110,39 @@ class Overlay:
         data = bytearray(self._read_below(offset, length))
         for block in blocks_of(offset, end):
             for start, patch in self._patches_by_block.get(block, ()):
-                low = max(start, offset, block * BLOCK)
-                high = min(start + len(patch), end, (block + 1) * BLOCK)
+                low, high = max(start, offset), min(start + len(patch), end)
                 if low < high:
                     data[low - offset : high - offset] = patch[low - start : high - start]
         return data
 
-    def read_block(self, number: int) -> bytes | bytearray:
-        """One block, padded with zeros. Quicker than `read_at`, as a commit may need thousands."""
-        offset = number * BLOCK
-        if offset + BLOCK <= self._start and offset + BLOCK <= self.size:
-            data = bytearray(self._read_below(offset, BLOCK))
-            for start, patch in self._patches_by_block.get(number, ()):
-                start -= offset
-                if start < 0 or (end := start + len(patch)) > BLOCK:
-                    break
-                data[start:end] = patch
-            else:
-                return data
-        return self.read_at(offset, min(BLOCK, self.size - offset)).ljust(BLOCK, b"\0")
+    def patched_block(self, number: int, below: bytes | bytearray) -> bytearray:
+        """What a whole block has become, given its bytes `below`."""
+        data = bytearray(below)
+        for offset, patch in self._patches_by_block.get(number, ()):
+            start = offset % BLOCK
+            data[start : start + len(patch)] = patch
+        return data
 
     def write_at(self, offset: int, data: bytes | bytearray) -> None:
-        if offset < offset + len(data) <= self._start <= self.size:
-            self._overwrite(offset, bytes(data))
-            return
         below = min(max(self._start - offset, 0), len(data))
         if below:
             self._overwrite(offset, bytes(data[:below]))
         if below < len(data):
             start = offset + below - self._start
             self._tail += bytes(max(start - len(self._tail), 0))
-            self._tail[start : start + len(data) - below] = data[below:]
+            self._tail[start : start + len(data) - below] = memoryview(data)[below:]
         self.size = max(self.size, offset + len(data))
+
+    def write_all(self, patches: Iterable[Patch]) -> None:
+        """`write_at` for thousands, most of which lie in one block that the file already has."""
+        by_block, whole_blocks = self._patches_by_block, min(self._start, self.size) // BLOCK
+        for patch in patches:
+            block, start = divmod(patch[0], BLOCK)
+            if block < whole_blocks and start + len(patch[1]) <= BLOCK and block not in by_block:
+                self._patches.append(patch)
+                by_block[block] = (patch,)
+            else:
+                self.write_at(*patch)
 
     def written_blocks(self) -> list[int]:
         """The blocks that differ from those below, in their bytes or in where they end."""
@@ -152,27 +153,24 @@ class Overlay:
 
     def expect_metadata(self) -> None:
         """Note that the raw data is all written, and that HDF5 is about to close the file."""
-        self._writing_metadata = True
+        if self._first_metadata is None:
+            self._first_metadata = len(self._patches)
 
     def change(self) -> Change:
         """What has been written."""
-        places = list(self._patches)
-        if all(a + length <= b for (a, length), (b, _) in pairwise(sorted(places))):
-            places.sort(key=lambda place: self._patches[place][0])
         growth = max(self.size - self._start, 0)
         del self._tail[growth:]
         self._tail += bytes(growth - len(self._tail))
-        patches = tuple((place[0], self._patches[place][1]) for place in places)
+        first = len(self._patches) if self._first_metadata is None else self._first_metadata
+        patches = _in_order(self._patches[:first], self._patches[first:])
         return Change(self._start, self.size, self._tail, patches)
 
-    def _overwrite(self, offset: int, data: bytes) -> None:
-        place = (offset, len(data))
-        self._patches.pop(place, None)
-        self._patches[place] = (_rank(offset, data) if self._writing_metadata else _RAW, data)
-        block, patch = offset // BLOCK, (offset, data)
-        while block * BLOCK < offset + len(data):
-            self._patches_by_block[block] += (patch,)
-            block += 1
+    def _overwrite(self, offset: int, data: bytes | bytearray) -> None:
+        self._patches.append((offset, data))
+        for block in blocks_of(offset, offset + len(data)):
+            start = max(offset, block * BLOCK)
+            part = start, data[start - offset : (block + 1) * BLOCK - offset]
+            self._patches_by_block[block] = (*self._patches_by_block.get(block, ()), part)
 
     # What h5py calls.
 
@@ -216,14 +214,37 @@ def blocks_of(start: int, end: int) -> range:
     return range(start // BLOCK, (end - 1) // BLOCK + 1)
 
 
-# Plain h5py knows nothing of the journal. It meets the fewest bad moments if each thing is in place
-# before what points to it. A chunk B-tree has up to 256 levels, and parents go first.
-_SUPERBLOCK, _RAW, _CHUNK_TREE_LEAF, _HEAP, _GROUP_TREE, _SYMBOLS, _HEADER = 0, 1, *range(258, 263)
+def near_each_other(offsets: Iterable[int], longest_gap: int) -> list[list[int]]:
+    """Ascending offsets, in groups of neighbours."""
+    groups: list[list[int]] = []
+    last = None
+    for offset in offsets:
+        if last is None or offset - last > longest_gap:
+            groups.append([])
+        groups[-1].append(last := offset)
+    return groups
 
 
-def _rank(offset: int, metadata: bytes) -> int:
-    if offset == 0:
-        return _SUPERBLOCK
+def _in_order(raw: list[Patch], metadata: list[Patch]) -> tuple[Patch, ...]:
+    """The superblock, the raw data, and then each thing before what points to it.
+
+    Plain h5py knows nothing of the journal, and meets the fewest bad moments in that order.
+    """
+    latest = {(offset, len(data)): (offset, data) for offset, data in metadata}
+    if any(a + length > b for (a, length), (b, _) in pairwise(sorted(latest))):
+        return (*raw, *metadata)
+    if superblock := [patch for patch in latest.values() if not patch[0]]:
+        raw = [patch for patch in raw if patch[0]]
+    others = sorted((patch for patch in latest.values() if patch[0]), key=lambda p: _rank(p[1]))
+    return (*superblock, *raw, *others)
+
+
+# A chunk B-tree has up to 256 levels, and parents go first.
+_CHUNK_TREE_LEAF, _HEAP, _GROUP_TREE, _SYMBOLS, _HEADER = range(255, 260)
+
+
+def _rank(metadata: bytes | bytearray) -> int:
     if metadata.startswith(b"TREE\x01"):
         return _CHUNK_TREE_LEAF - metadata[5]
-    return {b"HEAP": _HEAP, b"TREE": _GROUP_TREE, b"SNOD": _SYMBOLS}.get(metadata[:4], _HEADER)
+    ranks = {b"HEAP": _HEAP, b"TREE": _GROUP_TREE, b"SNOD": _SYMBOLS}
+    return ranks.get(bytes(metadata[:4]), _HEADER)

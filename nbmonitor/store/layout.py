@@ -36,7 +36,6 @@ class EntryLine(NamedTuple):
     text: bytes
 
 
-@functools.lru_cache(maxsize=2 * MAX_SERIES)
 def escape(name: str) -> str:
     """A name that HDF5 accepts, and that `unescape` turns back."""
     return {"": "%", ".": "%2E"}.get(name) or quote(name, safe="", errors="surrogatepass")
@@ -80,7 +79,7 @@ class Section:
         return sorted(map(unescape, self.file.names(f"{self._prefix}series")))
 
     def series(self, name: str) -> Hdf5Table:
-        return Hdf5Table(self.file, f"{self._prefix}series/{escape(name)}", POINTS)
+        return Hdf5Table(self.file, self._prefix + _series_path(name), POINTS)
 
     def tensors(self, kind: Kind) -> TensorTables:
         return TensorTables(self.file, f"{self._prefix}tensors/{kind}", kind)
@@ -97,11 +96,15 @@ def superseded_sections(file: File) -> list[Section]:
     return [Section(file, number) for number in (*range(1, len(resumes(file)) + 1), 0)]
 
 
+@functools.lru_cache(maxsize=4 * MAX_SERIES)
+def _series_path(name: str) -> str:
+    return f"series/{escape(name)}"
+
+
 def add_points(file: File, points: Mapping[str, bytearray]) -> None:
-    """Add to each series its rows of `POINTS`."""
-    paths = {name: f"series/{escape(name)}" for name in points}
-    done = file.append(dict(zip(paths.values(), points.values(), strict=True)))
-    others = [name for name, path in paths.items() if path not in done]
+    """Add to each series its rows of `POINTS`, of which it has at least one."""
+    done = file.append(list(map(_series_path, points)), list(points.values()))
+    others = [name for name, is_done in zip(points, done, strict=True) if not is_done]
     # Few at a time, since HDF5 needs memory for each table that is open.
     for start in range(0, len(others), _OPEN_SERIES):
         tables = {name: Section(file).series(name) for name in others[start : start + _OPEN_SERIES]}

@@ -83,9 +83,13 @@ def _retry_move(move: Callable[[], None]) -> None:
 
 def empty_run(run_id: str) -> list[bytes]:
     """The contents of a whole run file without records."""
-    overlay = Overlay(lambda offset, length: bytes(length), Change(0, 0))
+
+    def zeros(offset: int, length: int) -> bytes:
+        return bytes(length)
+
+    overlay = Overlay(zeros, Change(0, 0))
     use(overlay, "w", lambda file: layout.create(file, run_id))
-    seal = checksums.reseal(overlay, None)
+    seal = checksums.reseal(overlay, None, zeros)
     return [bytes(overlay.change().tail), seal.packed]
 
 
@@ -158,12 +162,12 @@ class RunFile:
         self.apply_journal()
         overlay = checksums.checked(self._read, self._seal, self._size)
         written = self._written.copy()
-        use(overlay, "r+", action, written)
         # A failed commit uses up its number too, since a reader may have seen its journal.
         self._revision += 1
         number = self._revision.to_bytes(snapshot.REVISION_SIZE, "little")
         overlay.write_at(self.identity.revision_offset, number)
-        seal = checksums.reseal(overlay, self._seal)
+        use(overlay, "r+", action, written)
+        seal = checksums.reseal(overlay, self._seal, self._handle.read)
         change = self._on_disk(overlay.change(), seal, (self.identity.revision_offset, number))
         self._wait_for_readers()
         try:

@@ -162,7 +162,7 @@ def _attempt(
         return data
 
     before = _outline(handle), revision()
-    revisions = [before[1]]
+    revisions: list[bytes | bytearray] = [before[1]]
     try:
         change = pending_change(handle)
         if identity:

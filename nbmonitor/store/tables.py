@@ -6,7 +6,7 @@ This uses h5py's low-level interface, which costs a flush a fraction of the usua
 import bisect
 import sys
 import traceback
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -17,7 +17,7 @@ from h5py import h5a, h5d, h5g, h5l, h5s, h5t, h5z
 from numpy.typing import DTypeLike, NDArray
 
 from nbmonitor.store import appends, hdf5_access
-from nbmonitor.store.appends import TableEnd
+from nbmonitor.store.appends import TableEnd, TableEnds
 from nbmonitor.store.journal import BLOCK, Overlay
 
 Rows = NDArray[Any]
@@ -54,13 +54,14 @@ class TableType:
 class Written:
     """By path, what a file's writer knows of the tables that it has itself appended to."""
 
-    # These need no checking or searching, which saves a quarter of a flush.
+    # These need no checking or searching, which saves a quarter of a flush. For a table that has
+    # an end, the step is brought up to date when it is opened.
     last_steps: dict[str, int] = field(default_factory=dict)
     # These need not even be opened.
-    ends: dict[str, TableEnd] = field(default_factory=dict)
+    ends: TableEnds = field(default_factory=TableEnds)
 
     def copy(self) -> "Written":
-        return Written(dict(self.last_steps), dict(self.ends))
+        return Written(dict(self.last_steps), self.ends.copy())
 
 
 class File:
@@ -88,19 +89,17 @@ class File:
         parent, _, name = path.rpartition("/")
         self.part = path
         # From here on HDF5 may change the table, or have its header in a cache.
-        self._ends.pop(path, None)
+        if end := self._ends.pop(path):
+            self.last_steps[path] = end.last_step
         self._new_ends.pop(path, None)
         group = self._group(parent)
         if group is None or not (path in self.last_steps or _has(group, name)):
             return None
         return h5d.open(group, name.encode())
 
-    def append(self, rows: Mapping[str, bytearray]) -> Container[str]:
-        """By path, add rows to series by the short way. Returns those where that could be done."""
-        moved = appends.append(self._overlay, self._ends, rows)
-        self._ends.update(moved)
-        self.last_steps.update({path: end[1] for path, end in moved.items()})
-        return moved
+    def append(self, paths: Sequence[str], rows: Sequence[bytearray]) -> list[bool]:
+        """Add rows to series by the short way. Returns, for each, whether that could be done."""
+        return self._ends.append(self._overlay, paths, rows) if paths else []
 
     def note_end(self, path: str, dataset: h5d.DatasetID) -> None:
         """This series' last row has just been read, and later commits may `append` to it."""
@@ -109,9 +108,8 @@ class File:
 
     def confirm_ends(self) -> None:
         """Once HDF5 has closed the file."""
-        for path, end in self._new_ends.items():
-            if appends.is_confirmed(self._overlay, end):
-                self._ends[path] = end
+        ends, overlay = self._new_ends.items(), self._overlay
+        self._ends.update({path: end for path, end in ends if appends.is_confirmed(overlay, end)})
 
     def _group(self, path: str) -> h5g.GroupID | None:
         if path not in self._groups:

@@ -21,7 +21,7 @@ def platform(request, monkeypatch):
             pytest.skip("this system's own path is the portable one")
         monkeypatch.setattr(locks, "mechanism", locks.WholeFileLocks())
         monkeypatch.setattr(disk, "CAN_MOVE_OPEN_FILES", False)
-        for name in ("pwrite", "fdatasync"):
+        for name in ("pread", "pwrite", "fdatasync"):
             monkeypatch.delattr(f"os.{name}", raising=False)
     return request.param
 

@@ -3,7 +3,9 @@
 import h5py
 import numpy as np
 import pytest
+import torch
 
+import nbmonitor
 from nbmonitor.records import Scalars
 from nbmonitor.store import appends, tables
 from nbmonitor.store.reader import RunReader
@@ -94,3 +96,54 @@ def test_a_series_that_another_program_rewrote_is_continued(path, options):
     writer.close()
     with h5py.File(path) as file:
         assert file["series/loss"][:].tolist() == [(step, step / 2) for step in range(1, 13)]
+
+
+def test_a_revision_that_lies_between_two_headers_is_not_set_back(path):
+    writer = writer_at(path)
+    write_steps(writer, 1, 2, "ab")
+    writer.close()
+    with h5py.File(path, "r+") as file:
+        rows, options = file["series/a"][:], {"chunks": (9,), "maxshape": (None,)}
+        first = file.create_dataset(None, data=rows, **options)
+        revision = file.create_dataset(None, data=file["revision"][:])
+        second = file.create_dataset(None, data=rows, **options)
+        for name, dataset in {"series/a": first, "revision": revision, "series/b": second}.items():
+            del file[name]
+            file[name] = dataset
+        addresses = [h5py.h5o.get_info(each.id).addr for each in (first, second)]
+        assert addresses[0] < revision.id.get_offset() < addresses[1]
+    writer, revisions = writer_at(path), []
+    for step in range(3, 7):
+        write_steps(writer, step, step, "ab")
+        writer.flush()
+        with h5py.File(path, locking=False) as file:
+            revisions.append(int(file["revision"][0]))
+    assert np.diff(revisions).tolist() == [1, 1, 1]
+    assert RunReader(path).series("b").steps.tolist() == list(range(1, 7))
+
+
+def test_series_of_uneven_rates_and_late_starts_outlast_a_rewind(path):
+    random, model = np.random.default_rng(0), torch.nn.Linear(2, 2)
+    plans = {f"unit/{n}": ([1, 1, 2, 7][n % 4], n % 3 * 300) for n in range(12)}
+    expected = {name: {} for name in plans}
+    for resume, last in [(None, 1100), (1024, 1400), (1000, 2100)]:
+        first = (resume or 0) + 1
+        expected = {n: {s: v for s, v in at.items() if s < first} for n, at in expected.items()}
+        with nbmonitor.watch(model, path=path, resume=resume, tensors=(), show=False) as monitor:
+            for step in range(first, last + 1):
+                monitor.step(1.0)
+                due = [
+                    n for n, (every, start) in plans.items() if step > start and not step % every
+                ]
+                # Some have two values at a step, whose mean is the point.
+                for name in due:
+                    values = random.normal(size=1 + (random.random() < 0.005)).tolist()
+                    expected[name][step] = sum(values) / len(values)
+                    for value in values:
+                        monitor.log({name: value})
+                if step in (1023, 1024, 1025) or random.random() < 0.02:
+                    monitor.flush()
+    with h5py.File(path) as file:
+        for name, rows in expected.items():
+            assert file["series"][name.replace("/", "%2F")][:].tolist() == list(rows.items())
+            assert monitor.run.series(name).to_dict() == rows

@@ -186,7 +186,7 @@ def test_a_refusal_of_any_system_call_neither_loses_nor_repeats_a_row(path, monk
             return run
 
         with monkeypatch.context() as patch:
-            for name in ("read", "pwrite", "ftruncate", "fsync"):
+            for name in ("pread", "pwrite", "ftruncate", "fsync"):
                 patch.setattr(os, name, unreliable(getattr(os, name)))
             write_steps(writer, 4, 6)
             writer.write(Entry(5, "label", {"text": "once"}))
@@ -205,8 +205,8 @@ def test_a_refusal_of_any_system_call_neither_loses_nor_repeats_a_row(path, monk
 
 def test_short_reads_and_writes_are_completed(tmp_path, monkeypatch):
     life_of_a_run(tmp_path / "usual.h5", lambda: None)
-    read, pwrite = os.read, os.pwrite
-    monkeypatch.setattr(os, "read", lambda fd, length: read(fd, length // 2 + length % 2))
+    pread, pwrite = os.pread, os.pwrite
+    monkeypatch.setattr(os, "pread", lambda fd, length, at: pread(fd, (length + 1) // 2, at))
     monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:101], at))
     life_of_a_run(tmp_path / "short.h5", lambda: None)
     assert contents(tmp_path / "short.h5") == contents(tmp_path / "usual.h5")
