@@ -4,7 +4,6 @@ A row's values are anything that `float` takes, such as a tensor on its way from
 Resolving rows changes nothing outside the `Resolver`, so it can be interrupted and done again.
 """
 
-import functools
 import itertools
 import operator
 from collections import defaultdict
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from nbmonitor.records import MAX_SERIES, NO_EPOCH, Clock, Points, Record, Scalars
+from nbmonitor.records import NO_EPOCH, Clock, Points, Record, Scalars
 from nbmonitor.schedule import is_due
 from nbmonitor.schema import TRAIN, loss_series
 from nbmonitor.session.losses import Batch, LossSum, add_batches, count_examples, mean_losses
@@ -162,7 +161,7 @@ class Resolver:
             its[0][0] if len(its) == 1 and "total" in its[0][0] else mean_losses(its) if its else {}
             for its in batches
         ]
-        self._points.add(steps, losses, _loss_name)
+        self._points.add(steps, losses, lambda part: loss_series(TRAIN, part).name)
 
     def _take_throughput(self, seconds: float) -> dict[str, float]:
         totals = self.totals
@@ -196,9 +195,11 @@ class _PointColumns:
     ) -> None:
         """Add a row of values at each step, or raise and add none."""
         values = [float(value) for row in rows for value in row.values()]
-        keys = itertools.chain.from_iterable(rows)
-        names = list(map(series_of, keys) if series_of else keys)
-        self._series += map(self._numbers.__getitem__, names)
+        keys = list(itertools.chain.from_iterable(rows))
+        numbers: dict[str, int] = self._numbers
+        if series_of is not None:
+            numbers = {key: numbers[series_of(key)] for key in dict.fromkeys(keys)}
+        self._series += map(numbers.__getitem__, keys)
         self._values += values
         self._steps += steps
         self._counts += map(len, rows)
@@ -207,10 +208,10 @@ class _PointColumns:
         """Where a series' steps fail to ascend, it goes on in the next record, which supersedes."""
         if not self._values:
             return
-        series, names = np.array(self._series), list(self._numbers)
+        series, names = np.fromiter(self._series, np.int32), list(self._numbers)
         order = np.argsort(series, kind="stable")
-        series, values = series[order], np.array(self._values)[order]
-        steps = np.repeat(np.array(self._steps, np.int64), self._counts)[order]
+        series, values = series[order], np.fromiter(self._values, np.float64)[order]
+        steps = np.fromiter(self._steps, np.int64).repeat(np.fromiter(self._counts, np.intp))[order]
         breaks = np.flatnonzero((series[1:] != series[:-1]) | (steps[1:] <= steps[:-1])) + 1
         starts = [0, *breaks.tolist()]
         tables: defaultdict[int, dict[str, Points]] = defaultdict(dict)
@@ -220,11 +221,6 @@ class _PointColumns:
             previous, table = number, table + 1 if number == previous else 0
             tables[table][names[number]] = Points(steps[start:end], values[start:end])
         yield from map(Scalars, tables.values())
-
-
-@functools.lru_cache(maxsize=MAX_SERIES)
-def _loss_name(part: str) -> str:
-    return loss_series(TRAIN, part).name
 
 
 def without_device_values(row: Any) -> Any:
