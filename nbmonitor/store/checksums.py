@@ -110,7 +110,7 @@ class _CheckedBlocks:
 
     def read(self, offset: int, length: int) -> bytes | bytearray:
         blocks, start = blocks_of(offset, offset + length), offset % BLOCK
-        data = b"".join(map(self._cached, blocks)) if len(blocks) <= 2 else self._load(blocks)
+        data = b"".join(map(self._cached, blocks)) if length < BLOCK else self._load(blocks)
         return data[start : start + length]
 
     def _cached(self, block: int) -> bytes:

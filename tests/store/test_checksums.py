@@ -3,6 +3,7 @@
 import random
 import shutil
 import struct
+import tracemalloc
 import zlib
 
 import h5py
@@ -141,3 +142,17 @@ def test_a_commit_of_20_series_writes_little(path, monkeypatch):
     writer.flush()
     # Twice what the same commit writes without checksums.
     assert 0 < sum(written) <= 2 * 13_076
+
+
+def test_blocks_that_are_read_whole_are_not_kept(path):
+    writer = writer_at(path)
+    for step in range(1, 401):
+        writer.write(Entry(step, "confusion", {"phase": "a", "head": "", "counts": [[0] * 10_000]}))
+    writer.close()
+    reader = RunReader(path)
+    tracemalloc.start()
+    labels = reader.confusion_labels()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(labels) == 400
+    assert peak < 400 * 4096 / 2
