@@ -201,6 +201,13 @@ def test_the_distributed_parts(tmp_path):
         dist.destroy_process_group()
 
 
+@pytest.mark.parametrize(("index", "expected"), [(-100, None), (-1, -1), (0, 0), (255, 255)])
+def test_a_losss_graph_knows_its_ignore_index(index, expected):
+    logits = torch.zeros(2, 3, requires_grad=True)
+    loss = 2 * nn.functional.cross_entropy(logits, torch.ones(2).long(), ignore_index=index)
+    assert internals.ignored_label(loss) == expected
+
+
 def test_a_module_compiled_in_place_is_called_through_an_attribute():
     layer = nn.Identity()
     layer.compile(backend="eager")

@@ -129,6 +129,11 @@ class FrameworkDriver:
         if readable := self._read(values, None):
             self.session.queue.put(ValuesRow(self.position.step, readable))
 
+    def log_batch(self, values: Mapping[str, Any], *, step_is_open: bool) -> None:
+        """Record one batch's values. Its step has their mean over its batches."""
+        if readable := self._read(values, None):
+            self.loop.record_values(readable, self.position.step + step_is_open)
+
     def sync_ranks(self, occasion: str) -> None:
         """Add up the ranks' steps so far, and agree on stopping. Every rank must call this."""
         with signals.deferred(), self.guard("values over all ranks"):

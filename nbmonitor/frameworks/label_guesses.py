@@ -14,7 +14,8 @@ from torch import Tensor
 
 IGNORED = -100
 _BLOCK = 2**22
-_TOLERANCE = 5e-6
+# There are many ways to mask, so one of them must explain the loss more closely.
+_TOLERANCE, _MASKED_TOLERANCE = 5e-6, 1e-6
 # The share of labels that may lack a gradient through underflow.
 _SILENT = 0.01
 
@@ -31,6 +32,11 @@ class Guess(NamedTuple):
     shifts: bool = False
     mask: str | None = None
     ignored: int | None = None
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether it leaves out labels other than -100."""
+        return self.mask is not None or self.ignored is not None
 
     def fits(self, tensors: Mapping[str, Tensor]) -> bool:
         """Whether a batch has the tensors that this names."""
@@ -86,8 +92,11 @@ def class_axis(outputs: Tensor, labels: Tensor) -> int | None:
     return -1 if is_flat or (outputs.ndim > 2 and labels.shape == outputs.shape[:-1]) else None
 
 
-def comparisons(batch: Evidence) -> dict[Guess, Comparison]:
-    """Each guess under which the labels are classes of the outputs, the plainest first."""
+def comparisons(batch: Evidence, ignored: int | None) -> dict[Guess, Comparison]:
+    """Each guess under which the labels are classes of the outputs, the likeliest first.
+
+    `ignored` is a label that the loss is known to leave out, even if this batch has none.
+    """
     tensors, found = batch.tensors, {}
     names = [name for name in batch.names if not tensors[name].is_floating_point()]
     for (call, scores), name in itertools.product(batch.outputs.items(), names):
@@ -101,10 +110,12 @@ def comparisons(batch: Evidence) -> dict[Guess, Comparison]:
         masks = {
             key: each.cpu()
             for key, each in tensors.items()
-            if key != name and each.shape == given.shape and not is_per_example and _is_mask(each)
+            if key != name and each.shape == given.shape and _is_mask(each, is_per_example)
         }
         host = {name: given.cpu().long(), **masks}
-        for guess in _variants(call, name, host, shifts=axis == -1 and not is_per_example):
+        for guess in _variants(
+            Guess(call, name, ignored=ignored), host, shifts=axis == -1 and not is_per_example
+        ):
             labels, mask = guess.targets(scores, host)
             labels = labels.flatten()
             kept = labels != IGNORED if mask is None else (labels != IGNORED) & mask.flatten()
@@ -118,13 +129,15 @@ def explaining_loss(candidates: Mapping[Guess, Comparison], batch: Evidence) -> 
     """The first guess whose cross-entropy is the loss."""
     value, readings = float(batch.loss.detach().float().mean()), {}
 
-    def explains(reading: _LogProbabilities, labels: Tensor, kept: Tensor) -> bool:
+    def explains(guess: Guess, reading: _LogProbabilities, labels: Tensor, kept: Tensor) -> bool:
         true, mean = -reading.of(labels)[kept].sum(), -reading.mean[kept].sum()
-        totals = [float((1 - share) * true + share * mean) for share in {batch.smoothing, 0.1}]
+        shares = {0.0, batch.smoothing} if guess.is_masked else {0.0, batch.smoothing, 0.1}
+        totals = [float((1 - share) * true + share * mean if share else true) for share in shares]
         counts = [1, int(kept.sum()), len(kept), *filter(None, batch.divisors)]
+        tolerance = _MASKED_TOLERANCE if guess.is_masked else _TOLERANCE
         return any(
-            math.isclose(total / count, value, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE / 10)
-            for total, count in itertools.product([float(true), *totals], counts)
+            math.isclose(total / count, value, rel_tol=tolerance, abs_tol=_TOLERANCE / 10)
+            for total, count in itertools.product(totals, counts)
         )
 
     for guess, (axis, labels, kept, _) in candidates.items():
@@ -133,7 +146,9 @@ def explaining_loss(candidates: Mapping[Guess, Comparison], batch: Evidence) -> 
         for reading in readings[key]:
             # Where all classes score alike, any labels explain the loss.
             others = (labels + 1) % reading.classes
-            if explains(reading, labels, kept) and not explains(reading, others, kept):
+            if explains(guess, reading, labels, kept) and not explains(
+                guess, reading, others, kept
+            ):
                 return guess
     return None
 
@@ -146,27 +161,30 @@ def raised_classes(gradient: Tensor, axis: int | None) -> Tensor:
     return torch.where(lowest < 0, classes, -1).flatten().cpu()
 
 
-def agreement(guess: Guess, comparison: Comparison, raised: Tensor) -> tuple[int, int]:
+def agreement(guess: Guess, comparison: Comparison, raised: Tensor) -> tuple[float, int]:
     """How many labels the gradient bears out, of how many. Any loss raises the true class most."""
     _, labels, kept, is_per_example = comparison
     active = raised >= 0
     agreed, count = int((raised == labels)[kept].sum()), int(kept.sum())
-    is_masked = guess.mask is not None or guess.ignored is not None
-    if is_per_example and not is_masked:
-        # An example that is already right may have no gradient.
-        return agreed, int((kept & active).sum())
+    if is_per_example and not guess.is_masked:
+        # An example that is already right may have no gradient, but a mask explains several better.
+        silent = int((kept & ~active).sum())
+        return agreed - _SILENT * (silent > 2), count - silent
     # A position without one was left out. A mask must explain all of them, and no others.
-    unexplained = kept != active if is_masked else kept & ~active
+    unexplained = kept != active if guess.is_masked else kept & ~active
     return (agreed if unexplained.sum() <= _SILENT * count else 0), count
 
 
-def _is_mask(tensor: Tensor) -> bool:
+def _is_mask(tensor: Tensor, is_per_example: bool) -> bool:
+    if is_per_example or tensor.dtype == torch.bool:
+        return tensor.dtype == torch.bool
     return bool(((tensor == 0) | (tensor == 1)).all())
 
 
-def _variants(call: int, name: str, host: dict[str, Tensor], *, shifts: bool) -> Iterator[Guess]:
-    plain = [Guess(call, name), *[Guess(call, name, True)] * shifts]
-    yield from plain
+def _variants(first: Guess, host: dict[str, Tensor], *, shifts: bool) -> Iterator[Guess]:
+    name, known = first.label, [first, *[first._replace(shifts=True)] * shifts]
+    plain = [guess._replace(ignored=None) for guess in known]
+    yield from (*known, *plain)
     values, counts = host[name][host[name] != IGNORED].unique(return_counts=True)
     # Padding is as a rule the lowest label, the highest or the commonest.
     padding = values[[0, -1, int(counts.argmax())]].tolist() if len(values) else []

@@ -16,6 +16,7 @@ from nbmonitor.frameworks import label_guesses
 from nbmonitor.frameworks.driver import FrameworkDriver
 from nbmonitor.frameworks.label_guesses import Comparison, Evidence, Guess
 from nbmonitor.schema import TRAIN
+from nbmonitor.torch_utils import internals
 
 # So many batches in a row settle it. Mixup, for one, leans towards the labels in every other batch.
 _BY_LOSS, _OTHERWISE = 2, 6
@@ -33,7 +34,7 @@ class Verdict:
     is_settled: bool = False
     is_shown: bool = False
     streak: int = 0
-    agreed: Counter[Guess] = field(default_factory=Counter)
+    agreed: dict[Guess, float] = field(default_factory=dict)
     labels: Counter[Guess] = field(default_factory=Counter)
 
 
@@ -65,7 +66,10 @@ class LabelSearch:
         trial, loss = Trial(), batch.loss
         if loss is None or not loss.isfinite().all():
             return trial
-        trial.candidates = candidates = label_guesses.comparisons(batch)
+        ignored, trained = internals.ignored_label(loss), self._verdicts.get(TRAIN, Verdict()).guess
+        if not loss.requires_grad and trained is not None:
+            ignored = trained.ignored
+        trial.candidates = candidates = label_guesses.comparisons(batch, ignored)
         trial.explains = label_guesses.explaining_loss(candidates, batch)
         if trial.explains is not None or not loss.requires_grad:
             return trial
@@ -91,6 +95,10 @@ class LabelSearch:
             guess, is_final = _borne_out(verdict, trial)
         elif guess is None and trained is not None and trained.is_shown:
             guess = trained.guess
+            # As in a graph's nodes, a pass may have a mask of its own.
+            masks = {each.mask for each in trial.candidates} - {None, "attention_mask"}
+            if verdict is not trained and guess and guess.mask and len(masks) > 1:
+                guess, is_shown = None, False
         elif guess is None:
             guess, is_shown = assumed, False
         if guess is None and insists:
@@ -124,7 +132,7 @@ def _borne_out(verdict: Verdict, trial: Trial) -> tuple[Guess | None, bool]:
     for guess, comparison in trial.candidates.items():
         if (raised := trial.raised.get((guess.call, comparison.axis))) is not None:
             agreed, labels = label_guesses.agreement(guess, comparison, raised)
-            verdict.agreed[guess] += agreed
+            verdict.agreed[guess] = verdict.agreed.get(guess, 0) + agreed
             verdict.labels[guess] += labels
             shares[guess] = verdict.agreed[guess] / max(verdict.labels[guess], 1)
     best = max(shares, key=shares.__getitem__)

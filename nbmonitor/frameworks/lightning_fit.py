@@ -116,9 +116,9 @@ class Fit:
             self._driver.log(self._logged.of_epochs(self._trainer))
 
     def _collect_step_values(self) -> None:
-        if not self._accumulating:
-            with self._driver.guard("logged values"):
-                self._driver.log(self._logged.of_steps(self._trainer.fit_loop))
+        with self._driver.guard("logged values"):
+            values = self._logged.of_steps(self._trainer.fit_loop)
+            self._driver.log_batch(values, step_is_open=self._accumulating)
 
     def _advance_to(self, global_step: int) -> None:
         while self._driver.position.step < global_step + self._ahead:

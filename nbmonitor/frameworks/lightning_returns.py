@@ -70,7 +70,11 @@ class Returns:
             loss = dict(parts) if loss is None else {**parts, "total": loss}
         scored = self._scored(returned, batch)
         loss = fallback_loss if loss is None else loss
-        driver.monitor.observe(loss, batch_size=returned.get("batch_size"), **scored)
+        size = returned.get("batch_size")
+        if size is None and not scored and driver.loop.phase.batch is None:
+            # Of a batch's several updates, the earlier ones have ended their steps.
+            size = leading_size(batch)
+        driver.monitor.observe(loss, batch_size=size, **scored)
 
     def _scored(self, returned: Mapping[str, Any], batch: Any) -> dict[str, Any]:
         outputs, given = _first(returned, _OUTPUT_KEYS), _first(returned, _TARGET_KEYS)
@@ -94,7 +98,7 @@ class Returns:
         return {"outputs": outputs, "targets": targets, "mask": mask}
 
     def _needs_search(self, returned: Any) -> bool:
-        """Returned targets are taken as they are, except that a loss may shift or mask tokens."""
+        """Returned targets are taken as they are, except that a loss may shift or mask them."""
         if not isinstance(returned, Mapping) or not self._driver.can_score:
             return False
         outputs, given = _first(returned, _OUTPUT_KEYS), _first(returned, _TARGET_KEYS)
@@ -102,8 +106,8 @@ class Returns:
             return False
         if given is None:
             return True
-        is_tokens = isinstance(given, Tensor) and given.ndim == 2 and not given.is_floating_point()
-        return is_tokens and returned.get("mask") is None
+        are_classes = isinstance(given, Tensor) and given.ndim > 0 and not given.is_floating_point()
+        return are_classes and returned.get("mask") is None
 
     def _examine(self, returned: Any, batch: Any) -> Trial | None:
         if self._search.verdict.is_settled or not self._needs_search(returned):
@@ -158,9 +162,12 @@ class Returns:
             return f"what it logs as {equal[0]!r}"
         # In half precision, a loss is often such a share by chance.
         dtypes = {self._trainer.lightning_module.dtype, getattr(value, "dtype", torch.float32)}
-        is_exact = dtypes <= {torch.float32, torch.float64} and 0 <= number <= 1
-        if is_exact and math.isclose(number * examples, round(number * examples), rel_tol=2e-7):
-            return "a share of the batch's examples, such as an accuracy"
+        counts = number * examples, number * examples / 100, number
+        if dtypes <= {torch.float32, torch.float64} and any(
+            0 <= count <= examples and math.isclose(count, round(count), rel_tol=2e-7)
+            for count in counts
+        ):
+            return "a share or a count of the batch's examples, such as an accuracy"
         return None
 
 

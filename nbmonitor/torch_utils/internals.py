@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import operator
 import re
 import sys
@@ -67,6 +68,18 @@ def stepping_optimizers() -> list[Optimizer]:
 def after_backward(action: Callable[[], None]) -> None:
     """During a backward pass: call `action` when it has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def ignored_label(loss: Tensor) -> int | None:
+    """The `ignore_index` of a cross-entropy among the loss's last operators, unless it is -100."""
+    nodes: list[Any] = [loss.grad_fn]
+    for node in itertools.islice(filter(None, nodes), 32):
+        if (index := getattr(node, "_saved_ignore_index", None)) is not None:
+            # A negative one comes back unsigned.
+            index = (index + 2**63) % 2**64 - 2**63
+            return None if index == -100 else int(index)
+        nodes += (earlier for earlier, _ in node.next_functions)
+    return None
 
 
 def is_accumulating() -> bool:

@@ -276,6 +276,7 @@ def test_two_optimizers_in_manual_optimization(dtype):
 
     run, steps = callback.run, list(model.truth)
     assert run.info["last_step"] == trainer.global_step == 20
+    assert run.series("system/total_examples").iloc[-1] == 76
     for name in ("loss/SGD", "loss/Adam"):
         assert_series(run, name, [model.truth[step][name] for step in steps], steps)
     totals = [truth["loss/SGD"] + truth["loss/Adam"] for truth in model.truth.values()]

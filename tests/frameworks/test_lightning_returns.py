@@ -62,6 +62,7 @@ NO_LOSSES = {
     "scores": lambda self, x, y: self.net(x)[:, 0],
     "squeezed": lambda self, x, y: self.net(x)[:, :1].squeeze(),
     "accuracy": accuracy,
+    "percent": lambda self, x, y: 100 * accuracy(self, x, y),
     "a float": lambda self, x, y: accuracy(self, x, y).item(),
     "confidence": lambda self, x, y: self.net(x).softmax(1).amax(1).mean(),
     "another function": lambda self, x, y: F.l1_loss(self.net(x)[:, 0], y.float()),
@@ -78,11 +79,11 @@ def test_other_results_are_no_loss(case):
     assert_series(run_of(model), "validation/loss", [entropy(model, *examples(COUNT)).item()], [3])
 
 
-@pytest.mark.parametrize("case", ["classes", "scores", "squeezed", "accuracy", "a float"])
+@pytest.mark.parametrize("case", ["classes", "scores", "squeezed", "accuracy", "percent"])
 def test_predictions_and_shares_are_no_loss_even_if_none_is_logged(case):
     run = run_of(Module(entropy, NO_LOSSES[case]))
     assert "validation/loss" not in run.names
-    is_number = case in ("accuracy", "a float")
+    is_number = case in ("accuracy", "percent")
     assert [gap["what"] for gap in run.gaps] == ["the loss in validation"] * is_number
 
 
@@ -223,3 +224,45 @@ def test_a_language_model_is_scored_against_the_next_token(returns_labels):
     right = model.net(tokens).argmax(-1)[:, :-1] == tokens[:, 1:]
     assert_metric(run, "accuracy", right.float().mean())
     assert run.series("system/total_examples").iloc[-1] == COUNT
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("ignored", [0, 2, 255])
+def test_returned_targets_that_the_loss_ignores_are_left_out(ignored, weighted):
+    def step(self, x, y):
+        logits, weight = self.net(x), torch.tensor([1.0, 2, 3]) if weighted else None
+        loss = F.cross_entropy(logits, y, weight, ignore_index=ignored)
+        return {"loss": loss, "logits": logits, "targets": y}
+
+    # The first batches have none.
+    model, (x, y) = Module(step, step), examples(80)
+    y = y.masked_fill(y == ignored, 1).index_fill(0, torch.arange(60, 80, 3), ignored)
+    run = run_of(model, DataLoader(TensorDataset(x, y), 8))
+    expected = accuracy(model, x[y != ignored], y[y != ignored]).item()
+    for phase in ("train_epoch", "validation"):
+        assert_series(run, f"{phase}/accuracy", [expected], [10])
+
+
+def test_each_phase_has_its_own_mask_of_nodes():
+    def step(which):
+        def run(self, x, y, *masks):
+            logits, mask = self.net(x), masks[which]
+            return {"loss": F.cross_entropy(logits[mask], y[mask]), "logits": logits}
+
+        return run
+
+    model, (x, y), odd = Module(step(0), step(1)), examples(40), torch.arange(40) % 2 == 1
+    run = run_of(model, DataLoader(TensorDataset(x, y, odd, ~odd), 40))
+    for phase, mask in (("train_epoch", odd), ("validation", ~odd)):
+        assert_series(run, f"{phase}/accuracy", [accuracy(model, x[mask], y[mask]).item()], [1])
+
+
+def test_values_logged_under_accumulation_give_their_mean():
+    class Logging(Classifier):
+        def training_step(self, batch, index):
+            self.log("index", float(index))
+            return self.scored(batch)
+
+    callback = MonitorCallback()
+    trainer_with(callback, max_epochs=1, accumulate_grad_batches=2).fit(Logging(), loader())
+    assert_series(callback.run, "index", [0.5, 2.5, 4])
