@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nbmonitor.errors import unknown_name
-from nbmonitor.metrics.alignment import example_shape
+from nbmonitor.metrics.alignment import align, example_shape
 from nbmonitor.metrics.classification import ClassScorer, LabelScorer
 from nbmonitor.metrics.evaluation import Evaluation, Task
 from nbmonitor.metrics.layout import Layout, infer_layout
@@ -18,7 +18,7 @@ from nbmonitor.metrics.regression import RegressionScorer
 from nbmonitor.metrics.scorer import Scorer
 from nbmonitor.metrics.weights import Counter, SentTargets, quick_counter
 from nbmonitor.schema import TRAIN
-from nbmonitor.torch_utils import devices
+from nbmonitor.torch_utils import devices, loss_graph
 from nbmonitor.torch_utils.examples import ExampleCounter
 
 # By head; "" is the only head.
@@ -103,15 +103,50 @@ class Heads:
         readings = {head: self.readings[phase, head] for head in either}
         return {head: reading for head, reading in readings.items() if not reading.are_logits}
 
-    def weigh_loss(self, phase: str, loss: Any, outputs: Any, targets: Any, mask: Any) -> None:
-        """A model's logits may all lie within 0 to 1 in a pass, whose loss then gives them away."""
-        reading = self.undecided(phase).get("")
-        if reading and self.readings[TRAIN, ""].are_logits and isinstance(loss, Tensor | float):
-            ((_, scorer, scores, true, kept),) = self._heads_of(outputs, targets, mask)
-            assert isinstance(scorer, EitherScorer)
-            scores = devices.local_part(scores)
-            loss = devices.local_part(loss).to(scores.device) if isinstance(loss, Tensor) else loss
-            reading.add(scorer.gives_loss(loss, scores, *_on(scores.device, true, kept)))
+    def weigh_loss(
+        self, step: int, phase: str, loss: Any, outputs: Any, targets: Any, mask: Any
+    ) -> None:
+        """A model's logits may all lie within 0 to 1. The loss then gives them away."""
+        terms = list(loss.values()) if isinstance(loss, Mapping) else [loss]
+        sources = loss_graph.logit_sources(terms)
+        for head, scorer, scores, true, kept in self._heads_of(outputs, targets, mask):
+            if not isinstance(scorer, EitherScorer):
+                continue
+            reading, trained = self.readings[phase, head], self.readings[TRAIN, head]
+            # Such a loss may also be a mistake, of outputs that have been through a sigmoid.
+            source = loss_graph.source_of(scores)
+            if any(each.is_probability for each in (source, *sources)):
+                continue
+            if source in sources and not reading.are_logits:
+                reading.settle()
+                self.on_logits(step, phase, head)
+            if phase != TRAIN and (reading.are_logits or not trained.are_logits):
+                continue
+            device = (scores := devices.local_part(scores)).device
+            sums = scorer.loss_sums(scores, *_on(device, true, kept))
+            for term in (each for each in terms if isinstance(each, Tensor | float)):
+                value = devices.local_part(term).to(device) if isinstance(term, Tensor) else term
+                if phase == TRAIN:
+                    reading.pos_weights.append(sums.pos_weight(value))
+                reading.add(sums.give(value, [] if phase == TRAIN else trained.pos_weights))
+
+    def targets_by_head(self, outputs: Any, targets: Any, mask: Any) -> list[tuple[str, Tensor]]:
+        """Each head's targets, as a tensor."""
+        return [(head, true) for head, _, _, true, _ in self._heads_of(outputs, targets, mask)]
+
+    def narrowed_mask(
+        self, outputs: Any, targets: Any, mask: Any, wanted: Mapping[str, Tensor]
+    ) -> Tensor | dict[Any, Tensor]:
+        """`mask`, without what is not `wanted`, which has the shape of each head's targets."""
+        masks = []
+        for head, scorer, scores, true, kept in self._heads_of(outputs, targets, mask):
+            layout = scorer.layout
+            batch = align(layout, scores, true, kept)
+            new = wanted[head].reshape(batch.targets.shape)
+            if layout.axis is not None and layout.task in ("binary", "multiclass"):
+                new = new.all(layout.axis, keepdim=True)
+            masks.append(new if batch.mask is None else new & batch.mask.bool().cpu())
+        return dict(zip(targets, masks, strict=True)) if isinstance(targets, Mapping) else masks[0]
 
     def with_evidence(self, phase: str, counts: Counts) -> Counts:
         """The counts, with what the rest of the phase has shown about the outputs being logits."""

@@ -5,7 +5,8 @@ read differently from another, and nobody waits for a device to decide.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,35 @@ _SUM_TOLERANCE = 0.01
 _MAX_CORRECTIONS = 1000
 # Two float32 means of the same losses differ by less.
 _LOSS_TOLERANCE = 2e-6
+# A loss that owes less to the positive targets fits a round `pos_weight` by chance too often.
+_LEAST_POSITIVE_SHARE = 0.02
+
+
+class LossSums(NamedTuple):
+    """A batch's binary cross-entropy with logits: the sums of its two terms, and its targets."""
+
+    positive: Tensor
+    negative: Tensor
+    targets: Tensor
+
+    def pos_weight(self, loss: Tensor | float) -> Tensor:
+        """The one with which the mean is `loss`."""
+        return (loss * self.targets - self.negative) / self.positive
+
+    def give(self, loss: Tensor | float, pos_weights: Iterable[Tensor]) -> Tensor:
+        """Whether `loss` is the sum, or the mean with a round `pos_weight` or one of these."""
+
+        def is_loss(weight: Tensor | float, count: Tensor | float) -> Tensor:
+            total = weight * self.positive + self.negative
+            return (total / count / loss - 1).abs() < _LOSS_TOLERANCE
+
+        rounded = self.pos_weight(loss).round(decimals=1)
+        is_sharp = self.positive > _LEAST_POSITIVE_SHARE * loss * self.targets
+        found = is_sharp & (rounded > 0) & is_loss(rounded, self.targets)
+        found = found | is_loss(1, self.targets) | is_loss(1, 1)
+        for weight in pos_weights:
+            found = found | is_loss(weight.to(found.device), self.targets)
+        return found
 
 
 class EitherScorer(Scorer):
@@ -48,17 +78,17 @@ class EitherScorer(Scorer):
         # With this evidence, nobody reads the counts as probabilities.
         return torch.cat([counts.new_ones(1), counts, counts])
 
-    def gives_loss(
-        self, loss: Tensor | float, outputs: Tensor, targets: Tensor, mask: Tensor | None
-    ) -> Tensor:
-        """Whether `loss` is the binary cross-entropy of the outputs as logits."""
-        total = count = outputs.new_zeros(1, dtype=torch.float32)
+    def loss_sums(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> LossSums:
+        """Those of the outputs as logits."""
+        sums = outputs.new_zeros(3, 1, dtype=torch.float32)
         for piece in pieces(align(self.layout, outputs, targets, mask), self.layout.axis):
             if piece.outputs.shape == (counted := self.counted(piece)).shape:
                 scores, true = piece.outputs.float(), piece.targets.float()
-                each = F.binary_cross_entropy_with_logits(scores, true, reduction="none")
-                total, count = total + torch.where(counted, each, 0).sum(), count + counted.sum()
-        return (total / count / loss - 1).abs() < _LOSS_TOLERANCE
+                terms = true * F.softplus(-scores), (1 - true) * F.softplus(scores), counted
+                sums = sums + torch.stack(
+                    [torch.where(counted, each, 0.0).sum()[None] for each in terms]
+                )
+        return LossSums(*sums)
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.logit_scorer.state_shapes()
@@ -103,6 +133,8 @@ class Reading:
 
     def __init__(self) -> None:
         self.are_logits = False
+        # What the terms of training's first loss imply, if they are binary cross-entropies.
+        self.pos_weights: list[Tensor] = []
         # That of all batches so far, on their device.
         self._evidence: Tensor | None = None
         self._corrections: list[Callable[[], None]] = []

@@ -45,7 +45,7 @@ class BatchMetrics:
         )
         self._known_losses: set[str] = set()
         self._known_heads: set[str] = set()
-        self._wants_loss = phase != TRAIN
+        self._wants_loss = True
         if phase == TRAIN:
             heads.correct, heads.on_logits = self._correct, self._record_logits
             for key in session.start.logits:
@@ -183,7 +183,8 @@ class BatchMetrics:
     def _weigh_loss(self, loss: Any, outputs: Any, targets: Any, mask: Any) -> None:
         self._wants_loss = False
         try:
-            self._heads.weigh_loss(self._phase, loss, outputs, targets, mask)
+            step = self._position.open_step if self._phase == TRAIN else self._position.step
+            self._heads.weigh_loss(step, self._phase, loss, outputs, targets, mask)
         except Exception as error:
             # `score` says what does not fit.
             if is_interrupt(error):

@@ -63,6 +63,8 @@ def open_recorder(
             owner = make_owner(recorder)
             rebuilds = None if variables is None else RebuildDetector(options.models, variables)
             _open[recorder] = _Open(weakref.ref(owner), exits.uncaught_error(), rebuilds)
+            if rebuilds and recorder.loop:
+                recorder.loop.on_foreign_optimizer = rebuilds.before_first_step
             _install_handlers()
             recorder.start(in_shell=bool(_shells))
     except BaseException as error:
@@ -135,7 +137,8 @@ def _close(recorder: Recorder, error: BaseException | None, *, weights_are_curre
     try:
         recorder.close(error, weights_are_current=weights_are_current)
     finally:
-        _open.pop(recorder, None)
+        if (entry := _open.pop(recorder, None)) and entry.rebuilds:
+            entry.rebuilds.lineage.close()
     if was_training and status_after(error) == "finished":
         _just_finished = _Finished(session, os.getpid(), time.monotonic())
 

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nbmonitor.metrics.heads import Heads
 from nbmonitor.metrics.scorer import widened
-from nbmonitor.torch_utils.nested import leaves
+from nbmonitor.torch_utils.batch_rows import Rows, rows_of
 from nbmonitor.torch_utils.scalars import leading_size
 from nbmonitor.torch_utils.shards import Shard, shard_of
 from nbmonitor.torch_utils.usual_losses import losses_by_target
@@ -40,15 +40,8 @@ class _Reading:
     in_step: bool = True
     # The examples so far, by what a call gives: a batch's loss and heads may come separately.
     observed: Counter[object] = field(default_factory=Counter)
-    # How many rows an example of the last batch may have been flattened into.
-    lengths: frozenset[int] = frozenset()
-
-
-class _Cut(NamedTuple):
-    """Keeps the first `real` of so many `examples`."""
-
-    examples: int
-    real: int
+    # Those of the last batch, if it is known which are the repeats.
+    rows: Rows | None = None
 
 
 class Padding:
@@ -60,6 +53,10 @@ class Padding:
         self._latest: _Reading | None = None
         # Whether the user observes all ranks' outputs, gathered.
         self._gathered = False
+        # What the repeats could not be taken out of: "loss", "metrics".
+        self.left_in: set[str] = set()
+        # The share of real examples in the latest batch, if a mask hides the others.
+        self.real_share = 1.0
 
     @property
     def is_sharded(self) -> bool:
@@ -71,18 +68,21 @@ class Padding:
         """Which shards were observed, each by itself."""
         return () if self._gathered else tuple(each.shard.rank for each in self._readings.values())
 
-    def fetched(self, index_sampler: Any, count: int, batch: Any) -> None:
+    def fetched(
+        self, index_sampler: Any, count: int, batch: Any, collate: Any, samples: Any
+    ) -> None:
         """A loader with this batch sampler has given so many batches, of which this is the last."""
         if count == 1 and (shard := shard_of(index_sampler)):
             self._readings[id(index_sampler)] = _Reading(shard)
-        if (reading := self._readings.get(id(index_sampler))) is not None:
-            reading.fetched = count
-            if count == reading.shard.batches and reading.shard.padding:
-                reading.lengths = _lengths(batch, reading.shard.last_size)
-        self._latest = reading
+        self._latest = reading = self._readings.get(id(index_sampler))
+        if reading is not None:
+            reading.fetched, shard = count, reading.shard
+            if count == shard.batches and shard.padding:
+                reading.rows = rows_of(batch, collate, samples, shard.last_size, shard.padding)
 
     def without(self, given: Observed, batch: Any) -> Observed:
         """What was observed of the real examples. `batch` is the loader's, if that is known."""
+        self.real_share = 1.0
         if (reading := self._latest) is None:
             return given
         shard, shape = reading.shard, _shape(given.targets)
@@ -93,7 +93,9 @@ class Padding:
         if reading.fetched > shard.batches and not seen and rows == shard.examples:
             # The whole shard, joined after the loop.
             reading.observed[kind] = rows
-            return self._cut(given, _Cut(rows, rows - shard.padding), reading)
+            earlier, last = torch.ones(rows - shard.last_size, dtype=torch.bool), reading.rows
+            joined = last and Rows(torch.cat([earlier, last.real]))
+            return self._real_part(given, joined, 1 - shard.padding / rows)
         latest = min(reading.fetched, shard.batches) - 1
         index = latest if reading.in_step else seen // shard.batch_size
         size, start = shard.size_of(index), index * shard.batch_size
@@ -108,64 +110,64 @@ class Padding:
             given = given._replace(batch_size=leading_size(batch) or size)
         if not (is_read and shard.padding and index == shard.batches - 1):
             return given
-        real = min(max(size - shard.padding - offset, 0), examples)
-        return self._cut(given, _Cut(examples, real), reading)
+        part = reading.rows and reading.rows.part(offset, examples)
+        share = float(part.real.double().mean()) if part else 1 - shard.padding / size
+        return self._real_part(given, part, share)
 
     def _rows(self, shape: tuple[int, ...], batch_size: Any) -> int | None:
         if shape:
             return shape[min(self._heads.examples.batch_dim or 0, len(shape) - 1)]
         return int(batch_size) if isinstance(batch_size, numbers.Integral) else None
 
-    def _cut(self, given: Observed, cut: _Cut, reading: _Reading) -> Observed:
-        if cut.real == cut.examples:
+    def _real_part(self, given: Observed, rows: Rows | None, share: float) -> Observed:
+        """Masks the repeats, where `rows` and the targets show which they are."""
+        if share >= 1:
             return given
-        if not cut.real:
+        if share <= 0:
             return Observed(given.loss, None, None, None, 0)
-
-        axis, shape = self._heads.examples.batch_dim or 0, _shape(given.targets)
-        if shape[axis : axis + 1] != (cut.examples,):
-            is_flat = bool(shape) and shape[0] / cut.examples in reading.lengths
-            axis = int(not is_flat and shape[1:2] == (cut.examples,))
-
-        def real_part(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {key: real_part(each) for key, each in value.items()}
-            shape = _shape(value)
-            if axis and shape[axis : axis + 1] == (cut.examples,):
-                return value[(*[slice(None)] * axis, slice(cut.real))]
-            if shape and shape[0] / cut.examples in {1, *reading.lengths}:
-                return value[: shape[0] // cut.examples * cut.real]
-            return value
-
         loss, outputs, targets, mask, batch_size = given
-        if batch_size is not None:
-            batch_size = batch_size * cut.real / cut.examples
-        loss = self._real_loss(given, real_part)
-        return Observed(loss, real_part(outputs), real_part(targets), real_part(mask), batch_size)
+        real: dict[str, Tensor] = {}
+        if targets is not None:
+            for head, each in self._heads.targets_by_head(outputs, targets, mask):
+                found = rows.among(each.cpu(), self._heads.examples.batch_dim) if rows else None
+                if found is None:
+                    self.left_in |= {"metrics"} if loss is None else {"loss", "metrics"}
+                    return given
+                real[head] = found
+            mask = self._heads.narrowed_mask(outputs, targets, mask, real)
+        if batch_size is None:
+            self.real_share = share
+        else:
+            batch_size = batch_size * share
+        loss = None if loss is None else self._real_loss(given, real)
+        return Observed(loss, outputs, targets, mask, batch_size)
 
-    def _real_loss(self, given: Observed, real_part: Callable[[Tensor], Tensor]) -> Any:
+    def _real_loss(self, given: Observed, real: Mapping[str, Tensor]) -> Any:
         """The loss of the real examples, for each term that is a usual loss of some head."""
 
-        def of_real(term: Any) -> float:
-            mean = _number(term)
-            for outputs, targets, counted in self._heads_of(given):
+        def of_real(mean: float) -> float | None:
+            for head, outputs, targets, counted in self._heads_of(given):
                 if (losses := losses_by_target(mean, outputs, targets, counted)) is not None:
-                    real = real_part(losses)[real_part(counted)]
-                    return float(real.mean()) if len(real) else mean
-            return mean
+                    kept = losses[counted & real[head].to(counted.device)]
+                    return float(kept.mean()) if len(kept) else mean
+            return None
 
-        if not isinstance(given.loss, Mapping):
-            return given.loss if given.loss is None else of_real(given.loss)
-        before = {name: _number(term) for name, term in given.loss.items()}
-        after = {name: of_real(term) for name, term in before.items()}
+        terms = given.loss if isinstance(given.loss, Mapping) else {"": given.loss}
+        before = {name: _number(term) for name, term in terms.items()}
+        exact = {name: new for name, old in before.items() if (new := of_real(old)) is not None}
+        after, unknown = before | exact, before.keys() - exact.keys()
         for name, term in before.items():
             if len(before) > 2 and math.isclose(2 * term, sum(before.values()), rel_tol=1e-6):
                 # The total of the others.
-                return after | {name: sum(after.values()) - after[name]}
-        return after
+                after[name] = sum(after.values()) - after[name]
+                unknown.discard(name)
+                break
+        if unknown:
+            self.left_in.add("loss")
+        return after if terms is given.loss else after[""]
 
-    def _heads_of(self, given: Observed) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Each head's outputs, its targets, and which of those count."""
+    def _heads_of(self, given: Observed) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+        """Each head's name, its outputs, its targets, and which of those count."""
         for head in given.targets if isinstance(given.targets, Mapping) else [""]:
             outputs, targets, mask = (
                 each.get(head) if isinstance(each, Mapping) else each for each in given[1:4]
@@ -177,7 +179,7 @@ class Padding:
                     counted &= widened(targets) != ignored
                 if isinstance(mask, Tensor) and mask.shape == targets.shape:
                     counted &= mask.to(outputs.device, torch.bool)
-                yield outputs, targets, counted
+                yield str(head), outputs, targets, counted
 
 
 def _number(loss: Any) -> float:
@@ -195,10 +197,3 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 def _keys(value: Any) -> object:
     return tuple(value) if isinstance(value, Mapping) else value is None
-
-
-def _lengths(batch: Any, examples: int) -> frozenset[int]:
-    """The tokens or pixels in each example of the batch, also less one for a shift."""
-    shapes = [part.shape for _, part in leaves(batch, 3, Tensor) if isinstance(part, Tensor)]
-    lengths = {shape[1:].numel() for shape in shapes if len(shape) > 1 and shape[0] == examples}
-    return frozenset(each - shift for each in lengths for shift in (0, 1)) - {0}

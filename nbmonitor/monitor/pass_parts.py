@@ -30,6 +30,8 @@ class Part(NamedTuple):
     layouts: dict[str, tuple[Evaluation, Layout]]
     checksum: float = 0.0
     shards: tuple[int, ...] = ()
+    # What still has a sampler's repeats in it.
+    with_repeats: tuple[str, ...] = ()
 
 
 def checksums(outputs: Any) -> list[Tensor]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from nbmonitor import signals
 from nbmonitor.listener import PhaseEndEvent
@@ -22,7 +23,7 @@ from nbmonitor.monitor.system_sampler import SystemSampler
 from nbmonitor.monitor.weights import WeightsTracker
 from nbmonitor.probes.collector import Probes
 from nbmonitor.schema import PASS_SECONDS
-from nbmonitor.session.losses import as_floats, mean_losses
+from nbmonitor.session.losses import Size, as_floats, mean_losses
 from nbmonitor.session.rows import ValuesRow
 from nbmonitor.session.series import quota_of
 from nbmonitor.session.session import Session
@@ -80,12 +81,19 @@ class Passes:
                 stack.enter_context(internals.hearing_of_batches(self.fetched))
             yield phase
 
-    def fetched(self, index_sampler: Any, count: int, batch: Any) -> None:
-        """A loader has given its batch number `count`, from 1."""
+    def fetched(
+        self,
+        index_sampler: Any,
+        count: int,
+        batch: Any,
+        collate: Any = default_collate,
+        samples: Any = None,
+    ) -> None:
+        """A loader has given its batch number `count`, from 1, collated from `samples`."""
         for current in self._open[-1:]:
             if current.id and current.thread == threading.get_ident():
                 with self._guard("the sampler's padding"):
-                    current.padding.fetched(index_sampler, count, batch)
+                    current.padding.fetched(index_sampler, count, batch, collate, samples)
 
     def without_padding(self, given: Observed) -> Observed:
         """A batch without the examples that another rank has too."""
@@ -102,7 +110,11 @@ class Passes:
 
     def end_batch(self) -> None:
         """A batch has been observed."""
-        if len((phase := self._open[-1].phase).batches) == 1:
+        phase, share = self._open[-1].phase, self._open[-1].padding.real_share
+        losses, size = phase.batches[-1]
+        if share < 1 and isinstance(size, Size) and size.examples:
+            phase.batches[-1] = losses, size._replace(examples=size.examples * share)
+        if len(phase.batches) == 1:
             with self._guard("findings"):
                 self._probes.pass_batch(phase.name)
 
@@ -172,6 +184,7 @@ class Passes:
             {head: (scorers[head].options, scorers[head].layout) for head in counts},
             sum(map(float, current.checksums)),
             current.padding.shards,
+            tuple(current.padding.left_in),
         )
 
     def _share(self, current: _OpenPass, part: Part | None) -> SharedPass | None:
@@ -192,6 +205,8 @@ class Passes:
         for part in parts:
             self._heads.adopt(part.layouts)
         total = merged(parts, self._heads)
+        if kept := " and ".join(sorted({what for part in parts for what in part.with_repeats})):
+            self._guard.label(shared.name, f"{kept} with the sampler's repeats")
         with self._guard(f"the {shared.name} pass"):
             self._metrics(shared.name).claim(mean_losses(total.batches), total.counts)
             for name in total.logged.keys() - (own.logged if own else {}).keys():

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from nbmonitor.torch_utils.lineage import Lineage
 from nbmonitor.torch_utils.models import WatchedModels, held_ids, unwrap_model
 from nbmonitor.torch_utils.variables import Place, global_places, holders_of, other_places
 
@@ -14,13 +15,19 @@ class RebuildDetector:
     """`variables` are the globals of the code that called `watch`.
 
     Only another model in the watched one's place is proof. A look-alike that trains while the
-    watched one rests may be a critic, a student or a federated client.
+    watched one rests may be a critic, a student or a federated client. A copy of trained weights
+    in its place goes on with the same training.
     """
 
     def __init__(self, models: WatchedModels, variables: Mapping[str, Any]) -> None:
         self._models, self.variables = models, variables
         self._names = self._places_among(global_places(variables))
         self._places = self._places_among(other_places(variables))
+        self.lineage = Lineage(models.roots)
+
+    def before_first_step(self, optimizer: Optimizer) -> None:
+        """Of an optimizer that holds no watched parameter."""
+        self.lineage.before_update(held_ids(optimizer))
 
     def successors(
         self, optimizer: Optimizer | None, watched: Iterable[WatchedModels]
@@ -35,7 +42,9 @@ class RebuildDetector:
             for key in self._places
             if (model := self._successor(key, held)) is not None
             and all(_ids(model).isdisjoint(map(id, each.parameters().values())) for each in others)
+            and self.lineage.starts_anew(key, unwrap_model(model), self._models.roots[key])
         }
+        self.lineage.forget_starts()
         return self._models.with_models(self._models.wrapped | new) if new else None
 
     def _successor(self, key: str, held: set[int]) -> nn.Module | None:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim import Optimizer
@@ -84,6 +84,7 @@ class TrainingLoop:
         self.left_epoch_at: float | None = None
         # Whether the model may have been built anew since the last step.
         self.model_in_doubt = False
+        self.on_foreign_optimizer: Callable[[Optimizer], None] = lambda _: None
         self._new_optimizer: weakref.ref[Optimizer] | None = None
         # Steps before this one have nothing scheduled at their end.
         self._due_step = self._next_tick = self._running_since = 0.0
@@ -470,6 +471,7 @@ class TrainingLoop:
 
     def _doubt_model(self, optimizer: Optimizer) -> None:
         self.model_in_doubt, self._new_optimizer = True, weakref.ref(optimizer)
+        self.on_foreign_optimizer(optimizer)
 
     def _schedule_step(self) -> None:
         self._due_step = 0

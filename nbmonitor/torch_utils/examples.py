@@ -47,7 +47,8 @@ class SeenBatch:
         if found := {axis for axis, count in counts.items() if count in sequences}:
             return found
         if sequences and sequences.isdisjoint(shape[0] for shape in shapes):
-            return set()
+            # With a target for each row of the loader's batch, the layer lacks `batch_first`.
+            return {0} if is_loaded and counts.get(1) == counts[0] and sequences != {1} else set()
         rows = sum(max(shape[0] for shape in call) for call in self.inputs if call)
         count = counts[0] or 0
         return set() if not is_loaded and 0 < rows < count and count not in lengths else {0}

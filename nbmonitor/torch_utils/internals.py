@@ -167,27 +167,42 @@ def job_store(prefix: str) -> Any:
 
 
 @contextlib.contextmanager
-def hearing_of_batches(listen: Callable[[Any, int, Any], None]) -> Iterator[None]:
-    """Tell `listen` of each batch of any `DataLoader`: the batch sampler, the count, the batch.
+def hearing_of_batches(listen: Callable[[Any, int, Any, Any, Any], None]) -> Iterator[None]:
+    """Tell `listen` of each batch of any `DataLoader`: the batch sampler, the count, the batch,
+    the `collate_fn`, and the samples that it was given, unless that was in a worker.
 
     Its end counts as one more, of None. A loader has no hook, and nothing else shows which one a
     `for` statement is reading.
     """
     original, listeners = _BaseDataLoaderIter.__next__, [listen]
 
-    def tell(iterator: Any, count: int, batch: Any) -> Any:
+    def tell(iterator: Any, count: int, batch: Any, samples: Any) -> Any:
         for each in listeners:
-            each(iterator._index_sampler, count, batch)
+            each(iterator._index_sampler, count, batch, iterator._collate_fn, samples)
         return batch
 
     @functools.wraps(original)
     def fetch(iterator: Any) -> Any:
+        fetcher = getattr(iterator, "_dataset_fetcher", None)
+        collate: Any = getattr(fetcher, "collate_fn", None)
+        samples: list[Any] = []
+
+        def noting(given: Any) -> Any:
+            # Before it sorts them in place.
+            samples.extend(given if type(given) is list else ())
+            return collate(given)
+
         try:
+            if fetcher and collate:
+                fetcher.collate_fn = noting
             batch = original(iterator)
         except StopIteration:
-            tell(iterator, iterator._num_yielded + 1, None)
+            tell(iterator, iterator._num_yielded + 1, None, None)
             raise
-        return tell(iterator, iterator._num_yielded, batch)
+        finally:
+            if fetcher and collate:
+                fetcher.collate_fn = collate
+        return tell(iterator, iterator._num_yielded, batch, samples)
 
     try:
         _BaseDataLoaderIter.__next__ = fetch  # type: ignore[assignment, method-assign]

@@ -42,8 +42,9 @@ def _candidates(outputs: Tensor, targets: Tensor) -> Iterator[Tensor]:
     for scores in (outputs, outputs.movedim(1, -1)) if outputs.ndim > 2 else (outputs,):
         if scores.shape[:-1] == targets.shape:
             classes = targets.long().clamp(0, scores.shape[-1] - 1)[..., None]
-            logarithms = scores.log_softmax(-1)
-            entropy = -logarithms.gather(-1, classes)[..., 0]
-            yield entropy
-            yield entropy.lerp(-logarithms.mean(-1), _USUAL_SMOOTHING)
+            # The outputs may be the softmax of the loss's logits.
+            for logarithms in (scores.log_softmax(-1), scores.log()):
+                entropy = -logarithms.gather(-1, classes)[..., 0]
+                yield entropy
+                yield entropy.lerp(-logarithms.mean(-1), _USUAL_SMOOTHING)
             yield -scores.gather(-1, classes)[..., 0]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, default_collate
 
 import nbmonitor
 from nbmonitor import Evaluation
@@ -29,10 +29,28 @@ def examples(count, *shape):
     return outputs, torch.randint(3, (count, *shape), generator=generator)
 
 
-def sharded(count, batch_size, *shape, drop_batch=False, data=examples, **options):
+def sharded(
+    count, batch_size, *shape, drop_batch=False, data=examples, collate=None, workers=0, **options
+):
     dataset = TensorDataset(*data(count, *shape))
     sampler = DistributedSampler(dataset, **{"shuffle": False, **options})
-    return DataLoader(dataset, batch_size, sampler=sampler, drop_last=drop_batch)
+    return DataLoader(
+        dataset,
+        batch_size,
+        sampler=sampler,
+        drop_last=drop_batch,
+        collate_fn=collate,
+        num_workers=workers,
+    )
+
+
+def reversing(samples):
+    samples.reverse()
+    return default_collate(samples)
+
+
+def transposing(samples):
+    return [each.transpose(0, 1) for each in reversing(samples)]
 
 
 def prepared(count, batch_size, **options):
@@ -101,6 +119,16 @@ def time_first(monitor, loader):
         monitor.observe(loss, outputs=outputs.transpose(0, 1), targets=targets.T)
 
 
+def transposed(monitor, loader):
+    flattened(monitor, ((outputs.transpose(0, 1), targets.T) for outputs, targets in loader))
+
+
+def softmax(monitor, loader):
+    for outputs, targets in loader:
+        loss = F.cross_entropy(outputs, targets)
+        monitor.observe(loss, outputs=outputs.softmax(1), targets=targets)
+
+
 def gathered(monitor, loader):
     """As accelerate's `gather_for_metrics` does."""
     left = len(loader.dataset)
@@ -155,6 +183,13 @@ PASSES = {
     "in_parts": (within(in_parts), lambda: sharded(22, 4), (22,)),
     "separately": (within(separately), lambda: sharded(13, 2), (13,)),
     "flattened": (within(flattened), lambda: sharded(13, 3, 5), (13, 5)),
+    "transposed": (within(transposed), lambda: sharded(13, 3, 5), (13, 5)),
+    "square": (within(transposed), lambda: sharded(13, 5, 5), (13, 5)),
+    "softmax": (within(softmax), lambda: sharded(13, 3), (13,)),
+    "collate": (within(plain), lambda: sharded(13, 3, collate=reversing), (13,)),
+    "collate_joined": (within(joined), lambda: sharded(13, 3, collate=reversing), (13,)),
+    "collate_parts": (within(in_parts), lambda: sharded(22, 4, collate=reversing), (22,)),
+    "collate_time": (within(flattened), lambda: sharded(13, 3, 5, collate=transposing), (13, 5)),
     "accelerate": (within(plain), lambda: prepared(29, 4), (29,)),
     "accelerate_small": (within(wrapped), lambda: prepared(3, 4), (3,)),
     "accelerate_split": (within(plain), lambda: prepared(15, 6, split_batches=True), (15,)),
@@ -193,9 +228,22 @@ def dropped():
         within(plain)(monitor, "by_loader", sharded(13, 2, drop_batch=True))
 
 
+VIEWS = {"tiled": lambda x: torch.cat([x, x]), "interleaved": lambda x: x.repeat_interleave(2, 0)}
+
+
 def other_outputs():
     with watch("time.h5") as monitor:
         within(time_first)(monitor, "validation", sharded(22, 4, 7))
+    with watch("classes.h5") as monitor, monitor.validation():
+        for outputs, targets in sharded(22, 4, 7):
+            observe(monitor, outputs.permute(1, 2, 0), targets.T)
+    with watch("views.h5") as monitor:
+        for name, views in VIEWS.items():
+            within(plain)(monitor, name, (map(views, batch) for batch in sharded(22, 8)))
+    with watch("worker.h5") as monitor, monitor.validation():
+        flattened(monitor, sharded(13, 5, 4, collate=reversing, workers=1))
+    with watch("reordered.h5") as monitor, monitor.validation():
+        plain(monitor, ((z.flip(0).mT, y.flip(0)) for z, y in sharded(13, 5, 4)))
     with watch("named.h5") as monitor:
         within(in_terms)(monitor, "validation", sharded(13, 3))
 

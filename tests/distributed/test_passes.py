@@ -82,8 +82,21 @@ def test_regression(folder):
         assert run.series(f"validation/{name}")[0] == pytest.approx(function(targets, outputs))
 
 
-def test_time_first_sequences(folder):
-    assert_scores(open_run(folder / "time.h5"), "validation", [0], *job.examples(22, 7))
+@pytest.mark.parametrize("case", ["time", "classes"])
+def test_time_first_sequences(folder, case):
+    assert_scores(open_run(folder / f"{case}.h5"), "validation", [0], *job.examples(22, 7))
+
+
+@pytest.mark.parametrize("name", job.VIEWS)
+def test_several_views_of_each_example(folder, name):
+    assert_scores(open_run(folder / "views.h5"), name, [0], *map(job.VIEWS[name], job.examples(22)))
+
+
+@pytest.mark.parametrize("case", ["worker", "reordered"])
+def test_no_row_is_dropped_where_nothing_shows_the_repeats(folder, case):
+    run, drawn = open_run(folder / f"{case}.h5"), [*range(13), 0, 1]
+    assert_scores(run, "validation", [0], *(each[drawn] for each in job.examples(13, 4)))
+    assert labels(run) == [("validation", "loss and metrics with the sampler's repeats")]
 
 
 def test_named_losses_of_a_head(folder):
@@ -100,6 +113,7 @@ def test_an_unknown_loss_weighs_its_padded_batch_by_the_real_examples(folder):
     losses[10:12] = (losses[10:12] + losses[:2]) / 2
     run = open_run(folder / "regression.h5")
     assert run.series("unusual/loss")[0] == pytest.approx(losses.mean())
+    assert labels(run) == [("unusual", "loss with the sampler's repeats")]
 
 
 def test_logged_values_are_over_all_ranks(folder):

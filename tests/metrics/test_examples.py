@@ -77,6 +77,16 @@ def test_where_the_model_shows_nothing_only_batch_dim_gives_a_count(doubt):
     assert examples("lstm", "whole", loaded=True, batch_dim=1, **doubt) == sum(SIZES)
 
 
+def test_a_layer_that_lacks_batch_first_does_not_hide_the_loaders_examples():
+    model = Tagger(nn.LSTM(4, 4))
+    loader = [(torch.randint(5, (size, 7)), torch.randint(5, (size,))) for size in SIZES]
+    with watch(model, silence="all") as monitor:
+        for x, y in monitor.batches(loader):
+            (loss := F.cross_entropy(logits := model(x)[:, -1], y)).backward()
+            monitor.step(loss, outputs=logits, targets=y)
+    assert monitor.run.series("system/total_examples").iloc[-1] == sum(SIZES)
+
+
 class Graphs:
     """As PyTorch Geometric batches them."""
 

@@ -96,6 +96,42 @@ def test_the_loss_of_a_pass_gives_away_logits_that_look_like_probabilities(form,
     assert found == accuracy(probabilities[32:], targets[32:])
 
 
+LOSSES = {
+    "plain": {},
+    "sum": {"reduction": "sum"},
+    "round weight": {"pos_weight": torch.tensor(2.0)},
+    "any weight": {"pos_weight": torch.tensor(7 / 3)},
+}
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("given", ["logits", "probabilities"])
+def test_trainings_loss_gives_away_logits_that_never_leave_0_to_1(kind, given):
+    logits, probabilities, targets = (each[:16] for each in data("multilabel"))
+    with watched("multilabel") as monitor:
+        scores = logits.requires_grad_() * 1
+        loss = F.binary_cross_entropy_with_logits(scores, targets.float(), **LOSSES[kind])
+        loss.backward()
+        outputs = scores if given == "logits" else scores.sigmoid()
+        monitor.step({"loss": loss}, outputs=outputs[:], targets=targets)
+        with monitor.validation():
+            monitor.observe(loss.item(), outputs=outputs.detach(), targets=targets)
+    for phase in ("train", "validation"):
+        assert monitor.run.series(f"{phase}/f1").item() == pytest.approx(
+            sk.f1_score(targets, probabilities > 0.6, average="macro")
+        )
+
+
+@pytest.mark.parametrize("second_sigmoid", [False, True])
+def test_detached_outputs_are_logits_by_the_loss_unless_it_shows_a_sigmoid(second_sigmoid):
+    logits, probabilities, targets = (each[:16] for each in data("one column"))
+    scores = logits.requires_grad_().sigmoid() if second_sigmoid else logits
+    with watched("one column") as monitor:
+        loss = F.binary_cross_entropy_with_logits(scores, targets.float(), **LOSSES["round weight"])
+        monitor.step(loss, outputs=scores.detach(), targets=targets)
+    assert monitor.run.series("train/accuracy").item() == accuracy(probabilities, targets)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_evidence_outlasts_a_resume_even_if_no_point_covered_it(form):
     logits, probabilities, targets = data(form)

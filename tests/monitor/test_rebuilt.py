@@ -138,6 +138,46 @@ def test_federated_averaging_stays_one_run(keeper, in_epochs):
     assert (monitor.path.name, monitor.run.info["last_step"]) == ("run.h5", 9)
 
 
+def loaded(model):
+    new, _ = classifier(7)
+    new.load_state_dict(model.state_dict())
+    return new
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+@pytest.mark.parametrize("in_epochs", [False, True])
+@pytest.mark.parametrize("copied", [copy.deepcopy, loaded])
+def test_a_rollback_stays_one_run_until_the_same_seed_starts_anew(copied, in_epochs):
+    model, optimizer = classifier()
+    with watch(model, optimizer) as monitor:
+        old, best = fit(monitor, model, optimizer, in_epochs), copied(model)
+        old += fit(monitor, model, optimizer, in_epochs)
+        model = best
+        old += fit(monitor, model, sgd(model), in_epochs)
+        model, optimizer = classifier()
+        with pytest.warns(MonitorWarning, match="built anew after step 9 of run.h5"):
+            new = fit(monitor, model, optimizer, in_epochs)
+    assert nbmonitor.open_run("run.h5").series("loss/total").tolist() == old
+    assert monitor.run.series("loss/total").tolist() == new == old[:3]
+    assert not nn.modules.module._global_parameter_registration_hooks
+
+
+@pytest.mark.parametrize("in_epochs", [False, True])
+@pytest.mark.parametrize("copied", [copy.deepcopy, loaded])
+@pytest.mark.parametrize("adopted", [copy.deepcopy, loaded, lambda client: client])
+def test_a_server_that_takes_its_clients_weights_stays_one_run(copied, adopted, in_epochs):
+    model, _ = classifier()
+    with watch(model) as monitor:
+        for _ in range(3):
+            client = copied(model)
+            fit(monitor, client, sgd(client), in_epochs)
+            model = adopted(client)
+    assert (monitor.path.name, monitor.run.info["last_step"]) == ("run.h5", 9)
+
+
 @pytest.mark.parametrize("in_epochs", [False, True])
 @pytest.mark.parametrize("container", [list, tuple, dict])
 def test_actor_and_critic_that_share_a_variable_stay_one_run(container, in_epochs):
