@@ -55,7 +55,7 @@ $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("nbmonitor needs Python 3.10 or newer: name one, as in make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-$(VENV)/.has-%: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+$(VENV)/.has-%: pyproject.toml setup.py constraints.txt $(wildcard nbmonitor/stats/*.[ch]) | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install -c constraints.txt -e ".[$*]"
 	@touch $@
 

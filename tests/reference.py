@@ -45,12 +45,15 @@ def histogram(values, bins):
     return np.histogram(finite, bins)
 
 
-def assert_statistics(found, values, rtol=1e-9):
+def assert_statistics(found, values, rtol=1e-9, in_float32=False):
+    """The torch kernel adds up short stretches `in_float32`."""
     expected = statistics(values)
     # A mean or spread near zero is only as exact as the values that cancel in it.
     slack = 1e-13 * np.nan_to_num(max(abs(expected["min"]), abs(expected["max"])))
     for name, value in expected.items():
         atol = slack if name in ("mean", "std") else 0
+        if in_float32 and name in ("mean", "std", "mean_abs", "l2"):
+            atol += 2e-6 * np.nan_to_num(expected["mean_abs" if name == "mean" else name])
         np.testing.assert_allclose(found[name], value, rtol=rtol, atol=atol, err_msg=name)
 
 
@@ -58,7 +61,7 @@ def assert_recorded(run, kind, name, by_step):
     """The run's statistics and histograms of one tensor are those of the values at each step."""
     table, recorded = run.stats(kind, name), run.histograms(kind, name)
     for step, values in by_step.items():
-        assert_statistics(table.loc[step], values)
+        assert_statistics(table.loc[step], values, in_float32=run.info["kernel"] == "torch")
         row = list(recorded.steps).index(step)
         counts, edges = histogram(values, recorded.counts.shape[1])
         np.testing.assert_array_equal(recorded.counts[row], counts, err_msg=f"{kind} {name} {step}")

@@ -38,6 +38,8 @@ print(json.dumps({
     "home": nbmonitor.__file__,
     "losses": run.series("loss/total").tolist(),
     "status": run.status,
+    "kernel": run.info["kernel"],
+    "weights": run.histograms("parameters", "weight").counts[0].sum().item(),
     "imported_torch": "torch" in sys.modules,
 }))
 """
@@ -51,16 +53,20 @@ def call(*command, **options):
 
 @pytest.fixture(scope="module")
 def without_node(tmp_path_factory):
-    """An environment whose PATH has git, but neither node nor npm."""
+    """An environment whose PATH has git and any compiler, but neither node nor npm."""
     folders = [
         folder
         for folder in os.environ["PATH"].split(os.pathsep)
         if not (shutil.which("node", path=folder) or shutil.which("npm", path=folder))
     ]
-    if not shutil.which("git", path=os.pathsep.join(folders)):
-        folders.append(str(tmp_path_factory.mktemp("bin")))
-        Path(folders[-1], "git").symlink_to(shutil.which("git"))
-    others = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    folders.append(str(tmp_path_factory.mktemp("bin")))
+    for tool in filter(None, map(shutil.which, ("git", "cc", "gcc", "as", "ld"))):
+        Path(folders[-1], Path(tool).name).symlink_to(tool)
+    others = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("GIT_", "NBMONITOR_"))
+    }
     return {**others, "PATH": os.pathsep.join(folders)}
 
 
@@ -76,13 +82,20 @@ def repository(tmp_path_factory, without_node):
     return folder
 
 
+@pytest.mark.parametrize("kernel", ["c", "torch"], ids=["compiler", "no compiler"])
 @pytest.mark.parametrize("source", ["wheel", "git URL"])
-def test_an_installed_copy_records_and_reopens_a_run(source, repository, without_node, tmp_path):
+def test_an_installed_copy_records_and_reopens_a_run(
+    source, kernel, repository, without_node, tmp_path
+):
+    if kernel == "torch":
+        without_node = {**without_node, "CC": str(tmp_path / "no-compiler")}
+    elif not shutil.which("cc") and not os.environ.get("CI"):
+        pytest.skip("needs a C compiler")
     if source == "wheel":
         # The wheel is built from the source archive, which tests that too.
         build = (sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist")
         call(*build, repository, env=without_node)
-        (requirement,) = tmp_path.glob("dist/*.whl")
+        (requirement,) = tmp_path.glob("dist/*-cp310-abi3-*.whl")
     else:
         requirement = f"git+{repository.as_uri()}"
     site = tmp_path / "site"
@@ -96,6 +109,7 @@ def test_an_installed_copy_records_and_reopens_a_run(source, repository, without
     reopened = json.loads(call(sys.executable, "-c", REOPEN, env=environment))
 
     assert Path(reopened.pop("home")).is_relative_to(site)
+    assert (reopened.pop("kernel"), reopened.pop("weights")) == (kernel, 3)
     assert reopened == {"losses": losses, "status": "finished", "imported_torch": False}
     assert "uPlot" in Path("run.html").read_text(encoding="utf-8")
     for shipped in ["py.typed", *(f"static/{path.name}" for path in static_files())]:

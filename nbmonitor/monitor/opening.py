@@ -11,6 +11,7 @@ from nbmonitor.json_values import to_json
 from nbmonitor.monitor.options import Options
 from nbmonitor.session.opening import ModelIdentity, Start, Writer, open_file, read_start
 from nbmonitor.session.session import Session
+from nbmonitor.stats.reduction import kernel_name
 from nbmonitor.torch_utils.environment import describe_environment, identity
 from nbmonitor.torch_utils.ranks import Ranks
 from nbmonitor.torch_utils.weights import fingerprint
@@ -72,6 +73,7 @@ def describe_session(
         "started": time.time(),
         "worker": ranks.rank,
         **describe_environment(options.models.devices()),
+        "kernel": kernel_name(options.models.devices()),
         "config": options.config,
         "settings": settings,
         **({"ranks": processes} if len(processes) > 1 else {}),

@@ -1,6 +1,5 @@
 """Statistics of modules' outputs and of their gradients, over one sampled batch."""
 
-import math
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -15,7 +14,6 @@ from torch import Tensor, nn
 from nbmonitor.records import TensorStats
 from nbmonitor.schema import Kind
 from nbmonitor.stats import units
-from nbmonitor.stats.flatten import flatten
 from nbmonitor.stats.reduction import Reducer
 from nbmonitor.stats.summary import summary_of
 from nbmonitor.torch_utils import devices, internals
@@ -67,16 +65,18 @@ class ActivationSample:
         trace: ModuleTrace,
         guard: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._kinds, self._bins, self._selects = kinds, bins, selects
+        self._kinds, self._selects = kinds, selects
         self._trace, self._guard = trace, guard
-        self._reducer = Reducer()
+        self._reducer = Reducer(bins)
         # Backward runs in a thread for each device.
         self._lock = threading.Lock()
         self._calls: Counter[str] = Counter()
         self._axis: tuple[torch.Size, int] | None = None
         self._without_graph: dict[str, list[str]] = defaultdict(list)
-        self._rows: dict[str, Tensor] = {}
-        self._gradient_rows: dict[str, Tensor | None] = {}
+        # By name: the number of a tensor's row in the reducer.
+        self._rows: dict[str, int] = {}
+        self._units: dict[str, units.UnitStates] = {}
+        self._gradient_rows: dict[str, int | None] = {}
         self._handles: list[Any] = []
         self._outer_calls: list[_OuterCall] = []
         self._outer: _OuterCall | None = None
@@ -147,22 +147,24 @@ class ActivationSample:
             self._without_graph[name].append(call)
 
     def finish(self, step: int, gradient_scale: float) -> list[TensorStats]:
-        """The records, with one transfer for each kind and device."""
+        """The records. This waits for the devices."""
         self.discard()
         records, names = [], self._final_names()
-        if kept := {names[name]: row for name, row in self._rows.items() if name in names}:
-            rows = devices.rows_to_host(list(kept.values()))
-            summary = summary_of(rows[:, :-2])
-            values = np.hstack([summary.values, rows[:, -2:]])
-            records.append(TensorStats(step, "activations", (*kept,), values, summary.counts))
+        rows = self._reducer.rows()
+        if kept := [name for name in self._rows if name in names]:
+            summary = summary_of(rows[[self._rows[name] for name in kept]])
+            values = np.hstack(
+                [summary.values, units.unit_fractions([*map(self._units.get, kept)])]
+            )
+            final = tuple(names[name] for name in kept)
+            records.append(TensorStats(step, "activations", final, values, summary.counts))
         fired = {
             names[name]: row
             for name, row in self._gradient_rows.items()
             if row is not None and name in names
         }
         if fired:
-            summary = summary_of(devices.rows_to_host(list(fired.values())))
-            summary = summary.divided(gradient_scale)
+            summary = summary_of(rows[[*fired.values()]]).divided(gradient_scale)
             records.append(TensorStats(step, "activation_gradients", (*fired,), *summary))
         return records
 
@@ -199,24 +201,18 @@ class ActivationSample:
                 names.update({name: final + name.removeprefix(call) for name in tensors})
         return names
 
-    def _reduce(self, tensor: Tensor) -> Tensor:
+    def _reduce(self, tensor: Tensor) -> int:
         with self._lock, outside_dispatch_modes():
-            return self._reducer.rows([flatten(tensor)], self._bins)[1][0]
+            return self._reducer.add_now(tensor)
 
     def _take(self, name: str, tensor: Tensor, module: nn.Module, layer: str | None) -> None:
-        row = self._reduce(tensor)
+        self._rows[name] = self._reduce(tensor)
         function = self._trace.functions.get(layer) if layer else None
-        with outside_dispatch_modes():
-            if function and tensor.numel() and _is_plain(tensor):
-                fractions = units.unit_fractions(
-                    devices.float64_capable(devices.local_part(tensor)),
-                    function,
-                    self._unit_axis(tensor),
-                    applied=units.function_of(module) is not None,
-                )
-            else:
-                fractions = row.new_full((1, 2), math.nan)
-            self._rows[name] = torch.cat([row, fractions], dim=1)
+        if function and tensor.numel() and _is_plain(tensor):
+            applied = units.function_of(module) is not None
+            with outside_dispatch_modes():
+                values, axis = devices.local_part(tensor), self._unit_axis(tensor)
+                self._units[name] = units.unit_states(values, function, axis, applied=applied)
 
     def _unit_axis(self, tensor: Tensor) -> int:
         """As the layer before has it: (N, C, L) and (N, T, C) look alike."""

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nbmonitor.stats.reduction import Reducer
 from nbmonitor.stats.shards import Selection, summarise_shards
 from nbmonitor.stats.summary import Summary, summarise
-from nbmonitor.torch_utils import devices, memory
+from nbmonitor.torch_utils import devices, internals, memory
 from nbmonitor.torch_utils.ranks import Ranks
 
 # Smaller copies are not worth asking about.
@@ -47,7 +46,6 @@ class ParameterReader:
     def __init__(self, parameters: dict[str, nn.Parameter], ranks: Ranks | None, step: int) -> None:
         self.parameters = parameters
         self._ranks, self._step = ranks, step
-        self._reducer = Reducer()
         self._before: dict[str, Tensor] | None = None
 
     def values(self, wanted: Callable[[str], bool], bins: int) -> NamedSummary | None:
@@ -86,7 +84,7 @@ class ParameterReader:
             if size > _SMALL_COPY_BYTES and copies * size > memory.free_bytes(device):
                 return
         try:
-            self._before = {name: value.clone() for name, value in chosen.items()}
+            self._before = dict(zip(chosen, internals.copies([*chosen.values()]), strict=True))
         except (torch.OutOfMemoryError, MemoryError):
             self._before = None
 
@@ -121,4 +119,4 @@ class ParameterReader:
             return None
         if any(hasattr(tensor, "placements") for tensor in tensors.values()):
             raise RuntimeError("the model was sharded after watch. Call watch after fully_shard")
-        return NamedSummary((*tensors,), summarise([*tensors.values()], bins, minus, self._reducer))
+        return NamedSummary((*tensors,), summarise([*tensors.values()], bins, minus))

@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nbmonitor.records import Floats
 from nbmonitor.stats import columns
 from nbmonitor.stats.flatten import FlatValues, flatten
-from nbmonitor.stats.reduction import Reducer
-from nbmonitor.stats.summary import Summary, in_order, summary_of, with_minus
+from nbmonitor.stats.summary import Summary, reduced, summary_of, with_minus
 from nbmonitor.torch_utils.ranks import Ranks
 
 # The tensors by name, and what to subtract from each.
@@ -23,28 +21,34 @@ def summarise_shards(
 ) -> tuple[tuple[str, ...], Summary] | None:
     """Agree on each tensor's range, then add up the ranks' sums and histograms over it.
 
-    Every rank makes both exchanges whatever goes wrong, so an error here cannot hang the others.
+    Every rank makes each exchange whatever goes wrong, so an error here cannot hang the others.
     """
-    reducer = Reducer()
     sources: list[FlatValues] = []
     names: list[str] = []
 
-    def local_limits() -> Floats:
+    def local_ranges() -> Floats:
         tensors, minus = select()
         names.extend(tensors)
         sources.extend(_own_share(*pair, ranks) for pair in with_minus([*tensors.values()], minus))
-        return in_order(*reducer.limits(sources)) if sources else np.empty((0, 2))
+        return reduced(sources, 0)
 
-    limits = _from_every_rank(local_limits, names, ranks, f"{occasion} (range)")
+    def local_histograms() -> Floats:
+        ranges = map(tuple, rows[:, : columns.FINITE].tolist())
+        given = (each._replace(range=ends) for each, ends in zip(sources, ranges, strict=True))
+        return reduced(given, bins)
+
+    parts = _from_every_rank(local_ranges, names, ranks, f"{occasion} (range)")
     if not names:
         return None
-    common = torch.from_numpy(np.stack([limits[:, :, 0].min(0), limits[:, :, 1].max(0)], axis=1))
-    parts = _from_every_rank(
-        lambda: in_order(*reducer.rows(sources, bins, common)), names, ranks, occasion
-    )
-    rows = parts.sum(0)
-    rows[:, : columns.COUNT] = parts[0, :, : columns.COUNT]
+    rows = _merged(parts)
+    if bins:
+        rows = _merged(_from_every_rank(local_histograms, names, ranks, occasion))
     return tuple(names), summary_of(rows)
+
+
+def _merged(by_rank: Floats) -> Floats:
+    by_tensor = by_rank.swapaxes(0, 1).reshape(-1, by_rank.shape[2])
+    return columns.merged(by_tensor, np.arange(0, len(by_tensor), len(by_rank)))
 
 
 def _from_every_rank(

@@ -1,17 +1,17 @@
 """Statistics and histograms of tensors, from the rows that `reduction` leaves."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from nbmonitor.records import Floats, Ints, histogram_edges
+from nbmonitor.records import Floats, Ints
 from nbmonitor.schema import BASE_STATISTICS
 from nbmonitor.stats import columns
-from nbmonitor.stats.flatten import flatten
+from nbmonitor.stats.flatten import FlatValues, flatten
 from nbmonitor.stats.reduction import Reducer
-from nbmonitor.torch_utils.devices import rows_to_host
 
 _SCALED = [BASE_STATISTICS.index(name) for name in ("mean", "std", "mean_abs", "min", "max", "l2")]
 _LOWEST_LOG_RATIO = -10.0
@@ -35,14 +35,10 @@ class Summary(NamedTuple):
 
 
 def summarise(
-    tensors: Sequence[Tensor],
-    bins: int,
-    minus: Sequence[Tensor] | None = None,
-    reducer: Reducer | None = None,
+    tensors: Sequence[Tensor], bins: int, minus: Sequence[Tensor] | None = None
 ) -> Summary:
-    """Describe each tensor, or its change from `minus`, with one transfer for each device."""
-    sources = [flatten(*pair) for pair in with_minus(tensors, minus)]
-    return summary_of(in_order(*(reducer or Reducer()).rows(sources, bins)))
+    """Describe each tensor, or its change from `minus`."""
+    return summary_of(reduced(itertools.starmap(flatten, with_minus(tensors, minus)), bins))
 
 
 def with_minus(
@@ -52,32 +48,25 @@ def with_minus(
     return [(tensor, minus[index] if minus else None) for index, tensor in enumerate(tensors)]
 
 
-def in_order(order: list[int], blocks: list[Tensor]) -> Floats:
-    """A reducer's rows on the host, in the order of their sources."""
-    return rows_to_host(blocks)[np.argsort(order)]
+def reduced(sources: Iterable[FlatValues], bins: int) -> Floats:
+    """Their rows. A source that is a copy need not outlive its turn."""
+    reducer = Reducer(bins)
+    for source in sources:
+        reducer.add(source)
+    return reducer.rows()
 
 
 @np.errstate(all="ignore")
 def summary_of(rows: Floats) -> Summary:
     """The statistics and histograms that reduced rows stand for."""
-    low, high, unit, stored, left_out, non_finite = rows.T[: columns.SPREAD]
-    total, total_abs, non_zero = rows.T[columns.SUM : columns.SLOTS]
-    bins = max(rows.shape[1] - columns.SLOTS - 1, 0)
-    count = stored + left_out
-    finite = np.where(count > non_finite, count - non_finite, np.nan)
-    low, high = (np.where(finite > 0, end, np.nan) for end in (low, high))
-
-    step = (high * unit - low * unit) / max(bins, 1)
-    zero_place = np.where((left_out > 0) & (step > 0), -low * unit / step, 0)
-    mean_place = (rows[:, columns.SPREAD] + left_out * zero_place) / finite
-    mean_square = (rows[:, columns.SPREAD_SQUARED] + left_out * zero_place**2) / finite
-    std = np.sqrt(np.maximum(mean_square - mean_place**2, 0)) * step / unit
-    mean = np.clip(total / finite / unit, low, high)
+    finite, non_finite, non_zero = rows.T[columns.FINITE : columns.MEAN]
+    low, high, *_, mean, mean_abs, std = np.where(finite > 0, rows.T[: columns.BINS], np.nan)
+    mean, std = np.clip(mean, low, high), np.where(low == high, 0, std)
     statistics = {
-        "count": count,
+        "count": finite + non_finite,
         "mean": mean,
         "std": std,
-        "mean_abs": total_abs / finite / unit,
+        "mean_abs": mean_abs,
         "min": low,
         "max": high,
         "l2": np.sqrt(finite) * np.hypot(mean, std),
@@ -85,24 +74,7 @@ def summary_of(rows: Floats) -> Summary:
         "non_finite": non_finite,
     }
     values = np.stack([statistics[name] for name in BASE_STATISTICS], axis=1)
-    return Summary(values, _histograms(rows, low, high, bins))
-
-
-def _histograms(rows: Floats, low: Floats, high: Floats, bins: int) -> Ints:
-    counts = rows[:, columns.SLOTS : columns.SLOTS + bins].astype(np.int64)
-    if not bins:
-        return counts
-    counts[:, -1] += rows[:, -1].astype(np.int64)
-    counts[:, 0] -= rows[:, columns.NON_FINITE].astype(np.int64)
-    # Values that were not binned one by one: a constant, and a sparse tensor's zeros.
-    constant = low == high
-    unbinned = rows[:, columns.ZEROS_LEFT_OUT].astype(np.int64) + constant * counts.sum(1)
-    counts[constant] = 0
-    if (chosen := np.flatnonzero(unbinned)).size:
-        value = np.where(constant, low, 0)[chosen, None]
-        inner_edges = histogram_edges(low[chosen], high[chosen], bins)[:, 1:-1]
-        counts[chosen, (inner_edges <= value).sum(1)] += unbinned[chosen]
-    return counts
+    return Summary(values, rows[:, columns.BINS :].astype(np.int64))
 
 
 @np.errstate(all="ignore")

@@ -1,11 +1,14 @@
 """Dead and saturated units: which layers can have them, and how many they have."""
 
 import math
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nbmonitor.records import Floats
 from nbmonitor.torch_utils import internals
 
 Function = Literal["relu", "tanh", "sigmoid"]
@@ -70,20 +73,34 @@ def function_behind(tensor: Tensor) -> tuple[str, Function] | None:
     return None
 
 
-def unit_fractions(values: Tensor, function: Function, axis: int, *, applied: bool) -> Tensor:
-    """The shares of dead and of saturated units, NaN for the one that the function cannot have.
+class UnitStates(NamedTuple):
+    """A number for each unit, on its device: it is dead or saturated unless that is positive."""
 
-    A unit is dead if it is never positive in the batch, and saturated if it is at an end of its
+    function: Function
+    margins: Tensor
+
+
+def unit_states(values: Tensor, function: Function, axis: int, *, applied: bool) -> UnitStates:
+    """A unit is dead if it is never positive in the batch, and saturated if it is at an end of its
     range more often than not. `applied` says whether `values` are the function's outputs.
     """
     values = torch.atleast_2d(values)
     others = [other for other in range(values.ndim) if other != axis % values.ndim]
     if function == "relu":
-        affected = values.amax(others) <= 0
-    else:
-        low, high = (_OUTPUT_LIMITS if applied else _INPUT_LIMITS)[function]
-        at_an_end = ((values < low) | (values > high)).sum(others)
-        affected = at_an_end * 2 > values.numel() // values.shape[axis]
-    fractions = values.new_full((1, 2), math.nan, dtype=torch.float64)
-    fractions[0, int(function != "relu")] = affected.sum(dtype=torch.float64) / len(affected)
+        return UnitStates(function, values.amax(others))
+    low, high = (_OUTPUT_LIMITS if applied else _INPUT_LIMITS)[function]
+    at_an_end = ((values < low) | (values > high)).sum(others)
+    return UnitStates(function, at_an_end <= values.numel() // values.shape[axis] // 2)
+
+
+def unit_fractions(layers: Sequence[UnitStates | None]) -> Floats:
+    """The shares of dead and of saturated units, NaN for those that a layer cannot have."""
+    fractions = np.full((len(layers), 2), np.nan)
+    known = {index: each for index, each in enumerate(layers) if each is not None}
+    for device in {each.margins.device for each in known.values()}:
+        here = {index: each for index, each in known.items() if each.margins.device == device}
+        affected = (torch.cat([each.margins for each in here.values()]) <= 0).cpu().numpy()
+        ends = np.cumsum([len(each.margins) for each in here.values()])
+        for (index, each), part in zip(here.items(), np.split(affected, ends), strict=False):
+            fractions[index, int(each.function != "relu")] = part.mean()
     return fractions

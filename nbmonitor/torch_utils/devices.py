@@ -2,14 +2,12 @@
 
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from nbmonitor.records import Floats
 
 # Whether reading a tensor's values is free of any wait. A step asks this, so it is no Python call.
 on_host: Callable[[Tensor], bool] = operator.attrgetter("is_cpu")
@@ -47,15 +45,17 @@ def count_indices(indices: Tensor, size: int) -> Tensor:
     return counts.scatter_add_(0, indices.long(), counts.new_ones(1).expand(len(indices)))
 
 
-def rows_to_host(blocks: Sequence[Tensor]) -> Floats:
-    """Matrices of one width, stacked in order, with one transfer for each device."""
-    starts = np.cumsum([0, *map(len, blocks)])
-    rows = np.empty((starts[-1], blocks[0].shape[1]))
-    for device in {block.device for block in blocks}:
-        here = [index for index, block in enumerate(blocks) if block.device == device]
-        places = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in here])
-        rows[places] = torch.cat([blocks[index] for index in here]).cpu().numpy()
-    return rows
+def from_host(array: np.ndarray, device: torch.device) -> Tensor:
+    """The array on the device, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def has_slow_scatter(tensor: Tensor) -> bool:
+    """Whether adding at indices must do without atomic operations."""
+    return not on_host(tensor) and torch.are_deterministic_algorithms_enabled()
 
 
 class _Unfenced:

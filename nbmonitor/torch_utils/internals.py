@@ -176,6 +176,13 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def copies(tensors: list[Tensor]) -> list[Tensor]:
+    """Their clones; on a device, in a few launches for all."""
+    if all(type(each) is Tensor and each.is_floating_point() for each in tensors):
+        return list(torch._foreach_mul(tensors, 1)) if tensors else []
+    return [each.clone() for each in tensors]
+
+
 def is_flat_parameter(tensor: Tensor) -> bool:
     """Whether this is the first FSDP's concatenation of other parameters."""
     return bool(getattr(tensor, "_is_flat_param", False))

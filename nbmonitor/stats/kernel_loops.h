@@ -1,0 +1,70 @@
+/* The loops over one block of values. kernel.c includes this twice, with REAL as float and double. */
+
+/* `pivot` is subtracted before squaring, so that the variance survives a large mean. */
+INLINE Sums TYPED(scan)(const REAL *x, int count, double pivot) {
+    /* A lane for each place in a vector, as a compiler may not reorder floating-point work. */
+    REAL low[LANES], high[LANES];
+    double sum[LANES] = {0}, squares[LANES] = {0}, sum_abs[LANES] = {0};
+    int non_zero[LANES] = {0}, done = 0;
+    for (int j = 0; j < LANES; j++) low[j] = INFINITY, high[j] = -INFINITY;
+    for (; done + 2 * LANES <= count; done += 2 * LANES) {
+        PREFETCH((const void *)((uintptr_t)(x + done) + AHEAD));
+#pragma omp simd
+        for (int j = 0; j < LANES; j++) {
+            REAL a = x[done + j], b = x[done + LANES + j];
+            REAL lower = a < b ? a : b, higher = a > b ? a : b;
+            low[j] = lower < low[j] ? lower : low[j];
+            high[j] = higher > high[j] ? higher : high[j];
+            non_zero[j] += (a != 0) + (b != 0);
+            double first = a, second = b;
+            sum_abs[j] += fabs(first) + fabs(second);
+            first -= pivot, second -= pivot;
+            sum[j] += first + second;
+            squares[j] += first * first + second * second;
+        }
+    }
+    Sums sums = {INFINITY, -INFINITY, done, 0, 0, 0, 0};
+    for (int j = 0; j < LANES; j++)
+        add(&sums, (Sums){low[j], high[j], 0, non_zero[j], sum[j], squares[j], sum_abs[j]});
+    for (; done < count; done++) {
+        double value = x[done], centred = value - pivot;
+        add(&sums, (Sums){value, value, 1, value != 0, centred, centred * centred, fabs(value)});
+    }
+    return sums;
+}
+
+/* Returns how many there are. `finite` may be `x` itself. */
+INLINE int TYPED(keep_finite)(const REAL *x, int count, REAL *finite) {
+    int kept = 0;
+    for (int i = 0; i < count; i++) {
+        REAL value = x[i];
+        finite[kept] = value;
+        kept += isfinite(value) != 0;
+    }
+    return kept;
+}
+
+/* Each value's bin, in fixed point. Any value gives a place within the bins. */
+INLINE void TYPED(place)(const REAL *x, int count, const Grid *grid, int32_t *places) {
+    const int bits = grid->bits, fraction = (1 << bits) - 1;
+    if (!grid->is_ordinary) {
+        for (int i = 0; i < count; i++) places[i] = search(grid, x[i]) << bits;
+        return;
+    }
+    const REAL low = (REAL)grid->edges[0], scale = (REAL)grid->scale;
+    const REAL last = (REAL)((grid->bins << bits) - 1);
+    int is_near = 0;
+#pragma omp simd reduction(| : is_near)
+    for (int i = 0; i < count; i++) {
+        REAL exact = (x[i] - low) * scale + LIFT;
+        exact = exact > 0 ? exact : 0;
+        int32_t place = places[i] = (int32_t)(exact < last ? exact : last);
+        is_near |= ((place & fraction) < 2 * LIFT) & (place > fraction);
+    }
+    if (!is_near) return;
+    /* The lift has put these just above an edge, which they may not have reached. */
+    for (int i = 0; i < count; i++) {
+        if ((places[i] & fraction) < 2 * LIFT && places[i] > fraction)
+            places[i] -= (x[i] < grid->edges[places[i] >> bits]) << bits;
+    }
+}
