@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -135,11 +135,23 @@ class BatchMetrics:
         """Forget the counts of a step that will not end."""
         self._accumulator.keep_only(self._position.step.__ge__)
 
+    def claim(self, losses: Iterable[str], heads: Iterable[str]) -> None:
+        """Describe the series of losses and heads that perhaps only another rank has seen."""
+        for part in losses:
+            self._claim_loss(part)
+        for head in heads:
+            self._claim_metrics(head)
+
     def record_results(
-        self, phase: str, losses: Mapping[str, float], counts: Counts, logged: Mapping[str, Value]
+        self,
+        phase: str,
+        step: int,
+        losses: Mapping[str, float],
+        counts: Counts,
+        logged: Mapping[str, Value],
     ) -> dict[str, float]:
         """Record an epoch's or a pass's point. Returns its values without the phase's prefix."""
-        step, counts = self._position.step, {head: each.cpu() for head, each in counts.items()}
+        counts = {head: each.cpu() for head, each in counts.items()}
         results = {loss_series(phase, part).name: value for part, value in losses.items()}
         with self._guard("metrics"):
             counts = self._heads.settle(step, self._phase, counts)

@@ -201,13 +201,14 @@ class Recorder:
         loop.training.metrics.flush()
         loop.sampler.record_held_samples()
         loop.logged.record_means()
+        loop.passes.flush()
         self.session.flush(closing=loop.closed)
 
     def _end(self, loop: TrainingLoop, error: BaseException | None, digest: str | None) -> None:
         loop.sampler.record_held_samples()
         if loop.rank_sync is None or not loop.rank_sync.buffer.has_steps:
             loop.system.sample()
-        loop.emit_progress()
+        loop.progress.record()
         self.session.set_ended(error, digest)
 
     def _end_if_left(self) -> None:

@@ -9,15 +9,20 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nbmonitor import signals
-from nbmonitor.listener import EpochEndEvent, Event, PhaseEndEvent, StepEndEvent, StepStartEvent
+from nbmonitor.listener import Event, StepEndEvent, StepStartEvent
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.monitor.batch_metrics import BatchMetrics, training_metrics
-from nbmonitor.monitor.clock import Progress, TrainingClock, progress_data
+from nbmonitor.monitor.clock import TrainingClock
+from nbmonitor.monitor.epoch_results import EpochResults
 from nbmonitor.monitor.exception_tracker import ExceptionTracker
-from nbmonitor.monitor.logged_values import LoggedValues, means
+from nbmonitor.monitor.logged_values import LoggedValues
 from nbmonitor.monitor.options import Options
+from nbmonitor.monitor.padding import Observed
+from nbmonitor.monitor.passes import Passes
 from nbmonitor.monitor.phase import LazyLosses, Phase, plain_metadata
+from nbmonitor.monitor.progress import Progress
 from nbmonitor.monitor.rank_buffer import RankStep
+from nbmonitor.monitor.rank_passes import RankPasses
 from nbmonitor.monitor.rank_sync import RankSync
 from nbmonitor.monitor.sample_schedule import SampleSchedule
 from nbmonitor.monitor.system_sampler import SystemSampler
@@ -25,10 +30,8 @@ from nbmonitor.monitor.tensor_sampler import TensorSampler
 from nbmonitor.monitor.weights import WeightsTracker
 from nbmonitor.records import NO_EPOCH, Entry
 from nbmonitor.schedule import is_due, next_multiple
-from nbmonitor.schema import PASS_SECONDS, TRAIN, TRAIN_EPOCH
-from nbmonitor.session.losses import Batch, mean_losses, means_of
-from nbmonitor.session.rows import EpochRow, ValuesRow
-from nbmonitor.session.series import quota_of
+from nbmonitor.schema import TRAIN
+from nbmonitor.session.losses import Batch
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils.devices import Transfers
 from nbmonitor.torch_utils.ranks import Ranks
@@ -48,7 +51,8 @@ class TrainingLoop:
         self._guard, self._listeners, self._queue = session.guard, session.listeners, session.queue
         self.clock, self.heads = TrainingClock(), Heads(options.evaluation)
         self.transfers = Transfers(session.queue.wait_for)
-        self.training = self.phase = self._new_phase(TRAIN)
+        metrics = BatchMetrics(session, self.heads, self.transfers, TRAIN)
+        self.training = self.phase = Phase(TRAIN, metrics)
         schedule = SampleSchedule(session, options, ranks, self.clock, intervals)
         self.sampler = TensorSampler(
             session,
@@ -66,20 +70,21 @@ class TrainingLoop:
         self.weights = WeightsTracker(session, options.models)
         self.logged = LoggedValues(session.queue)
         self.exceptions = ExceptionTracker(self.position, self._tick_soon)
+        shared = RankPasses(self.position, ranks, reads=ranks.writes or bool(options.listeners))
+        helpers = self.heads, self.transfers, self.weights, self.sampler.probes, self.system
+        self.passes = Passes(session, *helpers, shared)
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:
-            parts = self.heads, self.clock, schedule, self.system
+            parts = self.heads, self.clock, schedule, self.system, shared
             self.rank_sync = RankSync(session, options, ranks, *parts)
-        self.next_epoch, self._loss_curve = session.start.last_epoch + 1, session.start.loss_curve
-        self._first_epoch, self._epoch_start = session.start.first_epoch, (0, 0.0)
+        self.progress = Progress(session, self.clock)
+        self._epoch_results = EpochResults(session, metrics, self.system)
+        self.next_epoch = session.start.last_epoch + 1
         # When the epoch's loop was left: by a break, or by an error that is yet to be seen.
         self.left_epoch_at: float | None = None
         # Whether the model may have been built anew since the last step.
         self.model_in_doubt = False
         self._new_optimizer: weakref.ref[Optimizer] | None = None
-        self._progress: Progress | None = None
-        self._batch_progress: Progress | None = None
-        self._planned_from_step: int | None = None
         # Steps before this one have nothing scheduled at their end.
         self._due_step = self._next_tick = self._running_since = 0.0
         self._has_trained = self._has_scored = self._stop_requested = self.closed = False
@@ -104,8 +109,8 @@ class TrainingLoop:
             self._note_training()
             if self.system.wants_profile:
                 self._begin_profile()
-            if self._batch_progress is not None:
-                self._batch_progress.done += 1
+            if self.progress.batches is not None:
+                self.progress.batches.done += 1
             if data_wait is not None and self.system.profile is None:
                 self.clock.data_wait_seconds += data_wait
                 self.clock.waits += 1
@@ -127,7 +132,10 @@ class TrainingLoop:
     ) -> None:
         """Add a batch to the open step or pass. If this raises, nothing has been added."""
         phase = self.phase
-        if phase is self.training and not (self._has_trained and self.session.running):
+        if phase is not self.training:
+            given = Observed(loss, outputs, targets, mask, batch_size)
+            loss, outputs, targets, mask, batch_size = self.passes.without_padding(given)
+        elif not (self._has_trained and self.session.running):
             self._note_training()
         if self._listeners.want_steps:
             self._announce_step()
@@ -142,7 +150,10 @@ class TrainingLoop:
             phase.metadata += labels
         phase.batches.append(batch)
         if phase is not self.training:
-            self._end_pass_batch(phase)
+            self.passes.end_batch()
+            if self._listeners.want_steps:
+                self._announce_end([batch])
+            self.tick()
         elif self.sampler.probes.is_active:
             with self._guard("findings"):
                 self.sampler.probes.batch_observed(loss, outputs)
@@ -152,6 +163,8 @@ class TrainingLoop:
         if self.options.every.metrics if self.phase is self.training else targets is not None:
             with (self._guard.annotation or contextlib.nullcontext)():
                 self.phase.metrics.score(outputs, targets, mask)
+                if self.phase is not self.training:
+                    self.passes.scored(outputs)
             if not self._has_scored:
                 self._has_scored, self._due_step = True, 0
 
@@ -262,6 +275,7 @@ class TrainingLoop:
     def _after_scheduled(self, step: int, batches: list[Batch]) -> None:
         if self.rank_sync is not None:
             self.rank_sync.end_step(self._stop_requested)
+            self.passes.record_due()
         elif (every := self.options.every.system) != "auto" and is_due(every, step):
             self.system.sample()
         self.plan_step()
@@ -301,16 +315,15 @@ class TrainingLoop:
     def plan(self, *, epochs: int | None, last_epoch: int | None, steps: int | None = None) -> None:
         """Training begins anew, with so many `steps` left if that is known, else `epochs`."""
         self.finish_left_epoch()
-        self._progress = Progress(steps or epochs, self.clock.elapsed(), last_epoch=last_epoch)
-        self._planned_from_step = self.position.step if steps else None
-        self._batch_progress, self._stop_requested = None, False
+        self.progress.plan(epochs, last_epoch, steps)
+        self._stop_requested = False
         if self.rank_sync is not None:
             self.rank_sync.clear_stop()
 
     def plan_batches(self, total: int | None, skipped: int = 0) -> None:
         """A loop over training batches begins."""
-        if self.phase is self.training and self._planned_from_step is None:
-            self._batch_progress = Progress(total, self.clock.elapsed(), skipped)
+        if self.phase is self.training:
+            self.progress.plan_batches(total, skipped)
 
     def begin_epoch(self, epoch: int) -> None:
         """Steps from here on belong to `epoch`."""
@@ -319,12 +332,9 @@ class TrainingLoop:
         with signals.deferred():
             self.end_epoch()
             self._note_training()
-            self.training.metrics.counts(self.position.step, restart=True)
-            self._queue.put(EpochRow())
-            self._epoch_start = (self.position.step, self.clock.elapsed())
+            self._epoch_results.begin(self.clock.elapsed())
+            self.progress.begin_epoch(epoch)
             self.position.epoch, self.next_epoch = epoch, epoch + 1
-            if not self.position.step:
-                self._first_epoch = epoch
             self._listeners.notify("on_epoch_start", Event(*self._where()))
 
     def leave_epoch(self, epoch: int) -> None:
@@ -340,92 +350,45 @@ class TrainingLoop:
     @signals.deferred()
     def end_epoch(self, *, whole: bool = True) -> None:
         """Record the open epoch, if there is one and it is `whole`."""
-        position, metrics = self.position, self.training.metrics
         ended_at, self.left_epoch_at = self.left_epoch_at or self.clock.elapsed(), None
-        if position.epoch is None or self.closed:
+        if self.position.epoch is None or self.closed:
             return
-        epoch, position.epoch, self._batch_progress = position.epoch, None, None
-        counts, (first_step, began) = metrics.counts(position.step, restart=True), self._epoch_start
+        epoch, self.position.epoch = self.position.epoch, None
+        self.progress.end_epoch(whole=whole)
         if not whole:
+            self._epoch_results.drop()
             return
-        if self._progress is not None:
-            self._progress.done += 1
-        results: dict[str, float] = {}
-        with self._guard("the epoch's results"):
-            _, counts = self.sync_ranks(f"the end of epoch {epoch}", [], counts)
-            self._queue.drain(wait=True)
-            if position.step > first_step:
-                losses = means_of(self._queue.totals.epoch_losses)
-                results = metrics.record_results(TRAIN_EPOCH, losses, counts, {})
-                self.system.record({"system/epoch_seconds": ended_at - began})
-                for name, value in losses.items():
-                    self._loss_curve.setdefault(name, []).append(value)
-        if self._listeners.wanting("on_epoch_end"):
-            curve = {name: tuple(values) for name, values in self._loss_curve.items()}
-            event = EpochEndEvent(position.step, epoch, TRAIN, ended_at - began, results, curve)
+        if event := self._epoch_results.end(epoch, ended_at, self.sync_ranks):
             self._announce_results("on_epoch_end", event)
         # Once more, so that no rank begins an epoch that another has called off.
-        self.sync_ranks(f"the decision after epoch {epoch}", [], {})
+        self.sync_ranks(f"the decision after epoch {epoch}", {})
 
     # Passes
 
     @contextlib.contextmanager
-    def evaluation_pass(self, name: str, all_ranks: bool) -> Iterator[None]:
+    def evaluation_pass(self, name: str, all_ranks: bool | None) -> Iterator[None]:
         """Observe into a phase of its own, and record one point if it ends without an error."""
         self.finish_left_epoch()
-        outer, outer_name, began = self.phase, self.position.phase, time.perf_counter()
-        with self.clock.outside_step():
+        outer, outer_name = self.phase, self.position.phase
+        with self.clock.outside_step(), contextlib.ExitStack() as stack:
             try:
                 with signals.deferred():
                     self.system.suspend_profile()
                     # In mid-step, the weights may be the next step's already.
-                    settled = not self.step_has_begun
-                    phase = self._new_phase(self.weights.name_pass(name) if settled else name)
-                    self.phase, self.position.phase, self._due_step = phase, name, 0
-                    with self._guard("findings"):
-                        self.sampler.probes.pass_started()
+                    opened = self.passes.open(name, all_ranks, settled=not self.step_has_begun)
+                    self.phase = stack.enter_context(opened)
+                    self.position.phase, self._due_step = name, 0
                     self._listeners.notify("on_phase_start", Event(*self._where()))
                 yield
-                if not self.closed:
-                    self._end_pass(phase, all_ranks, began)
+                if not self.closed and (event := self.passes.end(self.sync_ranks)):
+                    self._announce_results("on_phase_end", event)
             finally:
                 self.phase, self.position.phase = outer, outer_name
         if not self.closed:
             self._begin_profile()
             self.tick()
 
-    def _end_pass_batch(self, phase: Phase) -> None:
-        if len(phase.batches) == 1:
-            with self._guard("findings"):
-                self.sampler.probes.pass_batch(phase.name)
-        if self._listeners.want_steps:
-            self._announce_end(phase.batches[-1:])
-        self.tick()
-
     @signals.deferred()
-    def _end_pass(self, phase: Phase, all_ranks: bool, began: float) -> None:
-        name, results = phase.name, {}
-        with self._guard(f"the {name} pass"):
-            batches, counts = phase.batches, phase.metrics.counts(self.position.step)
-            if all_ranks:
-                batches, counts = self.sync_ranks(
-                    f"the {self.position.phase} pass", batches, counts
-                )
-            if self.rank_sync is not None and not (all_ranks and self.rank_sync.is_connected):
-                self._guard.label(name, "rank 0 only")
-            self._queue.drain(wait=True)
-            for series, values in phase.logged.items():
-                for value in values if len(values) > 1 else ():
-                    self._queue.put(ValuesRow(self.position.step, {series: value}))
-            logged = dict(means(phase.logged))
-            results = phase.metrics.record_results(name, mean_losses(batches), counts, logged)
-            if self.session.writer is not None:
-                self.session.writer.note_pass()
-        seconds = time.perf_counter() - began
-        self.system.record({PASS_SECONDS + name: seconds}, quota_of(name))
-        if self._listeners.wanting("on_phase_end"):
-            self._announce_results("on_phase_end", PhaseEndEvent(*self._where(), seconds, results))
-
     def _announce_results(self, method: str, event: Event) -> None:
         self._queue.drain(wait=True)
         self.session.deliver()
@@ -433,13 +396,12 @@ class TrainingLoop:
 
     # All phases
 
-    def sync_ranks(
-        self, occasion: str, batches: list[Batch], counts: Counts
-    ) -> tuple[list[Batch], Counts]:
+    def sync_ranks(self, occasion: str, counts: Counts) -> Counts:
         """These over all ranks, which also agree on stopping. Every rank must call this."""
-        if self.rank_sync is None:
-            return batches, counts
-        return self.rank_sync.total(occasion, batches, counts, self._stop_requested)
+        if self.rank_sync is not None:
+            counts = self.rank_sync.total(occasion, counts, self._stop_requested)
+            self.passes.record_due()
+        return counts
 
     def tick(self) -> None:
         """A few times a second: hand records on, and redraw."""
@@ -455,22 +417,14 @@ class TrainingLoop:
                     self.weights.follow()
                 if self.rank_sync is None:
                     self.system.sample_if_due(now, short_run=is_short)
+                else:
+                    self.passes.poll()
                 if self.logged.step < self.position.step:
                     self.logged.record_means()
-                self.emit_progress()
+                self.progress.record()
                 self._queue.drain(wait=self.transfers.wait_is_due(now))
             self.session.deliver()
             self.session.refresh_view()
-
-    def emit_progress(self) -> None:
-        """Record how far the loops have come."""
-        if self._progress is not None and self._planned_from_step is not None:
-            self._progress.done = self.position.step - self._planned_from_step
-        loops = self._progress, self._batch_progress
-        data = progress_data(
-            self.position, *loops, self.clock.elapsed(), int(self._first_epoch == 1)
-        )
-        self.session.emit(Entry(self.position.step, "progress", data))
 
     def take_doubt(self) -> Optimizer | None:
         """Any new optimizer of another model that has stepped since the last call."""
@@ -510,9 +464,6 @@ class TrainingLoop:
                 self.clock.resume()
                 self._next_tick, self._running_since = 0.0, time.perf_counter()
                 self.session.set_running()
-
-    def _new_phase(self, name: str) -> Phase:
-        return Phase(name, BatchMetrics(self.session, self.heads, self.transfers, name))
 
     def _where(self) -> tuple[int, int | None, str]:
         return self.position.step, self.position.epoch, self.position.phase
