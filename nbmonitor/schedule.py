@@ -7,24 +7,27 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
+# After the first few, automatic samples are at multiples of this.
 AUTO_INTERVAL = 10
-# How far tensor samples may run ahead of their budget, so that short runs are well covered.
-_ADVANCE_SECONDS = 0.5
-# This many samples may use all of the advance: the findings compare one with the next.
-_FIRST_SAMPLES = 3
-# Later ones may have taken 0.2 + 0.06 * sqrt(t) seconds after t of training. That spreads them over
-# a short run, and falls behind the default budget after 70 s, which pays the advance back.
-_AT_ONCE_SECONDS, _PER_ROOT_SECOND = 0.2, 0.06
-# About what it takes to store, judge and draw samples, which is done once a second at most.
-_HANDLING_SECONDS = 0.01
+_FIRST_STEPS = (2, 5, AUTO_INTERVAL)
+# Whatever they cost, samples are no further apart than this share of the steps so far, or than that
+# of a run whose length is known. However cheap, they are no closer than the last.
+_LONGEST, _LONGEST_OF_RUN, _SHORTEST = 1 / 3, 1 / 6, 1 / 200
+# After t seconds of training, samples may have taken 0.2 + 0.06 * sqrt(t) seconds, up to half a
+# second, if that is more than their share. So a short run is well covered, and a long one repays.
+_AT_ONCE_SECONDS, _PER_ROOT_SECOND, _ADVANCE_SECONDS = 0.2, 0.06, 0.5
+# What is left of the budget is spread over at least this long, and over a known run up to that.
+_NEAREST_HORIZON, _KNOWN_HORIZON = 10.0, 60.0
+# About what it takes to store, judge and draw a sample.
+_HANDLING_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
 class Every:
     """How often each thing is recorded: `n` means step 1 and every n-th step, and 0 never.
 
-    `system="auto"` is about once a second. `tensors="auto"` samples the first step, then at most
-    every 10th, and no more often than keeps sampling within `budget` of the training time.
+    `system="auto"` is about once a second. `tensors="auto"` samples the first steps, then as
+    often as keeps sampling within `budget` of the training time, and at last the trained weights.
     `update_ratios=None` follows `tensors`.
     """
 
@@ -73,36 +76,52 @@ def next_multiple(interval: int, step: int) -> int:
     return (step // interval + 1) * interval
 
 
-class Budget:
-    """Places automatic tensor samples so that they stay within a share of the training time."""
+class Pace:
+    """Spaces automatic samples evenly, so that they stay within a share of the training time.
+
+    Steps count from the session's first, and `seconds` is the time of those before.
+    """
 
     def __init__(self, share: float) -> None:
         self._share = share
-        self._spent = self._open_cost = self._last_sample_at = 0.0
-        self._samples = 0
-        self._recent_costs: deque[float] = deque([0.0], maxlen=3)
+        self._spent = self._open_cost = 0.0
+        self._recent_costs: deque[float] = deque(maxlen=3)
+        # The steps and seconds of training, without samples, at the last two of them.
+        self._marks = deque([(0, 0.0)], maxlen=2)
 
     def charge(self, seconds: float) -> None:
         """Count a step's sampling time. A sample that waits for an update takes several steps."""
-        self._spent += seconds
         self._open_cost += seconds
 
-    def end_sample(self, training_seconds: float) -> None:
+    def end_sample(self, step: int, seconds: float) -> None:
         """The sample is complete."""
-        self.charge(_HANDLING_SECONDS * min(training_seconds - self._last_sample_at, 1))
-        self._recent_costs.append(self._open_cost)
-        self._samples += 1
-        self._open_cost, self._last_sample_at = 0.0, training_seconds
+        if step - 1 > self._marks[-1][0]:
+            self._marks.append((step - 1, max(seconds - self._spent, 0)))
+        cost, self._open_cost = self._open_cost + _HANDLING_SECONDS, 0.0
+        self._recent_costs.append(cost)
+        self._spent += cost
 
-    def allows(self, step: int, training_seconds: float) -> bool:
-        """Whether one more sample fits at `step`."""
-        if step % AUTO_INTERVAL:
-            return False
-        trained = max(training_seconds - self._spent, 0)
-        earned = self._share * trained
-        allowed = earned + _ADVANCE_SECONDS
-        if self._samples >= _FIRST_SAMPLES:
-            early = _AT_ONCE_SECONDS + _PER_ROOT_SECOND * math.sqrt(trained)
-            allowed = min(allowed, max(earned, early))
+    def interval(self, step: int, length: int | None) -> int:
+        """The steps from a sample at `step` to the next. The run may end after `length`."""
+        if step < AUTO_INTERVAL:
+            wanted: float = min(each for each in _FIRST_STEPS if each > step) - step
+        else:
+            wanted = max(self._affordable(step, length), step * _SHORTEST)
+            wanted = max(min(wanted, step * _LONGEST), AUTO_INTERVAL)
+        if length is not None and step < length:
+            wanted = min(wanted, max(length * _LONGEST_OF_RUN, 1))
+        return round(wanted)
+
+    def _affordable(self, step: int, length: int | None) -> float:
+        (steps_before, before), (steps, now) = self._marks[0], self._marks[-1]
+        if now <= before:
+            return math.inf
+        step_seconds = (now - before) / (steps - steps_before)
+        horizon = now + max(now, _NEAREST_HORIZON)
+        if length is not None:
+            horizon = max(horizon, min(now + (length - step) * step_seconds, _KNOWN_HORIZON))
+        advance = min(_AT_ONCE_SECONDS + _PER_ROOT_SECOND * math.sqrt(horizon), _ADVANCE_SECONDS)
+        left = max(self._share * horizon, advance) - self._spent
         # The median, since the first sample also pays for warming up.
-        return self._spent + statistics.median_low(self._recent_costs) <= allowed
+        cost = statistics.median_low(self._recent_costs)
+        return cost / left * (horizon - now) / step_seconds if left > 0 else math.inf

@@ -13,12 +13,16 @@ from nbmonitor.records import TensorStats
 from nbmonitor.schedule import AUTO_INTERVAL
 from nbmonitor.schema import TRAIN, Kind
 from nbmonitor.session.session import Session
-from nbmonitor.stats.activations import ActivationSample, ModuleTrace
+from nbmonitor.stats.activations import MOST_VALUES, ActivationSample, ModuleTrace
 from nbmonitor.torch_utils.examples import SeenBatch
 from nbmonitor.torch_utils.forward_hooks import ForwardHooks, named_outputs
 from nbmonitor.torch_utils.internals import is_recomputation
 
 _KINDS: frozenset[Kind] = frozenset(("activations", "activation_gradients"))
+_IN_PART = (
+    f"a tensor of over {MOST_VALUES:,} values is described by its first examples, as many values "
+    "as its count says; Every(tensors=n) reads all"
+)
 
 
 class ActivationSampler:
@@ -166,6 +170,7 @@ class ActivationSampler:
             options.models.selects,
             self.trace,
             lambda: self._guard("activation_gradients"),
+            is_exact=options.every.tensors != "auto",
         )
 
     def _explain(self, sample: ActivationSample) -> None:
@@ -184,5 +189,7 @@ class ActivationSampler:
                 guard.unavailable(
                     "activations", "no call of the model was one that backward reached"
                 )
+        for kind in sorted(self._sample_kinds) if sample.took_a_part else ():
+            guard.label(kind, _IN_PART)
         for name in self.trace.complex_names:
             guard.label(name, "magnitudes of complex values")

@@ -11,6 +11,7 @@ from nbmonitor.session.session import Session
 class _Loop:
     total: int | None
     started: float
+    first_step: int
     done: int = 0
 
 
@@ -27,13 +28,18 @@ class Progress:
 
     def plan(self, epochs: int | None, last_epoch: int | None, steps: int | None) -> None:
         """An outer loop begins."""
-        self._outer, self.batches = _Loop(steps or epochs, self._clock.elapsed()), None
+        self._outer, self.batches = (
+            _Loop(steps or epochs, self._clock.elapsed(), self._position.step),
+            None,
+        )
         self._last_epoch, self._from_step = last_epoch, self._position.step if steps else None
 
     def plan_batches(self, total: int | None, skipped: int) -> None:
         """A loop over batches begins."""
         if self._from_step is None:
-            self.batches = _Loop(total, self._clock.elapsed(), skipped)
+            self.batches = _Loop(
+                total, self._clock.elapsed(), self._position.step - skipped, skipped
+            )
 
     def begin_epoch(self, epoch: int) -> None:
         """The run's first shows whether the user counts from 1."""
@@ -46,17 +52,24 @@ class Progress:
         if whole and self._outer is not None:
             self._outer.done += 1
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether an outer loop of known length has come to its end."""
+        return self._outer is not None and self._fraction() == 1
+
+    def expected_last_step(self, step: int) -> int | None:
+        """If the loop's length is known. Its batches so far have made the steps up to `step`."""
+        loop = self._outer or self.batches
+        if loop and loop.total and self._from_step is not None:
+            return self._from_step + loop.total
+        if not (loop and (fraction := self._fraction())):
+            return None
+        return loop.first_step + round((step - loop.first_step) / fraction)
+
     def record(self) -> None:
         """Record a "progress" entry."""
-        position, outer, batches = self._position, self._outer, self.batches
-        now = self._clock.elapsed()
-        if outer and self._from_step is not None:
-            outer.done = position.step - self._from_step
-        within = min(batches.done / batches.total, 1.0) if batches and batches.total else None
-        fraction, started = within, batches.started if batches else now
-        if outer:
-            fraction = min((outer.done + (within or 0)) / outer.total, 1.0) if outer.total else None
-            started = outer.started
+        position, batches, loop = self._position, self.batches, self._outer or self.batches
+        fraction, seconds = self._fraction(), self._clock.elapsed() - loop.started if loop else 0
         data = {
             "phase": position.phase,
             "epoch": position.epoch,
@@ -65,6 +78,14 @@ class Progress:
             "batch": batches.done if batches else None,
             "batches": batches.total if batches else None,
             "fraction": fraction,
-            "seconds_left": (now - started) * (1 - fraction) / fraction if fraction else None,
+            "seconds_left": seconds * (1 - fraction) / fraction if fraction else None,
         }
         self._session.emit(Entry(position.step, "progress", data))
+
+    def _fraction(self) -> float | None:
+        outer, batches = self._outer, self.batches
+        within = min(batches.done / batches.total, 1.0) if batches and batches.total else None
+        if outer is None or not outer.total:
+            return within if outer is None else None
+        done = outer.done if self._from_step is None else self._position.step - self._from_step
+        return min((done + (within or 0)) / outer.total, 1.0)

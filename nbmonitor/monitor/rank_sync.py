@@ -13,7 +13,7 @@ from nbmonitor.monitor.rank_buffer import RankBuffer, RankStep
 from nbmonitor.monitor.rank_passes import Parts, RankPasses
 from nbmonitor.monitor.sample_schedule import SampleSchedule
 from nbmonitor.monitor.system_sampler import SystemSampler
-from nbmonitor.schedule import AUTO_INTERVAL, is_due, next_multiple
+from nbmonitor.schedule import is_due, next_multiple
 from nbmonitor.session.losses import count_examples
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils import internals
@@ -148,7 +148,6 @@ class RankSync:
         else:
             system_is_due = is_due(system, step)
             next_sync = min(next_sync, next_multiple(system, step)) if system else next_sync
-        candidate = next_multiple(AUTO_INTERVAL, step)
-        if candidate <= next_sync and self._schedule.would_sample(candidate):
-            return _Plan(candidate, candidate, system_is_due)
+        if (sampled := max(self._schedule.planned_step, step + 1)) <= next_sync:
+            return _Plan(int(sampled), int(sampled), system_is_due)
         return _Plan(next_sync, None, system_is_due)

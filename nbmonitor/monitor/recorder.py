@@ -139,6 +139,8 @@ class Recorder:
             loop.finish_left_epoch(error)
         finally:
             loop.suspend()
+            if session.running:
+                self._record_trained_weights(loop, error)
             if error is not None:
                 loop.abandon_step()
             else:
@@ -189,6 +191,8 @@ class Recorder:
             weights = loop.weights
             # The loop may call `step` before the optimizer's.
             digest = weights.remember() if current else weights.last(updated=loop.sampler.updated)
+            if digest is not None:
+                self._record_trained_weights(loop, error)
             self._end(loop, error, digest)
         self._has_ended = True
 
@@ -210,6 +214,11 @@ class Recorder:
             loop.system.sample()
         loop.progress.record()
         self.session.set_ended(error, digest)
+
+    def _record_trained_weights(self, loop: TrainingLoop, error: BaseException | None) -> None:
+        """An error may have come in the middle of an update, or from the device."""
+        if error is None or not (loop.sampler.has_stepped or status_after(error) == "failed"):
+            loop.trained_weights.record()
 
     def _end_if_left(self) -> None:
         """On the writer's thread. No cell ends after training in a thread or a callback."""

@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 from nbmonitor.monitor.clock import TrainingClock
 from nbmonitor.monitor.options import Options
-from nbmonitor.schedule import AUTO_INTERVAL, Budget, is_due, next_multiple
+from nbmonitor.monitor.progress import Progress
+from nbmonitor.schedule import AUTO_INTERVAL, Pace, is_due, next_multiple
 from nbmonitor.schema import KINDS
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils.ranks import Ranks
 
 # The tasks that an automatic sample pays for. What listeners ask for has other names.
 _CHARGED = (*KINDS, "findings")
-# Once the budget has said no, a very fast loop goes on for this long before it asks again.
-_RETRY_SECONDS = 0.05
 
 
 class SampleRequest(NamedTuple):
@@ -44,34 +43,33 @@ class SampleSchedule:
         options: Options,
         ranks: Ranks,
         clock: TrainingClock,
+        progress: Progress,
         intervals: frozenset[int],
     ) -> None:
         self._guard, self._ranks, self._clock = session.guard, ranks, clock
         self._every, self._intervals = options.every, intervals
         self._tensors = options.every.tensors if options.kinds else 0
-        self._budget = Budget(self._every.budget)
+        self._pace, self._progress = Pace(self._every.budget), progress
         self.first_step = session.position.step + 1
         self._agreed_step: int | None = None
-        self._refused_until, self._charged_seconds = 0, 0.0
+        # That of the next automatic sample, by this process's own clock.
+        self.planned_step = self.first_step if self._tensors == "auto" else math.inf
+        self._charged_seconds = 0.0
 
     def next_step(self, step: int) -> float:
         """The first step after `step` at which anything may fall due."""
         rates = self._every.learning_rate if self._every.learning_rate > 1 else 0
         intervals = (self._tensors, self._every.update_ratios, rates, *self._intervals)
         steps = [next_multiple(each, step) for each in intervals if isinstance(each, int) and each]
-        if self._tensors == "auto":
-            steps.append(next_multiple(AUTO_INTERVAL, max(step, self._refused_until)))
-        return min(steps, default=math.inf)
+        # Ranks may agree on a sample at any step.
+        automatic = step + 1 if self._ranks.connected else self.planned_step
+        return min([*steps, automatic if self._tensors == "auto" else math.inf])
 
     def request(self, step: int) -> SampleRequest:
         """What falls due at `step`."""
         ratios = is_due(self._every.update_ratios or 0, step)
         intervals = frozenset(each for each in self._intervals if is_due(each, step))
         return SampleRequest(self._tensors_are_due(step), ratios, intervals) or NOTHING
-
-    def would_sample(self, step: int) -> bool:
-        """Whether the budget has room for an automatic sample at `step`."""
-        return self._tensors == "auto" and self._budget.allows(step, self._clock.training_seconds)
 
     def agree(self, step: int | None) -> None:
         """In a distributed job, the next automatic sample is at the step that rank 0 has chosen."""
@@ -81,11 +79,20 @@ class SampleSchedule:
         """Work from here on is the step's, and is charged if the step has an automatic sample."""
         self._charged_seconds = self._sampling_seconds()
 
-    def charge(self, *, is_complete: bool) -> None:
+    def charge(self, step: int, *, is_complete: bool) -> None:
         """The step had an automatic sample, or waited for an update in order to take one."""
-        self._budget.charge(self._sampling_seconds() - self._charged_seconds)
+        self._pace.charge(self._sampling_seconds() - self._charged_seconds)
         if is_complete:
-            self._budget.end_sample(self._clock.training_seconds)
+            self._pace.end_sample(step - self.first_step + 1, self._clock.training_seconds)
+            self._plan_after(step)
+
+    def _plan_after(self, step: int) -> None:
+        if self._tensors == "auto":
+            before, last = self.first_step - 1, self._progress.expected_last_step(step)
+            interval = self._pace.interval(step - before, last and last - before)
+            # Steps that are scheduled for other things too cost less.
+            unit = AUTO_INTERVAL if interval >= AUTO_INTERVAL else 1
+            self.planned_step = round((step + interval) / unit) * unit
 
     def _sampling_seconds(self) -> float:
         return sum(map(self._guard.seconds_by_task.__getitem__, _CHARGED))
@@ -93,11 +100,11 @@ class SampleSchedule:
     def _tensors_are_due(self, step: int) -> bool:
         if self._tensors != "auto":
             return is_due(self._tensors, step)
-        if self._ranks.connected:
-            return step in (self.first_step, self._agreed_step)
-        if step == self.first_step or self.would_sample(step):
-            return True
-        if not step % AUTO_INTERVAL:
-            step_seconds = self._clock.training_seconds / (step - self.first_step)
-            self._refused_until = step + int(_RETRY_SECONDS / max(step_seconds, 1e-6))
-        return False
+        if self._ranks.connected and step != self.first_step:
+            is_sampled = step == self._agreed_step
+        else:
+            is_sampled = step >= self.planned_step
+        if is_sampled:
+            # In case no update comes to complete it.
+            self._plan_after(step)
+        return is_sampled

@@ -29,7 +29,7 @@ from nbmonitor.records import Entry
 from nbmonitor.schema import TRAIN
 from nbmonitor.session.rows import RecordRow, Row, ValuesRow
 from nbmonitor.session.session import Session
-from nbmonitor.torch_utils.devices import Transfers
+from nbmonitor.torch_utils.devices import Transfers, wait_for
 from nbmonitor.torch_utils.internals import outside_dispatch_modes
 from nbmonitor.torch_utils.optimizer_hooks import (
     OptimizerHooks,
@@ -236,6 +236,8 @@ class TensorSampler:
         if all(map(self.has_updated, self._states)):
             self.activations.end_batch()
         if sample := self._states[hooked].sample:
+            if self._states[hooked].request:
+                wait_for(sample.reader.parameters.values())
             held = (each for group in hooked.optimizer.param_groups for each in group["params"])
             sample.read_gradients(hooked.gradient_scale(), held)
 
@@ -300,12 +302,14 @@ class TensorSampler:
         self._updating = [each for each in updating if each[1] and not shared_too]
         for sample, is_shared in updating:
             if shared_too or not is_shared:
+                wait_for(sample.reader.parameters.values())
                 sample.read_updates()
                 self._rows += sample.rows
 
     def _read_backward(self, parameters: dict[str, nn.Parameter]) -> ParameterSample | None:
         if self._position.phase != TRAIN or self.updated:
             return None
+        wait_for(parameters.values())
         sample = self._new_sample(parameters, self._newly_due)
         if (scale := self._gradient_scale()) is not None:
             sample.read_gradients(scale)
@@ -346,6 +350,8 @@ class TensorSampler:
         parameters = self._by_optimizer()[hooked]
         if state.request:
             parameters = {name: p for name, p in parameters.items() if name not in self._sampled}
+            # Reading would wait for the model's own queued work, and charge that to the budget.
+            wait_for(parameters.values())
         state.sample = sample = self._new_sample(parameters, state.request)
         sample.read_parameters(update_follows=True)
         has_state = bool(hooked.optimizer.state)
@@ -378,7 +384,8 @@ class TensorSampler:
             self._description.update(step, self._by_optimizer())
         # What listeners and update ratios ask for at steps of their own is outside the budget.
         if automatic:
-            self._schedule.charge(is_complete=not self._request.tensors)
+            self._schedule.charge(step, is_complete=not self._request.tensors)
+            self._next_due = self._schedule.next_step(step)
 
     def _was_skipped(self) -> bool:
         return self._overflowed or self._scalers.skipped()
@@ -414,6 +421,8 @@ class TensorSampler:
         self, step: int, request: SampleRequest, *, with_gradients: bool
     ) -> list[Row]:
         """Activations, and the parameters that no update has read in this step."""
+        for held in self._by_optimizer().values():
+            wait_for(held.values())
         records = self.activations.finish(self._gradient_scale, updated=self.updated)
         rows: list[Row] = [RecordRow(record) for record in records]
         done, norms = set(self._sampled), {}

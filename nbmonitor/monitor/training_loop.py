@@ -27,6 +27,7 @@ from nbmonitor.monitor.rank_sync import RankSync
 from nbmonitor.monitor.sample_schedule import SampleSchedule
 from nbmonitor.monitor.system_sampler import SystemSampler
 from nbmonitor.monitor.tensor_sampler import TensorSampler
+from nbmonitor.monitor.trained_weights import TrainedWeights
 from nbmonitor.monitor.weights import WeightsTracker
 from nbmonitor.records import NO_EPOCH, Entry
 from nbmonitor.schedule import is_due, next_multiple
@@ -53,7 +54,8 @@ class TrainingLoop:
         self.transfers = Transfers(session.queue.wait_for)
         metrics = BatchMetrics(session, self.heads, self.transfers, TRAIN)
         self.training = self.phase = Phase(TRAIN, metrics)
-        schedule = SampleSchedule(session, options, ranks, self.clock, intervals)
+        self.progress = Progress(session, self.clock)
+        schedule = SampleSchedule(session, options, ranks, self.clock, self.progress, intervals)
         self.sampler = TensorSampler(
             session,
             options,
@@ -68,6 +70,7 @@ class TrainingLoop:
         self.heads.examples.follow(modules, self.sampler.activations.take_batch)
         self.system = SystemSampler(session, options, self.clock)
         self.weights = WeightsTracker(session, options.models)
+        self.trained_weights = TrainedWeights(session, options, self.weights)
         self.logged = LoggedValues(session.queue)
         self.exceptions = ExceptionTracker(self.position, self._tick_soon)
         shared = RankPasses(self.position, ranks, reads=ranks.writes or bool(options.listeners))
@@ -77,7 +80,6 @@ class TrainingLoop:
         if ranks.size > 1:
             parts = self.heads, self.clock, schedule, self.system, shared
             self.rank_sync = RankSync(session, options, ranks, *parts)
-        self.progress = Progress(session, self.clock)
         self._epoch_results = EpochResults(session, metrics, self.system)
         self.next_epoch = session.start.last_epoch + 1
         # When the epoch's loop was left: by a break, or by an error that is yet to be seen.
@@ -358,6 +360,9 @@ class TrainingLoop:
         if not whole:
             self._epoch_results.drop()
             return
+        if self.progress.is_complete and not self.step_has_begun:
+            # The best weights may be restored before the run is closed.
+            self.trained_weights.record()
         if event := self._epoch_results.end(epoch, ended_at, self.sync_ranks):
             self._announce_results("on_epoch_end", event)
         # Once more, so that no rank begins an epoch that another has called off.

@@ -68,6 +68,13 @@ class WeightsTracker:
                 return self._fingerprint()
         return None
 
+    def were_replaced(self) -> bool:
+        """Whether the weights are known not to be those that the last step left."""
+        step, now = self._position.step, self._fingerprint()
+        if step in self._by_step:
+            return self._by_step[step] != now
+        return now in self._by_step.values()
+
     def _record(self, digest: str | None) -> None:
         if digest is not None and (step := self._position.step):
             self._by_step[step] = digest

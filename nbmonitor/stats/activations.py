@@ -24,6 +24,8 @@ from nbmonitor.torch_utils.internals import is_recomputation, outside_dispatch_m
 
 # A recurrent cell may be called thousands of times in a step.
 MAX_CALLS = 16
+# Unless a sample is exact, a tensor of more values than the first is described by about the second.
+MOST_VALUES, PART_VALUES = 2**22, 2**20
 
 
 @dataclass
@@ -66,9 +68,12 @@ class ActivationSample:
         selects: Callable[[str], bool],
         trace: ModuleTrace,
         guard: Callable[[], AbstractContextManager[None]],
+        *,
+        is_exact: bool,
     ) -> None:
         self._kinds, self._selects = kinds, selects
-        self._trace, self._guard = trace, guard
+        self._trace, self._guard, self._is_exact = trace, guard, is_exact
+        self.took_a_part = False
         self._reducer = Reducer(bins)
         # Backward runs in a thread for each device.
         self._lock = threading.Lock()
@@ -224,7 +229,21 @@ class ActivationSample:
 
     def _reduce(self, tensor: Tensor) -> int:
         with self._lock, outside_dispatch_modes():
-            return self._reducer.add_now(tensor)
+            return self._reducer.add_now(tensor, self._part)
+
+    def _part(self, tensor: Tensor) -> Tensor:
+        """Its first slices along the first axis, after any that are not finite."""
+        if self._is_exact or not _is_plain(tensor) or tensor.numel() <= MOST_VALUES:
+            return tensor
+        values = devices.local_part(tensor)
+        if values.ndim < 2 or len(values) < 2 or not values.is_floating_point():
+            return tensor
+        self.took_a_part = True
+        sums = values.sum(
+            [*range(1, values.ndim)], dtype=torch.float32 if values.dtype == torch.half else None
+        )
+        chosen = sums.isfinite().byte().argsort(stable=True)
+        return values.index_select(0, chosen[: max(PART_VALUES // values[0].numel(), 1)])
 
     def _take(self, name: str, tensor: Tensor, module: nn.Module, layer: str | None) -> None:
         self._rows[name] = self._reduce(tensor)

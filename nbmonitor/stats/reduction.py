@@ -3,7 +3,8 @@
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,15 @@ from nbmonitor.stats.flatten import FlatValues, flatten
 from nbmonitor.torch_utils import devices, internals
 
 _VARIABLE = "NBMONITOR_KERNELS"
+
+
+class _Group(NamedTuple):
+    """What tensors that are reduced together share. Work on one stream may overtake another's."""
+
+    stream: object
+    dtype: torch.dtype
+    kind: type
+    is_plain: bool
 
 
 def kernel_name(places: Iterable[torch.device] = ()) -> str:
@@ -34,9 +44,9 @@ class Reducer:
         self._done: dict[int, bytes] = {}
         self._zeros: dict[int, int] = {}
         self._ranges: dict[int, tuple[float, float]] = {}
-        self._waiting: dict[object, dict[int, FlatValues]] = defaultdict(dict)
-        self._copied: dict[object, int] = defaultdict(int)
-        self._launched: list[tuple[list[int], torch_kernel.Launched]] = []
+        self._waiting: dict[_Group, dict[int, FlatValues]] = defaultdict(dict)
+        self._copied: dict[_Group, int] = defaultdict(int)
+        self._launched: list[tuple[_Group, list[int], torch_kernel.Launched]] = []
         self._latest: tuple[weakref.ref[Tensor], int, int] | None = None
 
     def add(self, source: FlatValues, *, may_change: bool = False) -> int:
@@ -52,8 +62,9 @@ class Reducer:
         elif (row := torch_kernel_cpu.row(source, self._bins)) is not None:
             self._done[index] = row
         elif values.numel():
-            # Work on one stream may overtake that on another, so they share nothing.
-            key = devices.stream_of(values), values.dtype, type(values), source.minus is None
+            key = _Group(
+                devices.stream_of(values), values.dtype, type(values), source.minus is None
+            )
             # On the CPU, the values may be a copy of another device's.
             self._copied[key] += len(values) if may_change or devices.on_host(values) else 0
             is_due = self._copied[key] >= torch_kernel.BLOCK * 3 // 4
@@ -64,24 +75,29 @@ class Reducer:
                 self._launch(key)
         return index
 
-    def add_now(self, tensor: Tensor) -> int:
-        """`add`, for a tensor that is about to be overwritten or freed."""
+    def add_now(self, tensor: Tensor, part: Callable[[Tensor], Tensor]) -> int:
+        """`add` a `part` of a tensor that is about to be overwritten or freed."""
         version = -1 if tensor.is_inference() else internals.version(tensor)
         # A container returns the very tensor that its last layer has.
         if self._latest and self._latest[0]() is tensor and self._latest[1] == version >= 0:
             return self._latest[2]
-        self._latest = weakref.ref(tensor), version, self.add(flatten(tensor), may_change=True)
+        self._latest = (
+            weakref.ref(tensor),
+            version,
+            self.add(flatten(part(tensor)), may_change=True),
+        )
         return self._latest[2]
 
     def rows(self) -> Floats:
-        """All the rows, in order. Work on streams other than the current ones must have ended."""
+        """All the rows, in order."""
         for key in list(self._waiting):
             self._launch(key)
         rows = columns.empty_rows(self._count, self._bins)
         done = np.frombuffer(b"".join(self._done.values()))
         rows[list(self._done)] = done.reshape(-1, rows.shape[1])
-        for indices, launched in self._launched:
-            rows[indices] = launched.rows()
+        for key, indices, launched in self._launched:
+            with devices.on_stream(key.stream):
+                rows[indices] = launched.rows()
         for index, zeros in self._zeros.items():
             omitted = np.zeros_like(rows[index])
             omitted[columns.FINITE] = zeros
@@ -90,11 +106,12 @@ class Reducer:
             self._bin_the_rest(rows)
         return rows
 
-    def _launch(self, key: object) -> None:
+    def _launch(self, key: _Group) -> None:
         sources = self._waiting.pop(key)
         del self._copied[key]
-        launched = torch_kernel.launch([*sources.values()], self._bins)
-        self._launched.append(([*sources], launched))
+        with devices.on_stream(key.stream):
+            launched = torch_kernel.launch([*sources.values()], self._bins)
+        self._launched.append((key, [*sources], launched))
 
     def _bin_the_rest(self, rows: Floats) -> None:
         """Count the values that no kernel has: a constant, and a sparse tensor's zeros."""

@@ -1,8 +1,9 @@
 """What differs between devices: counting, float64, and getting values to the host."""
 
+import contextlib
 import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,19 @@ def is_capturing() -> bool:
 def stream_of(tensor: Tensor) -> object:
     """Work under different results may run at the same time, and so can share no memory."""
     return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else tensor.device
+
+
+def on_stream(stream: object) -> contextlib.AbstractContextManager[object]:
+    """Work in here follows that which was queued under this result of `stream_of`."""
+    is_cuda = isinstance(stream, torch.cuda.Stream)
+    return torch.cuda.stream(stream) if is_cuda else contextlib.nullcontext()  # type: ignore[arg-type]
+
+
+def wait_for(tensors: Iterable[Tensor]) -> None:
+    """Wait for the current stream of their devices. Another may be waiting for a later step."""
+    if torch.cuda.is_initialized():
+        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
 
 
 def local_part(tensor: Tensor) -> Tensor:
