@@ -6,7 +6,7 @@ from importlib.metadata import distributions
 
 import torch
 
-from benchmarks.overhead import growth, live, peers, sizes
+from benchmarks.overhead import growth, live, peers, sampling, sizes
 from nbmonitor.torch_utils.environment import describe_environment
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
     for part in (
         *(peers.scalars, peers.histograms, peers.reading),
         *(live.dashboard, live.gpu, growth.memory, growth.scaling),
+        *(sampling.coverage, sampling.operators),
         *(sizes.sizes, sizes.writer),
     )
 }

@@ -64,9 +64,9 @@ def cnn(batch: int) -> Work:
     return _work(build, batch, 3, 32, 32)
 
 
-def _on_gpu(model: nn.Module, inputs: Tensor, targets: Tensor) -> Work:
-    optimizer = torch.optim.AdamW(model.cuda().parameters(), lr=1e-4, fused=True)
-    return Work(model, optimizer, inputs.cuda(), targets.cuda())
+def _on(device: str, model: nn.Module, inputs: Tensor, targets: Tensor) -> Work:
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), lr=1e-4, fused=True)
+    return Work(model, optimizer, inputs.to(device), targets.to(device))
 
 
 def _convolution(before: int, after: int, size: int, stride: int = 1) -> list[nn.Module]:
@@ -88,8 +88,7 @@ class _Bottleneck(nn.Module):
         return F.relu(self.branch(x) + self.shortcut(x))
 
 
-def resnet50(batch: int) -> Work:
-    """On the GPU, with images of 224 pixels."""
+def resnet50(batch: int, size: int = 224, device: str = "cuda") -> Work:
     torch.manual_seed(0)
     layers, before = [*_convolution(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
@@ -97,7 +96,7 @@ def resnet50(batch: int) -> Work:
             layers.append(_Bottleneck(before, width, 2 if width > 64 and not block else 1))
             before = 4 * width
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, 1000))
-    return _on_gpu(model, torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,)))
+    return _on(device, model, torch.randn(batch, 3, size, size), torch.randint(1000, (batch,)))
 
 
 class _Gpt(nn.Module):
@@ -120,4 +119,4 @@ def gpt(batch: int, length: int = 1024, vocabulary: int = 50_304) -> Work:
     """On the GPU, with the sizes of the smallest GPT-2."""
     torch.manual_seed(0)
     tokens = torch.randint(vocabulary, (batch, length + 1))
-    return _on_gpu(_Gpt(vocabulary, length), tokens[:, :-1], tokens[:, 1:].flatten())
+    return _on("cuda", _Gpt(vocabulary, length), tokens[:, :-1], tokens[:, 1:].flatten())

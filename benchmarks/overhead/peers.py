@@ -91,12 +91,12 @@ def _compare(plan: _Plan, rounds: int) -> None:
 
 
 def scalars(rounds: int) -> None:
-    """Loss and learning rate at every step of a tiny model (target: 10x less)"""
+    """Loss and learning rate at every step of a tiny model (target: 12x less)"""
     _compare(_Plan(models.tiny, histograms=False, slices=40, watched=200, unwatched=50), rounds)
 
 
 def histograms(rounds: int) -> None:
-    """Histograms of 6.3M parameters and their gradients at every step (target: 7x less)"""
+    """Histograms of 6.3M parameters and their gradients at every step (target: 25x less)"""
     build = functools.partial(models.transformer, 1, 4)
     _compare(_Plan(build, histograms=True, slices=1, watched=4, unwatched=4), rounds)
 
