@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbmonitor.stats.flatten import FlatValues
+from nbmonitor.stats.flatten import PLAIN_TYPES, FlatValues
 from nbmonitor.torch_utils import devices
 
 # Installing without a compiler leaves it out.
@@ -38,7 +38,11 @@ def row(source: FlatValues, bins: int) -> bytes:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    if type(tensor) is not Tensor or tensor.dtype not in _DTYPES or not devices.on_host(tensor):
+    if (
+        type(tensor) not in PLAIN_TYPES
+        or tensor.dtype not in _DTYPES
+        or not devices.on_host(tensor)
+    ):
         return False
     # A tensor whose memory has been freed, as FSDP does, keeps its shape.
     needed = (tensor.storage_offset() + tensor.numel()) * tensor.itemsize

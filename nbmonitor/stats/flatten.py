@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nbmonitor.torch_utils import devices
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 class FlatValues(NamedTuple):
@@ -19,9 +21,17 @@ class FlatValues(NamedTuple):
     zeros: int = 0
     range: tuple[float, float] | None = None
 
+    def as_vectors(self) -> "FlatValues":
+        """The same with one axis and no graph, for work with operators."""
+        minus = None if self.minus is None else self.minus.detach().view(-1)
+        return self._replace(values=self.values.detach().view(-1), minus=minus)
+
 
 def flatten(tensor: Tensor, minus: Tensor | None = None) -> FlatValues:
     """The real values that describe `tensor`, or its change from `minus`."""
+    # Each operator costs as much as reducing 10,000 values, and the usual tensor needs none.
+    if _is_usual(tensor) and (minus is None or _is_usual(minus)):
+        return FlatValues(tensor, minus)
     values = devices.float64_capable(devices.local_part(tensor))
     if values.is_nested:
         return flatten(torch.cat([part.reshape(-1) for part in values.unbind()]))
@@ -43,6 +53,13 @@ def flatten(tensor: Tensor, minus: Tensor | None = None) -> FlatValues:
         order = sorted(range(values.ndim), key=values.stride, reverse=True)
         values, minus = values.permute(order), None if minus is None else minus.permute(order)
     return FlatValues(_flat(values), None if minus is None else _flat(minus))
+
+
+def _is_usual(tensor: Tensor) -> bool:
+    if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    is_real = tensor.dtype.is_floating_point and not tensor.is_neg()
+    return is_real and tensor.is_contiguous() and not tensor.is_mps
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class Reducer:
 
     def add(self, source: FlatValues, *, may_change: bool = False) -> int:
         """Returns its row's number. Unless it `may_change`, it may be read as late as `rows`."""
-        index, values = self._count, source.values
+        index = self._count
         self._count += 1
         if source.zeros:
             self._zeros[index] = source.zeros
@@ -59,7 +59,9 @@ class Reducer:
             self._ranges[index] = source.range
         if self._uses_c and c_kernel.takes(source):
             self._done[index] = c_kernel.row(source, self._bins)
-        elif (row := torch_kernel_cpu.row(source, self._bins)) is not None:
+            return index
+        values = (source := source.as_vectors()).values
+        if (row := torch_kernel_cpu.row(source, self._bins)) is not None:
             self._done[index] = row
         elif values.numel():
             key = _Group(

@@ -85,4 +85,4 @@ def _own_share(tensor: Tensor, minus: Tensor | None, ranks: Ranks) -> FlatValues
             raise RuntimeError("the parameters are sharded, so every rank must call watch")
         place = mesh.get_coordinate()
         counted = not any(p.is_replicate() and at for p, at in zip(placements, place, strict=True))
-    return source if counted else FlatValues(source.values[:0])
+    return source if counted else FlatValues(source.values.new_empty(0))

@@ -234,6 +234,6 @@ def test_works_in_deterministic_mode_and_under_autocast():
 def test_reducing_reads_nothing_from_the_device():
     """A meta tensor has no values, so any operator that waits for one raises."""
     tensors = [torch.empty(size, device="meta") for size in (5, 5, 10_000_000)]
-    sources = [flatten(tensor, tensor) for tensor in tensors]
+    sources = [flatten(tensor, tensor).as_vectors() for tensor in tensors]
     launched = torch_kernel.launch(sources, 64)
     assert (launched.counts.shape, launched.table.device.type) == ((3, 64), "meta")
