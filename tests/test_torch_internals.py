@@ -91,18 +91,26 @@ def test_no_grad_is_told_from_a_checkpoint():
 
 
 def test_compiled_models_are_recognised():
-    layer, starts = nn.Sequential(nn.Linear(2, 3), nn.Tanhshrink()), []
+    layer, calls = nn.Sequential(nn.Linear(2, 3), nn.Tanhshrink()), []
     wrapper = torch.compile(layer, backend="eager")
     assert [*map(internals.is_compile_wrapper, (wrapper, layer))] == [True, False]
     assert wrapper.get_submodule(internals.COMPILED_CHILD) is layer
     assert internals.WRAPPER_NAMES.sub("", next(wrapper.named_parameters())[0]) == ".0.weight"
     assert internals.compiler_is_loaded()
-    internals.compile_callbacks().register_start_callback(starts.append)
+    assert internals.has_compiler_switch()
+
+    def note(frame, on):
+        if internals.is_compiled_call(frame):
+            call = internals.compiled_call(frame)
+            calls.append((on, call.module, len(call.inputs), len(call.outputs)))
+
+    undo = internals.around_compiler_switch(note)
     try:
         wrapper(torch.ones(2))
     finally:
-        internals.compile_callbacks().remove_start_callback(starts.append)
-    assert (len(starts), internals.anything_compiled()) == (1, True)
+        undo()
+    assert calls == [(True, layer, 1, 0), (False, layer, 1, 1)]
+    assert internals.anything_compiled()
     assert not internals.is_compiled_in_place(layer)
     layer.compile(backend="eager")
     assert internals.is_compiled_in_place(layer)

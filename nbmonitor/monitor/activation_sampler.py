@@ -16,9 +16,11 @@ from nbmonitor.session.session import Session
 from nbmonitor.stats.activations import ActivationSample, ModuleTrace
 from nbmonitor.torch_utils.examples import SeenBatch
 from nbmonitor.torch_utils.forward_hooks import ForwardHooks, named_outputs
-from nbmonitor.torch_utils.internals import is_recomputation
+from nbmonitor.torch_utils.internals import autograd_is_compiled, is_recomputation
 
 _KINDS: frozenset[Kind] = frozenset(("activations", "activation_gradients"))
+_COMPILED = "the layers inside code that torch.compile runs are not seen"
+_PART_GRADIENT = "a compiled graph with several outputs shows only part of their gradients"
 
 
 class ActivationSampler:
@@ -80,7 +82,8 @@ class ActivationSampler:
         if self.sample is None:
             return None
         batch, self.sample.batch = self.sample.batch, None
-        return batch
+        # An unseen layer may be the one that takes time first.
+        return None if self.trace.is_partial else batch
 
     def suspend(self) -> None:
         """Remove every hook until `arm`."""
@@ -155,6 +158,11 @@ class ActivationSampler:
             ended = ModuleEndEvent(*where, name, module, inputs, outputs)
             listeners.notify("on_module_end", ended, name)
 
+    def modules_hidden(self) -> None:
+        """From the forward hooks."""
+        if self._position.phase == TRAIN:
+            self.trace.is_partial = True
+
     def _new_sample(self) -> None:
         if self.sample is not None:
             self.sample.discard()
@@ -170,12 +178,12 @@ class ActivationSampler:
 
     def _explain(self, sample: ActivationSample) -> None:
         guard, options = self._guard, self._options
-        if reason := self._hooks.blocked:
+        if reason := self._hooks.blocked or (self.trace.is_partial and _COMPILED):
             if self._listeners.want_modules:
                 guard.unavailable("module events for listeners", reason, loudly=True)
             if self._sample_kinds:
                 guard.unavailable("activations", reason, loudly=options.kinds_were_chosen)
-        elif self._sample_kinds and self._ran_in_eval_mode and not sample.seen:
+        if self._sample_kinds and self._ran_in_eval_mode and not sample.seen:
             guard.unavailable("activations", "the model ran in eval mode; call model.train()")
         elif self._sample_kinds and not sample.has_trained_call:
             if self._hooks.saw_transform:
@@ -184,5 +192,11 @@ class ActivationSampler:
                 guard.unavailable(
                     "activations", "no call of the model was one that backward reached"
                 )
+        if "activation_gradients" in self._sample_kinds and autograd_is_compiled():
+            guard.unavailable(
+                "activation_gradients", "hooks would change compiled autograd's graph"
+            )
+        elif sample.saw_part_gradient:
+            guard.unavailable("activation_gradients", _PART_GRADIENT)
         for name in self.trace.complex_names:
             guard.label(name, "magnitudes of complex values")

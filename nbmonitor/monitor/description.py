@@ -56,7 +56,8 @@ def _describe(
     models: WatchedModels, hooks: Sequence[OptimizerHooks], trace: ModuleTrace
 ) -> dict[str, Any]:
     """Modules, parameters and optimizers as they are now."""
-    order = {name: index for index, name in enumerate(trace.shapes)}
+    # The rules take a module without a place for one that did not run.
+    order = {} if trace.is_partial else {name: index for index, name in enumerate(trace.shapes)}
     modules = [
         {
             "name": name,

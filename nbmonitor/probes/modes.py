@@ -78,7 +78,7 @@ class PassModeProbe:
 
     def batch_observed(self) -> list[str]:
         """The layers in the wrong mode."""
-        heard = self._listening and not self._hooks.blocked
+        heard = self._listening and not self._hooks.saw_compiled
         # Without hooks, no_grad is the best sign that the batch has only just been run.
         ran = self._ran_in_train_mode if heard else not torch.is_grad_enabled()
         self.stop()
@@ -101,6 +101,9 @@ class PassModeProbe:
     ) -> None:
         """From the forward hooks."""
         self._ran_in_train_mode |= module.training and depends_on_mode(module)
+
+    def modules_hidden(self) -> None:
+        """From the forward hooks."""
 
     def _has_no_copy(self) -> bool:
         """Whether no model of the same class is in eval mode, as an EMA copy or a teacher is."""

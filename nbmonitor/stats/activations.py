@@ -18,6 +18,7 @@ from nbmonitor.stats.detached import DetachedPart, DetachedParts
 from nbmonitor.stats.reduction import Reducer
 from nbmonitor.stats.summary import summary_of
 from nbmonitor.torch_utils import devices, internals
+from nbmonitor.torch_utils.compiled_calls import uncompiled
 from nbmonitor.torch_utils.examples import SeenBatch
 from nbmonitor.torch_utils.forward_hooks import named_outputs
 from nbmonitor.torch_utils.internals import is_recomputation, outside_dispatch_modes
@@ -33,10 +34,12 @@ class ModuleTrace:
     shapes: dict[str, list[list[int]]] = field(default_factory=dict)
     functions: dict[str, units.Function] = field(default_factory=dict)
     complex_names: set[str] = field(default_factory=set)
+    # Whether some ran unseen, in compiled code.
+    is_partial: bool = False
 
     def size(self) -> int:
         """Grows with each thing that is learned."""
-        return len(self.shapes) + len(self.functions)
+        return len(self.shapes) + len(self.functions) + self.is_partial
 
 
 @dataclass
@@ -87,6 +90,7 @@ class ActivationSample:
         self.batch: SeenBatch | None = SeenBatch()
         self._parts: dict[str, DetachedPart] = {}
         self.batch_has_ended = self.saw_other_call = self._skipping = False
+        self.saw_part_gradient = False
 
     @property
     def seen(self) -> bool:
@@ -200,7 +204,7 @@ class ActivationSample:
                 # A view that is changed in place loses its hook.
                 for each in (tensor, internals.view_base(tensor)):
                     if each is not None and each.grad_fn is not None:
-                        self._handles.append(each.register_hook(outer.note_gradient))
+                        self._hook(each, outer.note_gradient)
 
     def _final_names(self) -> dict[str, str]:
         """The tensors to keep, and their names once only the calls that are kept are counted."""
@@ -229,7 +233,9 @@ class ActivationSample:
     def _take(self, name: str, tensor: Tensor, module: nn.Module, layer: str | None) -> None:
         self._rows[name] = self._reduce(tensor)
         function = self._trace.functions.get(layer) if layer else None
-        if function and tensor.numel() and _is_plain(tensor):
+        # The layer that tells the units' axis may be an unseen one.
+        has_axis = tensor.ndim <= 2 or not self._trace.is_partial
+        if function and has_axis and tensor.numel() and _is_plain(tensor):
             applied = units.function_of(module) is not None
             with outside_dispatch_modes():
                 values, axis = devices.local_part(tensor), self._unit_axis(tensor)
@@ -269,6 +275,9 @@ class ActivationSample:
         self._gradient_rows.setdefault(name, None)
         if not tensor.requires_grad:
             return
+        if internals.may_be_used_in_its_graph(tensor):
+            self.saw_part_gradient = True
+            return
 
         def take(gradient: Tensor | None) -> None:
             with self._guard():
@@ -279,7 +288,7 @@ class ActivationSample:
                 if gradient is not None:
                     self._gradient_rows[name] = self._reduce(gradient)
 
-        self._handles.append(tensor.register_hook(take))
+        self._hook(tensor, take)
         base = internals.view_base(tensor)
         if base is None or not base.requires_grad or base.numel() != tensor.numel():
             return
@@ -288,11 +297,13 @@ class ActivationSample:
         with outside_dispatch_modes():
             version, alias = internals.version(base), base.detach()
             alias.data = alias.new_empty(0)
-        self._handles.append(
-            base.register_hook(
-                lambda gradient: take(gradient) if internals.version(alias) != version else None
-            )
+        self._hook(
+            base, lambda gradient: take(gradient) if internals.version(alias) != version else None
         )
+
+    def _hook(self, tensor: Tensor, hook: Callable[[Any], None]) -> None:
+        if not internals.autograd_is_compiled():
+            self._handles.append(tensor.register_hook(uncompiled(hook)))
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Global forward hooks, present only while armed and filtered to the watched modules.
 
 Hooks on the modules themselves would break pickling, live on in copies, and turn off the
-Transformer's fast path.
+Transformer's fast path. The global ones are taken out while compiled code runs, where they would be
+traced or fail its guards. A compiled module's own call is reported from outside.
 """
 
 import contextlib
@@ -15,11 +16,12 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.utils.rnn import PackedSequence
 
 from nbmonitor.torch_utils import devices, internals
-from nbmonitor.torch_utils.internals import is_compile_wrapper
-from nbmonitor.torch_utils.models import WatchedModels
+from nbmonitor.torch_utils.compiled_calls import compiled_calls
+from nbmonitor.torch_utils.internals import CompiledCall
+from nbmonitor.torch_utils.models import WatchedModels, unwrap_model
 from nbmonitor.torch_utils.nested import leaves
 
-_COMPILED = "torch.compile is in use, and hooks would change the compiled graph"
+_HOOKS_WARNING = r"Using `torch.compile\(module\)` when there are"
 _SCRIPTED = "the model is TorchScript, which runs no hooks"
 
 
@@ -47,6 +49,9 @@ class ModuleObserver(Protocol):
     ) -> None:
         """It has run. `training` is the flag of its model's root."""
 
+    def modules_hidden(self) -> None:
+        """Some are about to run inside compiled code, unheard."""
+
 
 class _Watched(NamedTuple):
     """No plain tuple, which would pass for one in which the user keeps a model."""
@@ -57,89 +62,93 @@ class _Watched(NamedTuple):
 
 
 class ForwardHooks:
-    """`blocked` says why the modules cannot be observed, once that is known."""
+    """`blocked` says why no module can be observed, once that is known."""
 
     def __init__(self, models: WatchedModels, observer: ModuleObserver) -> None:
         self._models, self._observer = models, observer
         self._modules: dict[int, _Watched] = {}
         self._handles: list[Any] = []
-        self._quiet = False
-        self._fired = self.saw_transform = False
+        self._filter: object = None
+        # A compiled module whose outputs only the hook of its wrapper will show.
+        self._awaited: nn.Module | None = None
+        self._fired = self.saw_transform = self.saw_compiled = False
         self.blocked: str | None = None
 
     def arm(self) -> None:
-        """Observe the modules as they are now, unless that would change how they run."""
+        """Observe the modules as they are now."""
         self.disarm()
-        self.blocked = self.blocked or self._obstacle()
-        if self.blocked:
+        if all(isinstance(root, torch.jit.ScriptModule) for root in self._models.roots.values()):
+            self.blocked = _SCRIPTED
             return
-        if not self._quiet:
-            # A model compiled after `watch` warns of our hooks, just before they are removed.
-            warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are")
-            self._quiet = True
+        # A compiled module warns of our hooks, just before they are removed.
+        if not warnings.filters or warnings.filters[0] != self._filter:
+            warnings.filterwarnings("ignore", _HOOKS_WARNING)
+            self._filter = warnings.filters[0]
+        compiled_calls.follow(self)
         self._modules = {id(entry[1]): _Watched(*entry) for entry in self._models.modules()}
-        self._fired = False
+        self._fired = self.saw_compiled = False
         self._insert()
-        # A graph traced with the hooks in place would be compiled again once they are gone.
-        if compiler := internals.compile_callbacks():
-            compiler.register_start_callback(self._remove)
-            compiler.register_end_callback(self._insert)
 
     def disarm(self) -> None:
         """Remove the hooks."""
+        self._modules, self._awaited = {}, None
         self._remove()
-        if self._modules and (compiler := internals.compile_callbacks()):
-            with contextlib.suppress(ValueError):
-                compiler.remove_start_callback(self._remove)
-                compiler.remove_end_callback(self._insert)
-        self._modules = {}
+        compiled_calls.unfollow(self)
 
     def check_after_update(self) -> None:
         """An update with no module call seen means that a compiled function runs the model."""
-        if self._handles and not self._fired and internals.anything_compiled():
-            self._block_for_compiler()
+        if self._modules and not self._fired and (self.saw_compiled or compiled_calls.any_running):
+            self._observer.modules_hidden()
 
-    def _insert(self, *_: object) -> None:
-        if self._modules and not self._handles:
+    def compiled_started(self, call: CompiledCall) -> None:
+        """Step aside."""
+        self._remove()
+        self.saw_compiled = True
+        modules = (_own(each) for each in call.arguments if isinstance(each, nn.Module))
+        if any(id(each) in self._modules and any(each.named_children()) for each in modules):
+            self._observer.modules_hidden()
+        if call.module is not None:
+            self._before(_own(call.module), call.inputs)
+
+    def compiled_ended(self, call: CompiledCall) -> None:
+        """Come back."""
+        self._insert()
+        self._awaited = None if call.outputs else call.module
+        if call.module is not None and call.outputs:
+            self._after(_own(call.module), call.inputs, *call.outputs)
+
+    def _insert(self) -> None:
+        if self._modules and not self._handles and not compiled_calls.any_running:
             self._handles = [
                 register_module_forward_pre_hook(self._before),
                 register_module_forward_hook(self._after),
             ]
 
-    def _remove(self, *_: object) -> None:
+    def _remove(self) -> None:
         for handle in self._handles:
             handle.remove()
         self._handles = []
 
-    def _obstacle(self) -> str | None:
-        for model in self._models.wrapped.values():
-            if any(
-                is_compile_wrapper(m) or internals.is_compiled_in_place(m) for m in model.modules()
-            ):
-                return _COMPILED
-        roots = self._models.roots.values()
-        return _SCRIPTED if all(isinstance(r, torch.jit.ScriptModule) for r in roots) else None
-
-    def _block_for_compiler(self) -> None:
-        self.blocked = _COMPILED
-        self.disarm()
-
     def _before(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
             return
-        if is_compile_wrapper(module):
-            self._block_for_compiler()
-        elif (entry := self._modules.get(id(module))) and _may_observe():
+        if (entry := self._modules.get(id(module))) and _may_observe():
             self._observer.module_started(entry.name, module, inputs)
 
     def _after(self, module: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
         if torch.compiler.is_compiling():
             return
+        if self._awaited is not None and internals.is_compile_wrapper(module):
+            module, self._awaited = _own(self._awaited), None
         if (entry := self._modules.get(id(module))) and _may_observe():
             self._fired = True
             self._observer.module_ended(entry.name, module, inputs, outputs, entry.root.training)
         elif entry:
             self.saw_transform |= internals.is_tracing()
+
+
+def _own(module: nn.Module) -> nn.Module:
+    return internals.inside_checkpoint_wrapper(unwrap_model(module))
 
 
 def _may_observe() -> bool:

@@ -6,7 +6,8 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -41,6 +42,7 @@ own_buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffe
 # Selective checkpointing matches operators between a forward pass and its repeat: hide ours.
 outside_dispatch_modes = _disable_current_modes
 
+_EVAL_FRAME = "torch._dynamo.eval_frame"
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -120,9 +122,84 @@ def anything_compiled() -> bool:
     return bool(dynamo and dynamo.counters.get("stats"))
 
 
-def compile_callbacks() -> Any:
-    """The registry of functions to call around each compilation, if the compiler is loaded."""
-    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+def has_compiler_switch() -> bool:
+    """Whether enough of the compiler is loaded for `around_compiler_switch`."""
+    names = vars(sys.modules.get(_EVAL_FRAME, sys))
+    return "_maybe_set_eval_frame" in names and "skip_code" in names
+
+
+def around_compiler_switch(action: Callable[[FrameType, bool], None]) -> Callable[[], None]:
+    """Call `action(frame, on)`, with dynamo off, when a frame switches it. Returns the undoing."""
+    module: Any = sys.modules[_EVAL_FRAME]
+    original, set_callback = (
+        module._maybe_set_eval_frame,
+        torch._C._dynamo.eval_frame.set_eval_frame,
+    )
+
+    def switch(callback: object) -> object:
+        prior = set_callback(None)
+        try:
+            action(sys._getframe(1), callback is not None)
+        finally:
+            original(callback)
+        return prior
+
+    module.skip_code(switch.__code__)
+    module._maybe_set_eval_frame = switch
+    return lambda: setattr(module, "_maybe_set_eval_frame", original)
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    """Whether this is the wrapper that torch.compile puts around a function or a module's call."""
+    return frame.f_globals.get("__name__") == _EVAL_FRAME and {"callback", "fn"} <= {
+        *frame.f_code.co_freevars
+    }
+
+
+class CompiledCall(NamedTuple):
+    """`module` is None for a function, and wherever a module's outputs cannot be had."""
+
+    module: nn.Module | None
+    # With the object of a bound method first.
+    arguments: tuple[Any, ...]
+    inputs: tuple[Any, ...]
+    # Empty until it has returned. Older versions of torch never show them.
+    outputs: tuple[Any, ...]
+
+
+def compiled_call(frame: FrameType) -> CompiledCall:
+    """What the frame of such a wrapper is running."""
+    names = frame.f_locals
+    function, inputs = names.get("fn"), names.get("args", ())
+    # torch's own layers are called through one more function.
+    function = getattr(function, "__wrapped__", function)
+    owner = getattr(function, "__self__", function)
+    module = None
+    if isinstance(owner, nn.Module):
+        is_in_place = function == owner._call_impl and "result" in frame.f_code.co_varnames
+        module = owner if is_in_place or function in (owner, owner.__call__) else None
+    outputs = (names["result"],) if "result" in names else ()
+    return CompiledCall(module, (owner, *inputs), inputs, outputs)
+
+
+def inside_checkpoint_wrapper(module: nn.Module) -> nn.Module:
+    """The module that `checkpoint_wrapper` was given; any other module itself."""
+    return getattr(module, "_checkpoint_wrapped_module", module)
+
+
+def may_be_used_in_its_graph(tensor: Tensor) -> bool:
+    """Whether a compiled graph made this and more. Hooks then get only part of its gradient."""
+    node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
+    if node is None or node.name() != "CompiledFunctionBackward":
+        return False
+    graph = node._forward_cls.metadata
+    results = [*graph.output_info, *(each for each in graph.input_info if each.mutates_data)]
+    return sum(each.requires_grad for each in results) > 1
+
+
+def autograd_is_compiled() -> bool:
+    """Whether compiled autograd is chosen, which makes every tensor hook a part of its graph."""
+    return bool(getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False))
 
 
 def is_tracing() -> bool:

@@ -40,7 +40,7 @@ def examples(name, form, *, loaded, length=7, hooks=True, **options):
     build, is_time_first = MODELS[name]
     model = build()
     if not hooks:
-        model.unused = torch.compile(nn.Identity(), backend="eager")
+        model = torch.compile(model, backend="eager")
     tokens = [torch.randint(5, (size, length)) for size in SIZES]
     loader = [(each.T, each.T) if is_time_first else (each, each) for each in tokens]
     with watch(model, evaluation=Evaluation(**options), silence="all") as monitor:

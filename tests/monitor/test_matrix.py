@@ -130,9 +130,10 @@ def test_training_is_unchanged_and_the_numbers_are_right(scenario):
         reference.assert_recorded(run, kind, name, by_step)
     assert sorted(run.tensor_names("parameters")) == sorted(truth.parameters())
 
-    hidden = scenario in ("torchscript", "compiled_before", "compiled_after", "compiled_function")
-    assert bool(run.tensor_names("activations")) != hidden
-    assert bool(run.tensor_names("activation_gradients")) != hidden
+    unseen = scenario in ("torchscript", "compiled_function")
+    hidden = unseen or scenario in ("compiled_before", "compiled_after")
+    assert bool(run.tensor_names("activations")) != unseen
+    assert bool(run.tensor_names("activation_gradients")) != unseen
     assert [gap["what"] for gap in run.gaps] == ["activations"] * hidden
     assert not [finding for finding in run.findings if finding.rule == "non_finite"]
 
