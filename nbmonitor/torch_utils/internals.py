@@ -190,7 +190,11 @@ def inside_checkpoint_wrapper(module: nn.Module) -> nn.Module:
 def may_be_used_in_its_graph(tensor: Tensor) -> bool:
     """Whether a compiled graph made this and more. Hooks then get only part of its gradient."""
     node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
-    if node is None or node.name() != "CompiledFunctionBackward":
+    name = None if node is None else node.name()
+    # A compiled DDP may pass the graph's outputs on through a node of its own.
+    if name == "_DDPSinkBackward":
+        return sum(earlier is not None for earlier, _ in node.next_functions) > 1
+    if name != "CompiledFunctionBackward":
         return False
     graph = node._forward_cls.metadata
     results = [*graph.output_info, *(each for each in graph.input_info if each.mutates_data)]

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -159,6 +160,10 @@ def assert_same_and_right(how, **options):
     assert watched.counts == plain.counts
     assert all(map(torch.equal, watched.state, plain.state))
     run = watched.run
+    if torch.__version__ < "2.13" and how in (in_place, blocks_in_place, blocks_in_checkpoints):
+        pytest.skip("this torch may not show the outputs of a module that is compiled in place")
+    # The rules would take the unseen layers for unused ones.
+    assert {module["order"] for module in run.info["model"]["modules"]} == {None}
     for kind in ("activations", "activation_gradients"):
         assert set(run.tensor_names(kind)) == SEEN[how]
         for name in SEEN[how]:
@@ -230,8 +235,18 @@ class TwoOutputs(nn.Module):
         return self.head(features), features
 
 
-def test_part_of_a_gradient_is_not_recorded():
-    model = torch.compile(TwoOutputs(), backend="aot_eager")
+@pytest.fixture(params=["alone", "ddp"])
+def two_outputs(request):
+    if request.param == "alone":
+        yield TwoOutputs()
+        return
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield nn.parallel.DistributedDataParallel(TwoOutputs(), find_unused_parameters=True)
+    dist.destroy_process_group()
+
+
+def test_part_of_a_gradient_is_not_recorded(two_outputs):
+    model = torch.compile(two_outputs, backend="aot_eager")
     with helpers.watch(model) as monitor:
         logits, features = model(torch.randn(5, 6))
         (loss := logits.sum() + features.sum()).backward()
@@ -262,7 +277,7 @@ def test_listeners_hear_the_calls_outside_the_graphs_even_after_an_error():
             heard.append(event.name)
 
     switch = torch._dynamo.eval_frame._maybe_set_eval_frame
-    model = blocks_in_place(Network(), backend="eager")
+    model = blocks(Network(), backend="eager")
     with helpers.watch(model, listeners=[Hearing()]) as monitor:
         with pytest.raises(RuntimeError):
             model.blocks[0](torch.ones(2, 5))
