@@ -29,10 +29,11 @@ def sampled_steps(step_seconds, cost, steps, *, share=0.01, is_known=False):
 
 
 @pytest.mark.parametrize("is_known", [False, True])
-@pytest.mark.parametrize(("step_seconds", "cost"), [(0.01, 0.05), (0.5, 1), (0.05, 0.02)])
+@pytest.mark.parametrize(("step_seconds", "cost"), [(0.01, 0.05), (0.5, 1), (0.05, 0.03)])
 def test_a_long_run_keeps_to_the_budget_and_uses_it(step_seconds, cost, is_known):
     steps = sampled_steps(step_seconds, cost, 20_000, is_known=is_known)
-    assert 0.0075 < len(steps) * cost / (20_000 * step_seconds) < 0.0115
+    # Each is also charged 15 ms for being stored and drawn.
+    assert 0.0075 < len(steps) * (cost + 0.015) / (20_000 * step_seconds) < 0.0115
     # Evenly, once the first samples have been paid for.
     holes = np.diff(steps[steps > 10_000])
     assert holes.max() < 1.5 * holes.min()
@@ -40,7 +41,7 @@ def test_a_long_run_keeps_to_the_budget_and_uses_it(step_seconds, cost, is_known
 
 @pytest.mark.parametrize("is_known", [False, True])
 def test_a_short_run_with_cheap_samples_has_many_and_no_long_hole(is_known):
-    steps = sampled_steps(0.012, 0.003, 1500, is_known=is_known)
+    steps = sampled_steps(0.012, 0.012, 1500, is_known=is_known)
     assert len(steps) >= 75
     assert np.diff([*steps, 1500]).max() <= 60
 
