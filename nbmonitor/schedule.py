@@ -135,4 +135,6 @@ class Pace:
             horizon = max(horizon, min(now + (length - step) * step_seconds, _KNOWN_HORIZON))
         advance = min(_AT_ONCE_SECONDS + _PER_ROOT_SECOND * math.sqrt(horizon), _ADVANCE_SECONDS)
         left = max(self._share * horizon, advance) - self._spent
-        return self._cost() / left * (horizon - now) / step_seconds if left > 0 else math.inf
+        # A debt is repaid with half of the share, so that it leaves no long hole.
+        share = max(left / (horizon - now), self._share / 2)
+        return self._cost() / share / step_seconds if share else math.inf
