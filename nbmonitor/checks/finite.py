@@ -87,6 +87,9 @@ def _stored_values(tensor: Tensor) -> Tensor | None:
     """The real numbers that this process holds of `tensor`, or None if there are none."""
     if is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
+    # bitsandbytes may store its 4-bit codes in the bytes of floating-point numbers.
+    if getattr(tensor, "quant_state", None) is not None:
+        return None
     values: Tensor = internals.local_tensor(tensor).detach()
     if values.layout == torch.sparse_coo:
         values = internals.stored_values(values)

@@ -4,7 +4,6 @@ The loss is what `training_step` returns: the Trainer's own term for its log, af
 custom loss and scaling for accumulation. The model's own loss can differ in each of those ways.
 """
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,6 +25,7 @@ class Batches:
         self._global_step = trainer.state.global_step
         self._loss: Tensor | None = None
         self._data_wait: float | None = None
+        self._timer = driver.loop.system.wait_timer()
         self._scoring = Scoring(trainer, run, driver)
         self._undo = [
             intercept(trainer, "get_batch_samples", self._get_batch_samples),
@@ -50,9 +50,10 @@ class Batches:
         self._driver.end_step()
 
     def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        began = time.perf_counter()
+        self._timer.start()
         fetched = original(*args, **kwargs)
-        self._data_wait = (time.perf_counter() - began) / max(len(fetched[0]), 1)
+        seconds = self._timer.stop(fetched[0])
+        self._data_wait = seconds and seconds / max(len(fetched[0]), 1)
         return fetched
 
     def _training_step(

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from nbmonitor.frameworks.intercept import intercept
 from nbmonitor.frameworks.lightning_returns import Returns
 from nbmonitor.frameworks.lightning_values import BackwardLosses, LoggedValues
 from nbmonitor.torch_utils import internals
+from nbmonitor.torch_utils.data_wait import WaitTimer
 
 _FETCH = ".train_dataloader_next"
 
@@ -41,7 +41,7 @@ class Fit:
         self._batches = 0
         self._fewest_updates = sys.maxsize
         self._accumulating = False
-        self._fetches = _FetchTimer(trainer.profiler)
+        self._fetches = _FetchTimer(trainer.profiler, driver.loop.system.wait_timer())
         self._plan()
 
     @property
@@ -138,8 +138,8 @@ class Fit:
 class _FetchTimer:
     """Times the loader alone: the time between batches includes logging and checkpoints."""
 
-    def __init__(self, profiler: Any) -> None:
-        self._began = 0.0
+    def __init__(self, profiler: Any, timer: WaitTimer) -> None:
+        self._timer = timer
         self._seconds: float | None = None
         self.undo = [
             intercept(profiler, "start", self._action_starts),
@@ -153,11 +153,11 @@ class _FetchTimer:
     def _action_starts(self, start: Callable[[str], None], action_name: str) -> None:
         start(action_name)
         if action_name.endswith(_FETCH):
-            self._began = time.perf_counter()
+            self._timer.start()
 
     def _action_stops(self, stop: Callable[[str], None], action_name: str) -> None:
-        if action_name.endswith(_FETCH):
-            self._seconds = (self._seconds or 0.0) + time.perf_counter() - self._began
+        if action_name.endswith(_FETCH) and (seconds := self._timer.stop()) is not None:
+            self._seconds = (self._seconds or 0.0) + seconds
         stop(action_name)
 
 

@@ -18,8 +18,11 @@ from nbmonitor.session.series import TooManySeriesError, check_name, quota_of
 from nbmonitor.session.session import Session
 from nbmonitor.signals import is_interrupt
 from nbmonitor.torch_utils import devices
+from nbmonitor.torch_utils.ranks import Ranks
 from nbmonitor.torch_utils.scalars import (
+    SpreadValueError,
     Value,
+    is_partial,
     read_batch_size,
     read_losses,
     read_number,
@@ -35,10 +38,11 @@ class BatchMetrics:
     """For training, or for one pass. After the first step, a bad part of a batch is left out."""
 
     def __init__(
-        self, session: Session, heads: Heads, transfers: devices.Transfers, phase: str
+        self, session: Session, heads: Heads, transfers: devices.Transfers, ranks: Ranks, phase: str
     ) -> None:
         self._session, self._guard, self._position = session, session.guard, session.position
         self._heads, self._transfers, self._phase = heads, transfers, phase
+        self._ranks = ranks
         self._phases = (TRAIN, TRAIN_EPOCH) if phase == TRAIN else (phase,)
         self._accumulator = MetricAccumulator(
             heads, phase, functools.partial(self._guard.failed, "metrics")
@@ -57,6 +61,7 @@ class BatchMetrics:
         """A batch's losses and size. Any of the arguments may be None."""
         losses: Mapping[str, Value] = {}
         size: Size | Value | None = None
+        is_share = False
         try:
             if (
                 type(loss) is Tensor
@@ -66,7 +71,9 @@ class BatchMetrics:
             ):
                 losses = {"total": float(loss.item())}
             elif loss is not None:
-                losses = self._read_losses(loss)
+                losses, is_share = self._read_losses(loss), is_partial(loss)
+        except SpreadValueError as error:
+            self._guard.failed("the loss", error)
         except Exception as error:
             self._guard.bad_input("the loss", error)
         try:
@@ -76,6 +83,9 @@ class BatchMetrics:
                 size = self._infer_size(outputs, targets, mask, batch)
         except Exception as error:
             self._guard.bad_input("the batch size", error)
+        if is_share:
+            # The ranks' shares give the loss only if they weigh the same.
+            return losses, Size(size.examples if isinstance(size, Size) else size, {"": 1.0})
         if self._wants_loss and not (loss is None or targets is None):
             self._weigh_loss(loss, outputs, targets, mask)
         return losses, size
@@ -110,6 +120,8 @@ class BatchMetrics:
                 )
                 self._session.series.claim_logged(series, in_pass)
                 good[series] = number
+            except SpreadValueError as error:
+                self._guard.failed("logged values", error, step)
             except Exception as error:
                 self._guard.bad_input("logged values", error, step)
         return good
@@ -200,7 +212,10 @@ class BatchMetrics:
             self._session.emit(Entry(step, "confusion", confusion))
 
     def _read_losses(self, loss: Any) -> Mapping[str, Value]:
-        losses = read_losses(loss, self._transfers)
+        read = functools.partial(
+            read_losses, transfers=self._transfers, averaged=self._ranks.connected
+        )
+        losses = read(loss)
         if self._known_losses.issuperset(losses):
             return losses
         self._claim_loss("total")
@@ -209,7 +224,7 @@ class BatchMetrics:
                 self._claim_loss(check_name("loss", part))
         except TooManySeriesError as error:
             self._guard.bad_input("a named loss", error)
-            total = {} if "total" in losses else read_losses(sum(loss.values()), self._transfers)
+            total = {} if "total" in losses else read(sum(loss.values()))
             return total | {part: losses[part] for part in losses if part in self._known_losses}
         return losses
 

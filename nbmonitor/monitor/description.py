@@ -1,5 +1,6 @@
 """The model's structure and its optimizers' settings, as the "model" entry holds them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from nbmonitor.records import Entry
 from nbmonitor.session.session import Session
 from nbmonitor.stats import units
 from nbmonitor.stats.activations import ModuleTrace
+from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer, is_placeholder
 from nbmonitor.torch_utils.models import WatchedModels
 from nbmonitor.torch_utils.optimizer_hooks import OptimizerHooks, ParametersByOptimizer
 
@@ -32,7 +34,8 @@ class ModelDescription:
         with self._session.guard("the model's description"):
             self._hooks = [hooked for hooked in held if hooked]
             parameters = [
-                [(n, p.requires_grad, p.shape) for n, p in each.items()] for each in held.values()
+                [(n, p.requires_grad, _whole_shape(p)) for n, p in each.items()]
+                for each in held.values()
             ]
             structure = parameters, [type(hooked.optimizer) for hooked in self._hooks]
             # In a mixture of experts, nearly every sample sees a module for the first time.
@@ -57,11 +60,25 @@ def _describe(
 ) -> dict[str, Any]:
     """Modules, parameters and optimizers as they are now."""
     order = {name: index for index, name in enumerate(trace.shapes)}
+    quantized = models.quantized(models.parameters().values())
+
+    def shape(parameter: Any) -> list[int] | None:
+        if id(parameter) in quantized:
+            return list(quantized[id(parameter)].shape)
+        return None if is_lazy(parameter) else list(_whole_shape(parameter))
+
+    def count(parameter: nn.Parameter) -> int:
+        return 0 if (sizes := shape(parameter)) is None else math.prod(sizes)
+
+    def dtype(parameter: nn.Parameter) -> str:
+        found = quantized.get(id(parameter))
+        return found.format if found else str(parameter.dtype).removeprefix("torch.")
+
     modules = [
         {
             "name": name,
             "type": _type_name(module),
-            "parameter_count": sum(map(_count, module.parameters())),
+            "parameter_count": sum(map(count, module.parameters())),
             "outputs": trace.shapes.get(name),
             "order": order.get(name),
             "function": trace.functions.get(name) or units.function_of(module),
@@ -78,9 +95,9 @@ def _describe(
         {
             "name": name,
             "module": name.rpartition(".")[0] or modules[0]["name"],
-            "shape": None if is_lazy(parameter) else list(parameter.shape),
-            "count": _count(parameter),
-            "dtype": str(parameter.dtype).removeprefix("torch."),
+            "shape": shape(parameter),
+            "count": count(parameter),
+            "dtype": dtype(parameter),
             "trainable": parameter.requires_grad,
             "group": groups.get(id(parameter)),
         }
@@ -104,12 +121,14 @@ def _describe_optimizer(hooked: OptimizerHooks) -> dict[str, Any]:
         }
         for name, group in zip(hooked.group_names(), hooked.optimizer.param_groups, strict=True)
     ]
-    return {"name": hooked.key, "type": type(hooked.optimizer).__name__, "groups": groups}
+    optimizer = hooked.optimizer
+    real = optimizer.wrapper.optimizer if isinstance(optimizer, DeepSpeedOptimizer) else optimizer
+    return {"name": hooked.key, "type": type(real).__name__, "groups": groups}
 
 
 def _type_name(module: nn.Module) -> str:
     return str(getattr(module, "original_name", None) or type(module).__name__)
 
 
-def _count(parameter: nn.Parameter) -> int:
-    return 0 if is_lazy(parameter) else parameter.numel()
+def _whole_shape(parameter: Any) -> tuple[int, ...]:
+    return tuple(parameter.ds_shape if is_placeholder(parameter) else parameter.shape)

@@ -1,7 +1,6 @@
 """What `epochs`, `batches` and `validation` return: the user's `for` and `with` statements."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar
 
@@ -81,12 +80,13 @@ def batches(loop: TrainingLoop, loader: Iterable[T]) -> Iterator[T]:
     """Yield the loader's batches, never reading ahead. A pass is never cut short."""
     loop.finish_left_epoch()
     loop.plan_batches(_length_of(loader))
-    began, statement = time.perf_counter(), ForLoop()
+    timer, statement = loop.system.wait_timer(), ForLoop()
     if loop.phase is loop.training and loop.should_stop:
         return
+    timer.start()
     for batch in loader:
         if not loop.closed:
-            loop.begin_batch(batch, time.perf_counter() - began)
+            loop.begin_batch(batch, timer.stop(batch))
         try:
             yield batch
         except GeneratorExit:
@@ -96,7 +96,7 @@ def batches(loop: TrainingLoop, loader: Iterable[T]) -> Iterator[T]:
         loop.release_batch()
         if loop.phase is loop.training and loop.should_stop:
             return
-        began = time.perf_counter()
+        timer.start()
 
 
 def _length_of(loader: object) -> int | None:

@@ -14,6 +14,7 @@ from nbmonitor.monitor.options import Options
 from nbmonitor.schema import TRAIN
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils import internals
+from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
 from nbmonitor.torch_utils.models import held_ids, unwrap_optimizer
 from nbmonitor.torch_utils.optimizer_hooks import OptimizerHooks, UpdateObserver
 
@@ -55,6 +56,12 @@ class OptimizerTracker:
         """Hook the optimizers that were passed, and look out for others."""
         for key, optimizer in list(self._optimizers.items()):
             self._add(key, optimizer, f"{key}/" if len(self._optimizers) > 1 else "")
+        # DeepSpeed may yet take them over, which shows at their first step.
+        self._seen.clear()
+        with self._guard("the optimizer's step"):
+            if not any(isinstance(each, DeepSpeedOptimizer) for each in self._optimizers.values()):
+                for found in DeepSpeedOptimizer.existing():
+                    self._follow_deepspeed(found)
         self._handle = register_optimizer_step_pre_hook(self._on_any_step)
 
     def stop(self) -> None:
@@ -83,12 +90,17 @@ class OptimizerTracker:
             return
         with signals.deferred(), self._guard("the optimizer's step"):
             self._mark_seen(optimizer)
+            if found := DeepSpeedOptimizer.stepping():
+                self._follow_deepspeed(found)
+                return
+            followed = {id(hooked.optimizer) for hooked in self.hooks}
+            if id(optimizer) in followed:
+                return
             if len(self.hooks) >= _MOST_OPTIMIZERS:
                 self.has_skipped_some = True
                 reason = f"more than {_MOST_OPTIMIZERS} optimizers step. Pass those to follow"
                 self._guard.unavailable("some rates, gradients and updates", reason)
                 return
-            followed = {id(hooked.optimizer) for hooked in self.hooks}
             is_part = not followed.isdisjoint(map(id, internals.stepping_optimizers()))
             watched = set(map(id, self._models.parameters().values()))
             if is_part or unwrap_optimizer(optimizer) is not optimizer:
@@ -98,6 +110,19 @@ class OptimizerTracker:
             elif optimizer not in self._foreign:
                 self._foreign.add(optimizer)
                 self._follower.foreign_optimizer_found(optimizer)
+
+    def _follow_deepspeed(self, found: DeepSpeedOptimizer) -> None:
+        """It takes the place of its inner optimizer, or of an earlier engine's."""
+        if held_ids(found).isdisjoint(map(id, self._models.parameters().values())):
+            return
+        for hooked in self.hooks:
+            theirs = hooked.optimizer
+            if getattr(theirs, "wrapper", None) is found.wrapper:
+                return
+            if theirs is found.wrapper.optimizer or held_ids(theirs) & held_ids(found):
+                self._replace(hooked, found, was_mistaken=False)
+                return
+        self._add_unnamed(found)
 
     def _follow(self, optimizer: Optimizer) -> None:
         if (own := self._replaced.pop(optimizer, None)) is not None:

@@ -28,6 +28,7 @@ from nbmonitor.session.series import quota_of
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.devices import Transfers
+from nbmonitor.torch_utils.ranks import Ranks
 
 
 @dataclass
@@ -55,8 +56,10 @@ class Passes:
         probes: Probes,
         system: SystemSampler,
         shared: RankPasses,
+        ranks: Ranks,
     ) -> None:
         self._session, self._guard, self._position = session, session.guard, session.position
+        self._ranks = ranks
         self._heads, self._transfers, self._weights = heads, transfers, weights
         self._probes, self._system, self._shared = probes, system, shared
         self._open: list[_OpenPass] = []
@@ -220,4 +223,4 @@ class Passes:
             self._guard.label(name, where + whose)
 
     def _metrics(self, name: str) -> BatchMetrics:
-        return BatchMetrics(self._session, self._heads, self._transfers, name)
+        return BatchMetrics(self._session, self._heads, self._transfers, self._ranks, name)

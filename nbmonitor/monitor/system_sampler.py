@@ -14,6 +14,7 @@ from nbmonitor.schema import system_series
 from nbmonitor.session.rows import ThroughputRow, ValuesRow
 from nbmonitor.session.series import Quota
 from nbmonitor.session.session import Session
+from nbmonitor.torch_utils.data_wait import WaitTimer
 from nbmonitor.torch_utils.memory import memory_values
 from nbmonitor.torch_utils.profiler import OWN_WORK, StepProfile
 
@@ -79,6 +80,11 @@ class SystemSampler:
             with self._guard("system values"):
                 self._session.series.claim(map(system_series, values), quota)
                 self._session.queue.put(ValuesRow(self._position.step, values))
+
+    def wait_timer(self) -> WaitTimer:
+        """For a loop over batches that is about to begin, with the model where it is now."""
+        explain = functools.partial(self._guard.unavailable, "the wait for data")
+        return WaitTimer(self._models.devices(), explain)
 
     def request_profile(self) -> None:
         """Profile the next step to begin."""

@@ -29,6 +29,7 @@ from nbmonitor.records import Entry
 from nbmonitor.schema import TRAIN
 from nbmonitor.session.rows import RecordRow, Row, ValuesRow
 from nbmonitor.session.session import Session
+from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
 from nbmonitor.torch_utils.devices import Transfers, wait_for
 from nbmonitor.torch_utils.internals import outside_dispatch_modes
 from nbmonitor.torch_utils.optimizer_hooks import (
@@ -240,6 +241,8 @@ class TensorSampler:
                 wait_for(sample.reader.parameters.values())
             held = (each for group in hooked.optimizer.param_groups for each in group["params"])
             sample.read_gradients(hooked.gradient_scale(), held)
+            if hooked.closure_comes_first:
+                self._keep_copies(hooked, sample, model_runs=False)
 
     def after_update(self, hooked: OptimizerHooks) -> None:
         """From the optimizer's hooks."""
@@ -257,11 +260,13 @@ class TensorSampler:
             others = (held for other, held in self._by_optimizer().items() if other is not hooked)
             is_shared = any(not names.isdisjoint(held) for held in others)
             self._updating.append((sample, is_shared or state.found_at == position.open_step))
-            if self._options.models.sharded:
-                # Every rank has to read them at the same point.
+            if sample.reader.in_the_way and is_shared:
+                sample.reader.drop_copies()
+            if self._options.models.sharded or sample.reader.in_the_way:
+                # Every rank has to read them at the same point, or the model needs their room.
                 self._read_updates(shared_too=True)
         if self._listeners.wanting("on_update"):
-            for change in sample.reader.changes():
+            for change in sample.changes():
                 event = UpdateEvent(position.open_step, position.epoch, position.phase, *change)
                 self._listeners.notify("on_update", event)
 
@@ -354,9 +359,15 @@ class TensorSampler:
             wait_for(parameters.values())
         state.sample = sample = self._new_sample(parameters, state.request)
         sample.read_parameters(update_follows=True)
-        has_state = bool(hooked.optimizer.state)
-        sample.keep_copies(has_state=has_state, for_listeners=self._listeners.want_updates)
+        if not hooked.closure_comes_first:
+            self._keep_copies(hooked, sample, model_runs=hooked.runs_model)
         return True
+
+    def _keep_copies(
+        self, hooked: OptimizerHooks, sample: ParameterSample, *, model_runs: bool
+    ) -> None:
+        has_state, wanted = bool(hooked.optimizer.state), self._listeners.want_updates
+        sample.keep_copies(has_state=has_state, model_runs=model_runs, for_listeners=wanted)
 
     def _by_optimizer(self) -> ParametersByOptimizer:
         """Looked up once in a step."""
@@ -453,4 +464,7 @@ class TensorSampler:
         if (scale := self._scalers.gradient_scale()) is None and self.updated:
             reason = "the step's losses were scaled by different GradScalers"
             self._guard.unavailable("activation_gradients", reason)
+        for hooked in self._states:
+            if scale and isinstance(hooked.optimizer, DeepSpeedOptimizer):
+                scale *= hooked.optimizer.loss_scale(has_stepped=self.has_updated(hooked))
         return scale

@@ -27,7 +27,9 @@ class TrainedWeights:
         with session.guard("the trained weights"):
             if self._weights.were_replaced():
                 return
-            reader = ParameterReader(options.models.readable_parameters(), None, step)
+            reader = ParameterReader(
+                options.models, options.models.readable_parameters(), None, step
+            )
             if table := reader.values(options.models.selects, options.bins):
                 record = TensorStats(step, "parameters", table.names, *table.summary)
                 session.queue.put(RecordRow(record))

@@ -52,7 +52,7 @@ class TrainingLoop:
         self._guard, self._listeners, self._queue = session.guard, session.listeners, session.queue
         self.clock, self.heads = TrainingClock(), Heads(options.evaluation)
         self.transfers = Transfers(session.queue.wait_for)
-        metrics = BatchMetrics(session, self.heads, self.transfers, TRAIN)
+        metrics = BatchMetrics(session, self.heads, self.transfers, ranks, TRAIN)
         self.training = self.phase = Phase(TRAIN, metrics)
         self.progress = Progress(session, self.clock)
         schedule = SampleSchedule(session, options, ranks, self.clock, self.progress, intervals)
@@ -75,7 +75,7 @@ class TrainingLoop:
         self.exceptions = ExceptionTracker(self.position, self._tick_soon)
         shared = RankPasses(self.position, ranks, reads=ranks.writes or bool(options.listeners))
         helpers = self.heads, self.transfers, self.weights, self.sampler.probes, self.system
-        self.passes = Passes(session, *helpers, shared)
+        self.passes = Passes(session, *helpers, shared, ranks)
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:
             parts = self.heads, self.clock, schedule, self.system, shared

@@ -11,6 +11,7 @@ from nbmonitor.probes.gradients import MissingGradientProbe, NoUpdateProbe, Stal
 from nbmonitor.probes.loss import OutputProbe, ProbabilitiesInLoss, probabilities_in_loss
 from nbmonitor.probes.modes import EvalModeProbe, PassModeProbe
 from nbmonitor.torch_utils import internals
+from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
 from nbmonitor.torch_utils.models import WatchedModels
 
 # What goes into the loss is a matter of code, so a few looks in each cell settle it.
@@ -153,7 +154,8 @@ class Probes:
         if not (updated or self._ever_updated):
             self._no_update = NoUpdateProbe(self._optimizers.values())
         # With several, one may rest for a long time while another trains.
-        if len(self._optimizers) == 1:
+        # DeepSpeed keeps the gradients elsewhere.
+        if [isinstance(each, DeepSpeedOptimizer) for each in self._optimizers.values()] == [False]:
             self._missing = MissingGradientProbe(self._models.readable_parameters())
 
     def _update_facts(self) -> dict[str, Any]:

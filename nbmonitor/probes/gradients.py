@@ -1,5 +1,6 @@
 """Probes of the first updates: are there any, do gradients arrive, and are they cleared?"""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nbmonitor.torch_utils import devices, internals
+from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
 
 _PROBES = 4
 # Updates in a row that must have applied old gradients.
@@ -120,10 +122,14 @@ class MissingGradientProbe:
 
 
 def _plain_parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    """Not the lazy ones, nor the sharded, whose reading may take every rank."""
+    """Not the lazy ones, nor the sharded, whose reading may take every rank.
+
+    DeepSpeed moves gradients out of `.grad`, so their absence there says nothing.
+    """
     return [
         parameter
         for optimizer in optimizers
+        if not isinstance(optimizer, DeepSpeedOptimizer)
         for group in optimizer.param_groups
         for parameter in group["params"]
         if type(parameter) in (Tensor, nn.Parameter)
@@ -188,10 +194,15 @@ class _WatchedGradient:
 
     def _look(self, _: Tensor) -> None:
         if self._gradient is not None and not _is_being_recorded():
-            self._filled = self._gradient.detach().any()
+            self._filled = None
+            # This runs inside the user's backward pass, where memory is scarcest.
+            with contextlib.suppress(RuntimeError):
+                self._filled = self._gradient.detach().any()
 
     def _count(self, _: Tensor) -> None:
         """`autograd.grad` fires the first hook too, but adds nothing to `.grad`."""
         if self._filled is not None and not _is_being_recorded():
             so_far = self._always_filled
-            self._always_filled = self._filled if so_far is None else so_far & self._filled
+            self._always_filled = (
+                self._filled if so_far is None else so_far.logical_and_(self._filled)
+            )

@@ -12,7 +12,7 @@ _ZEROS = ""
 class Size(NamedTuple):
     """A batch's examples, and how many of its targets count, by head; "" is the only head."""
 
-    examples: float | None
+    examples: SupportsFloat | None
     targets: Mapping[str, SupportsFloat]
 
 
@@ -118,7 +118,7 @@ def _floats(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
 
 def _plain_size(size: Size | SupportsFloat | None) -> Size | float | None:
     if isinstance(size, Size):
-        return Size(size.examples, _floats(size.targets))
+        return Size(None if size.examples is None else float(size.examples), _floats(size.targets))
     return None if size is None else float(size)
 
 
@@ -126,7 +126,7 @@ def _weight(size: Size | SupportsFloat | None) -> _Weight:
     if not isinstance(size, Size):
         return math.nan, (), math.nan if size is None else float(size)
     counts = set(map(float, size.targets.values()))
-    examples = math.nan if size.examples is None else size.examples
+    examples = math.nan if size.examples is None else float(size.examples)
     return counts.pop() if len(counts) == 1 else math.nan, tuple(size.targets), examples
 
 

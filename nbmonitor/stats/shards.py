@@ -10,6 +10,7 @@ from nbmonitor.records import Floats
 from nbmonitor.stats import columns
 from nbmonitor.stats.flatten import FlatValues, flatten
 from nbmonitor.stats.summary import Summary, reduced, summary_of, with_minus
+from nbmonitor.torch_utils import deepspeed
 from nbmonitor.torch_utils.ranks import Ranks
 
 # The tensors by name, and what to subtract from each.
@@ -76,7 +77,7 @@ def _own_share(tensor: Tensor, minus: Tensor | None, ranks: Ranks) -> FlatValues
     source = flatten(tensor, minus)
     placements = getattr(tensor, "placements", None)
     if placements is None:
-        counted = ranks.rank == 0
+        counted = ranks.rank == 0 or deepspeed.is_part(tensor)
     elif any(placement.is_partial() for placement in placements):
         raise RuntimeError("a tensor is an unreduced sum over ranks")
     else:

@@ -243,3 +243,14 @@ def gathered_parameters(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
 def script_object(module: Any) -> Any:
     """What holds a TorchScript module's state, with `hasattr`, `getattr` and `setattr`."""
     return module._c
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """Those that a tensor subclass wraps; none for any other tensor."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [inner for name in names if isinstance(inner := getattr(tensor, name), Tensor)]
+
+
+def deepspeed_fragment(parameter: Any) -> tuple[Any, Any]:
+    """Where this rank's partition has some of the parameter, if it does, and who has the rest."""
+    return parameter._hp_mapping, parameter._dp_group

@@ -29,9 +29,13 @@ def memory_values(devices: Iterable[torch.device], *, slow_too: bool = True) -> 
 
 def free_bytes(device: torch.device) -> float:
     """What can still be allocated on the device; infinite where that cannot be known."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return float(torch.cuda.mem_get_info(device)[0] + cached)
+    if device.type in ("cuda", "xpu"):
+        backend = torch.get_device_module(device)
+        unused, total = backend.mem_get_info(device)
+        # The process may have been limited to a share of the device.
+        share = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+        limit = min(unused + backend.memory_reserved(device), share * total)
+        return float(limit - backend.memory_allocated(device))
     if device.type not in ("cpu", "mps"):
         return float("inf")
     free = psutil.virtual_memory().available
@@ -41,6 +45,15 @@ def free_bytes(device: torch.device) -> float:
             free, int((_CGROUP / "memory.max").read_text()) - psutil.Process().memory_info().rss
         )
     return float(free)
+
+
+def bytes_below_peak(device: torch.device) -> float:
+    """How much more has been in use than is now: the room that the model needs to run again."""
+    if device.type == "cpu":
+        process = psutil.Process().memory_info()
+        return float(max(_process_peak(process) - process.rss, 0))
+    sizes = _device_memory(device)
+    return float(sizes["peak_bytes"] - sizes["allocated_bytes"]) if "peak_bytes" in sizes else 0.0
 
 
 def _process_peak(process: Any) -> int:

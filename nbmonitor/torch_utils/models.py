@@ -1,7 +1,7 @@
 """The watched models' parameters and modules, under the names that users know."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 
 from nbmonitor.errors import unknown_name
 from nbmonitor.text import matches
-from nbmonitor.torch_utils import internals
+from nbmonitor.torch_utils import deepspeed, internals
+from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
+from nbmonitor.torch_utils.quantized import Quantized, is_ordinary, quantized_parameters
 
 ROOT = "(model)"
 _MOST_WRAPPERS = 8
@@ -23,12 +25,14 @@ def clean_name(name: str) -> str:
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
-    """The user's own module inside torch.compile, DDP and DataParallel wrappers."""
+    """The user's own module inside torch.compile, DDP, DataParallel and DeepSpeed wrappers."""
     while True:
         if internals.is_compile_wrapper(model):
             model = model.get_submodule(internals.COMPILED_CHILD)
         elif isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
+        elif deepspeed.is_engine(model):
+            model = model.get_submodule("module")
         else:
             return model
 
@@ -44,8 +48,10 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     """The optimizer inside wrappers such as accelerate's, SAM and Lookahead, which does the update.
 
     One that holds only some of its wrapper's parameters, as under ZeRO, is left inside.
+    DeepSpeed's holds copies of them, and gets a stand-in.
     """
     for _ in range(_MOST_WRAPPERS):
+        optimizer = DeepSpeedOptimizer.of(optimizer) or optimizer
         named = getattr(optimizer, "optimizer", None)
         attributes = getattr(optimizer, "__dict__", {}).values()
         inside = (each for each in attributes if isinstance(each, Optimizer))
@@ -78,7 +84,9 @@ class WatchedModels:
         # optimizer keeps the shards.
         self._shards: dict[str, nn.Parameter] = {}
         self._shards = {
-            name: value for name, value in self.parameters().items() if hasattr(value, "to_local")
+            name: value
+            for name, value in self.parameters().items()
+            if hasattr(value, "to_local") or deepspeed.is_placeholder(value)
         }
 
     @property
@@ -128,6 +136,12 @@ class WatchedModels:
             for name, parameter in self.parameters().items()
             if not is_lazy(parameter) and not parameter.is_meta
         }
+
+    def quantized(self, parameters: Iterable[nn.Parameter]) -> dict[int, Quantized]:
+        """By id, at least those of these parameters that are quantized."""
+        if all(map(is_ordinary, parameters)):
+            return {}
+        return quantized_parameters(each for root in self.roots.values() for each in root.modules())
 
     def devices(self) -> list[torch.device]:
         """The devices that hold the parameters."""

@@ -1,5 +1,6 @@
 """Hooks that tell when an optimizer really updates, and with what."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nbmonitor.torch_utils import devices, internals
+from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
 from nbmonitor.torch_utils.models import WatchedModels, held_ids
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -26,22 +28,26 @@ class UpdateObserver(Protocol):
         """In place of the other three: the step goes into a CUDA graph, which runs no hooks."""
 
     def gradients_ready(self, hooked: "OptimizerHooks") -> None:
-        """The gradients are those that the update applies."""
+        """The gradients are those that the update applies. DeepSpeed's come in several calls."""
 
     def after_update(self, hooked: "OptimizerHooks") -> None:
         """Parameters have their new values."""
 
 
 class OptimizerHooks:
-    """Passes one optimizer's steps on to an observer."""
+    """Passes one optimizer's steps on to an observer.
+
+    In a step that `runs_model`, a closure does. If the `closure_comes_first`, it runs once, and the
+    parameters still have their old values after it.
+    """
 
     optimizer: Optimizer
 
     def __init__(self, key: str, prefix: str) -> None:
         self.key, self._prefix = key, prefix
         self._observer: UpdateObserver | None = None
-        self._handles: list[Any] = []
-        self._followed = self._may_nest = False
+        self._removers: list[Callable[[], None]] = []
+        self._followed = self._may_nest = self.runs_model = self.closure_comes_first = False
 
     def attach(self, optimizer: Optimizer, observer: UpdateObserver) -> None:
         """Start passing this optimizer's steps on, in place of any other's."""
@@ -49,16 +55,21 @@ class OptimizerHooks:
         self.optimizer, self._observer = optimizer, observer
         # A subclass that calls super().step() fires the hooks once for each class.
         self._may_nest = sum("step" in vars(base) for base in type(optimizer).__mro__) > 2
-        self._handles = [
-            self.optimizer.register_step_pre_hook(self._before),
-            self.optimizer.register_step_post_hook(self._after),
-        ]
+        if isinstance(optimizer, DeepSpeedOptimizer):
+            before = functools.partial(self._before, optimizer, (), {})
+            after = functools.partial(self._after, optimizer, (), {})
+            self._removers = [optimizer.follow(before, self._before_further_group, after)]
+        else:
+            self._removers = [
+                optimizer.register_step_pre_hook(self._before).remove,
+                optimizer.register_step_post_hook(self._after).remove,
+            ]
 
     def detach(self) -> None:
         """Leave the optimizer as it was."""
-        for handle in self._handles:
-            handle.remove()
-        self._handles, self._observer = [], None
+        for remove in self._removers:
+            remove()
+        self._removers, self._observer = [], None
 
     def group_names(self) -> list[str]:
         """Each group's "name" or index, behind the optimizer's key if there are several."""
@@ -94,6 +105,10 @@ class OptimizerHooks:
             self._followed = False
             observer.update_captured()
             return None
+        self.runs_model = self.closure_comes_first = False
+        if kwargs or len(args) > 1:
+            self.runs_model = any(map(callable, (*args[1:2], kwargs.get("closure"))))
+            self.closure_comes_first = self.runs_model and _calls_closure_first(optimizer)
         self._followed = observer.before_update(self)
         if not self._followed:
             return None
@@ -103,6 +118,10 @@ class OptimizerHooks:
             return args, {**kwargs, "closure": self._after_first_call(kwargs["closure"])}
         observer.gradients_ready(self)
         return None
+
+    def _before_further_group(self) -> None:
+        if self._followed and (observer := self._observer):
+            observer.gradients_ready(self)
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._followed:
@@ -145,6 +164,12 @@ def parameters_by_optimizer(
     }
     by_any = set().union(*held.values())
     return found | {None: {name: p for name, p in parameters.items() if id(p) not in by_any}}
+
+
+def _calls_closure_first(optimizer: Optimizer) -> bool:
+    """torch's own do, and only L-BFGS calls it again."""
+    is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+    return is_torchs and not isinstance(optimizer, torch.optim.LBFGS)
 
 
 def _uncompiled(hook: Callable[..., Arguments | None]) -> Callable[..., Arguments | None]:

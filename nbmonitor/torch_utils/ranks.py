@@ -1,11 +1,14 @@
 """The monitors of one distributed job, talking over a channel of their own.
 
 A gloo group apart from training's means that a mistake here cannot be taken for a gradient, and
-that a missing rank costs a time-out, not the job.
+that a missing rank costs a time-out, not the job. Where gloo cannot start, as with a network
+interface that only NCCL was told of, the job's key-value store is the channel.
 """
 
+import contextlib
 import datetime
 import pickle
+import time
 import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +23,7 @@ from nbmonitor.torch_utils import internals
 _TIME_OUT = datetime.timedelta(minutes=9)
 # A TCPStore drops the connection, which training shares, at a value above 8 MB.
 _PIECE_BYTES = 2**22
+_POLL_SECONDS = 0.002
 
 
 class _Pieces(NamedTuple):
@@ -38,8 +42,9 @@ class Ranks:
         self.failure: str | None = None
         self._group: Any = None
         self._store: Any = None
+        self._round = 0
         if self.connected:
-            self._group = dist.new_group(backend="gloo", timeout=_TIME_OUT)
+            self._connect()
 
     def open_store(self, session: str) -> None:
         """Take a part of the job's store, which works without the other ranks' taking part."""
@@ -108,8 +113,25 @@ class Ranks:
 
     def disconnect(self) -> None:
         """Close the channel, so that a rank that still waits on it hears at once."""
+        if self.connected and self._group is None:
+            self.post(f"left/{self.rank}", True)
         group, self._group, self.connected = self._group, None, False
         if group is not None and internals.group_exists(group):
+            dist.destroy_process_group(group)
+
+    def _connect(self) -> None:
+        """The ranks use gloo only if all can. One that began alone would wait for the others."""
+        watches = internals.job_store("nbmonitor/watches")
+        with contextlib.suppress(RuntimeError):
+            self._store = internals.job_store(f"nbmonitor/watch {watches.add(str(self.rank), 1)}")
+        if not all(self.exchange("watch", _gloo_can_start())) or not self.connected:
+            return
+        group = None
+        with contextlib.suppress(RuntimeError, ValueError):
+            group = dist.new_group(backend="gloo", timeout=_TIME_OUT)
+        if all(self.exchange("watch", group is not None)) and self.connected:
+            self._group = group
+        elif group is not None:
             dist.destroy_process_group(group)
 
     def _set(self, key: str, message: bytes) -> None:
@@ -126,6 +148,8 @@ class Ranks:
         # Not all_gather_object, which follows the default device and the current one.
         if not dist.is_initialized():
             raise RuntimeError("the process group was destroyed")
+        if self._group is None:
+            return self._gather_in_store(message)
         sizes = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in range(self.size)]
         dist.all_gather(sizes, torch.tensor([len(message)], device="cpu"), group=self._group)
         padded = bytearray(message.ljust(max(map(int, sizes)), b"\0"))
@@ -133,3 +157,29 @@ class Ranks:
         parts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(parts, own, group=self._group)
         return [part.numpy().tobytes() for part in parts]
+
+    def _gather_in_store(self, message: bytes) -> list[bytes]:
+        self._round += 1
+        self.post(f"round {self._round}/{self.rank}", message)
+        deadline, messages = time.monotonic() + _TIME_OUT.total_seconds(), list[bytes]()
+        while (rank := len(messages)) < self.size:
+            # Asked first, since a rank may answer and then leave.
+            has_left = self.read(f"left/{rank}")
+            if found := self.read(f"round {self._round}/{rank}"):
+                messages.append(found)
+            elif has_left or not self.has_store or time.monotonic() > deadline:
+                raise RuntimeError(f"rank {rank} is not there")
+            else:
+                time.sleep(_POLL_SECONDS)
+        # Every rank has come this far, and so has read the round before.
+        self.withdraw(f"round {self._round - 1}/{self.rank}")
+        return messages
+
+
+def _gloo_can_start() -> bool:
+    """Tried with a group of this process alone, which needs a network interface like any other."""
+    try:
+        dist.ProcessGroupGloo(dist.HashStore(), 0, 1)  # type: ignore[attr-defined, call-arg]
+    except (AttributeError, RuntimeError, ValueError):
+        return False
+    return True

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from nbmonitor.torch_utils.devices import Transfers
+from nbmonitor.torch_utils.devices import Transfers, local_part
 from nbmonitor.torch_utils.nested import children, leaves
 
 # A number, or a one-element tensor on its way to the host.
@@ -27,11 +27,21 @@ class ListLength(int):
     """A number of examples that is the length of a list of them."""
 
 
-def read_number(argument: str, value: object, transfers: Transfers) -> Value:
-    """A Python, numpy or torch scalar, detached at once and without waiting for its device."""
+class SpreadValueError(ValueError):
+    """Other ranks hold some of a number. Asking them could hang, as they may not be asking too."""
+
+
+def read_number(
+    argument: str, value: object, transfers: Transfers, *, averaged: bool = False
+) -> Value:
+    """A Python, numpy or torch scalar, detached at once and without waiting for its device.
+
+    One that will be `averaged` over all ranks may be a DTensor that is yet to be summed.
+    """
     if isinstance(value, Tensor):
         if value.numel() == 1 and not value.is_complex():
-            return transfers.number(value)
+            is_local = not hasattr(value, "placements")
+            return transfers.number(value if is_local else _own_number(argument, value, averaged))
     elif isinstance(value, numbers.Real | np.bool_):
         return float(value)
     elif isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
@@ -46,15 +56,43 @@ def read_number(argument: str, value: object, transfers: Transfers) -> Value:
     )
 
 
-def read_losses(loss: object, transfers: Transfers) -> dict[str, Value]:
+def read_losses(loss: object, transfers: Transfers, *, averaged: bool) -> dict[str, Value]:
     """Losses by name; a lone one, or a dict's own total, is "total"."""
     if isinstance(loss, Tensor) or not isinstance(loss, Mapping):
-        return {"total": read_number("loss", loss, transfers)}
+        return {"total": read_number("loss", loss, transfers, averaged=averaged)}
     total = next(filter(loss.__contains__, _TOTALS), "total")
     return {
-        "total" if name == total else name: read_number(f"loss[{name!r}]", value, transfers)
+        "total" if name == total else name: read_number(
+            f"loss[{name!r}]", value, transfers, averaged=averaged
+        )
         for name, value in loss.items()
     }
+
+
+def is_partial(loss: object) -> bool:
+    """Whether this, or any loss in this dict, is a DTensor that is yet to be summed over ranks."""
+    terms = loss.values() if isinstance(loss, Mapping) else (loss,)
+    return any(each.is_partial() for term in terms for each in getattr(term, "placements", ()))
+
+
+def _own_number(argument: str, value: Any, averaged: bool) -> Tensor:
+    """A DTensor's number, or one whose mean over the ranks is that."""
+    local, mesh = local_part(value), value.device_mesh
+    for axis, placement in enumerate(value.placements):
+        if placement.is_replicate() or mesh.size(axis) == 1:
+            continue
+        # A norm's parts are a subclass, and do not simply add up.
+        how = placement.reduce_op if type(placement).__name__ == "Partial" else None
+        if not averaged or how not in ("sum", "avg"):
+            raise SpreadValueError(
+                f"{argument} is a DTensor of which this rank has only a part. Pass its "
+                "full_tensor(), called on every rank."
+            )
+        local = local.float() if local.element_size() < 4 else local
+        local = local * mesh.size(axis) if how == "sum" else local
+    if not local.numel():
+        raise SpreadValueError(f"{argument} is a DTensor on a mesh that this rank is not in.")
+    return local
 
 
 def read_batch_size(batch_size: Any, transfers: Transfers) -> Value:
