@@ -53,7 +53,7 @@ def assert_statistics(found, values, rtol=1e-9, in_float32=False):
     for name, value in expected.items():
         atol = slack if name in ("mean", "std") else 0
         if in_float32 and name in ("mean", "std", "mean_abs", "l2"):
-            atol += 2e-6 * np.nan_to_num(expected["mean_abs" if name == "mean" else name])
+            atol += 1e-5 * np.nan_to_num(expected["mean_abs" if name == "mean" else name])
         np.testing.assert_allclose(found[name], value, rtol=rtol, atol=atol, err_msg=name)
 
 

@@ -59,7 +59,7 @@ def added_operators(*, as_on_device: bool) -> int:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict("os.environ", NBMONITOR_KERNELS="torch"),
-        mock.patch.object(devices, "on_host", lambda _: not as_on_device),
+        mock.patch.object(devices, "on_host", return_value=not as_on_device),
         nbmonitor.watch(
             work.model,
             work.optimizer,

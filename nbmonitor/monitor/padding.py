@@ -113,7 +113,7 @@ class Padding:
 
     def _rows(self, shape: tuple[int, ...], batch_size: Any) -> int | None:
         if shape:
-            return shape[min(self._heads.batch_dim or 0, len(shape) - 1)]
+            return shape[min(self._heads.examples.batch_dim or 0, len(shape) - 1)]
         return int(batch_size) if isinstance(batch_size, numbers.Integral) else None
 
     def _cut(self, given: Observed, cut: _Cut, reading: _Reading) -> Observed:
@@ -122,7 +122,7 @@ class Padding:
         if not cut.real:
             return Observed(given.loss, None, None, None, 0)
 
-        axis, shape = self._heads.batch_dim or 0, _shape(given.targets)
+        axis, shape = self._heads.examples.batch_dim or 0, _shape(given.targets)
         if shape[axis : axis + 1] != (cut.examples,):
             is_flat = bool(shape) and shape[0] / cut.examples in reading.lengths
             axis = int(not is_flat and shape[1:2] == (cut.examples,))

@@ -4,6 +4,7 @@ Tensors are laid end to end in rows of one width, and filled up with NaN to whol
 rows is reduced row by row in its own precision, so float64 is spent only on the rows' results.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -67,23 +68,18 @@ class Launched(NamedTuple):
 def launch(sources: Sequence[FlatValues], bins: int) -> Launched:
     """Start on sources that are alike in device and dtype, and not empty."""
     blocks = _Blocks(sources, BLOCK)
-    described = [_describe(x, *spare) for x, spare in blocks]
-    table = torch.cat([torch.cat(column) for column in zip(*described, strict=True)], 1).T
-    counts = table.new_empty((len(sources), 0), dtype=torch.int64)
-    if bins:
-        owners = devices.from_host(blocks.owners, table.device)
-        if sources[0].range is None:
-            low, high = (
-                table.new_empty(len(sources)).scatter_reduce_(
-                    0, owners, end, how, include_self=False
-                )
-                for end, how in zip(table[:2], ("amin", "amax"), strict=True)
-            )
-        else:
-            low, high = devices.from_host(
-                np.array([each.range for each in sources]), table.device
-            ).T
-        counts = _histograms(blocks, owners, low.double()[:, None], high.double()[:, None], bins)
+    table = torch.cat([_describe(x, *spare) for x, spare in blocks]).T
+    owners = devices.from_host(blocks.owners, table.device)
+    if not bins:
+        counts = table.new_empty((len(sources), 0))
+    elif sources[0].range is None:
+        ends = table.new_empty(2, len(sources))
+        for end, of_rows, how in zip(ends, table, ("amin", "amax"), strict=False):
+            end.scatter_reduce_(0, owners, of_rows, how, include_self=False)
+        counts = _histograms(blocks, owners, ends.T, bins)
+    else:
+        ends = devices.from_host(np.array([each.range for each in sources]), table.device)
+        counts = _histograms(blocks, owners, ends.to(blocks.dtype), bins)
     return Launched(table, counts, blocks.owners, blocks.sizes, blocks.width)
 
 
@@ -147,18 +143,18 @@ def _cut(sizes: Sequence[int], width: int, height: int) -> Iterator[list[_Piece]
         yield pieces
 
 
-def _describe(x: Tensor, spare: Tensor, scaled: Tensor, is_finite: Tensor) -> list[Tensor]:
+def _describe(x: Tensor, spare: Tensor, scaled: Tensor, is_finite: Tensor) -> Tensor:
     """Each row's results, as `Launched.rows` reads them."""
+    norm = functools.partial(torch.linalg.vector_norm, dim=1, keepdim=True)
     low = torch.nan_to_num(x, _INFINITY, _INFINITY, _INFINITY, out=spare).amin(1, True)
     high = torch.nan_to_num(x, -_INFINITY, -_INFINITY, -_INFINITY, out=spare).amax(1, True)
     finite = torch.eq(torch.nan_to_num(x, 0, 0, 0, out=scaled), x, out=is_finite).sum(1, True)
-    non_zero = torch.ne(scaled, 0, out=spare).sum(1, True)
-    unit = _power_of_two(torch.maximum(-low, high))
+    non_zero, unit = norm(scaled, 0), _power_of_two(norm(scaled, _INFINITY))
     sum_abs = torch.abs(scaled.div_(unit), out=spare).sum(1, True)
     # About the row's own mean, whose rounding is made up for by the offset.
     centre = scaled.sum(1, True).div_(finite)
-    distance = torch.linalg.vector_norm(scaled.sub_(centre).mul_(is_finite), dim=1, keepdim=True)
-    return [low, high, finite, non_zero, unit, sum_abs, centre, scaled.sum(1, True), distance]
+    distance, offset = norm(scaled.sub_(centre).mul_(is_finite)), scaled.sum(1, True)
+    return torch.cat([low, high, finite, non_zero, unit, sum_abs, centre, offset, distance], 1)
 
 
 def _power_of_two(peak: Tensor) -> Tensor:
@@ -167,51 +163,41 @@ def _power_of_two(peak: Tensor) -> Tensor:
     return (peak.clamp(min=torch.finfo(peak.dtype).tiny).view(integer) & bits).view(peak.dtype)
 
 
-def _histograms(blocks: _Blocks, owners: Tensor, low: Tensor, high: Tensor, bins: int) -> Tensor:
-    # The edges of `histogram_edges`. CUDA would multiply by the rounded reciprocal of a number.
-    peak = torch.maximum(-low, high)
-    half = torch.where(peak > 1e300, 0.5, 1.0)
-    step = (high * half - low * half) / torch.full_like(low, bins)
-    edges = (torch.arange(bins + 1, device=low.device) * step + low * half) / half
+def _histograms(blocks: _Blocks, owners: Tensor, ends: Tensor, bins: int) -> Tensor:
+    # The edges of `histogram_edges`, in units that keep their arithmetic from overflowing.
+    unit = _power_of_two(torch.linalg.vector_norm(ends, _INFINITY, dim=1, keepdim=True)).double()
+    low, high = (ends / unit).split(1, 1)
+    # CUDA would multiply by the rounded reciprocal of a number.
+    step = (high - low) / torch.full_like(low, bins)
+    edges = (torch.arange(bins, device=low.device) * step).add_(low).mul_(unit)
+    by_source = torch.cat([unit.reciprocal(), -low, step, edges], 1).to(blocks.dtype)
     # A value has reached an edge if it has reached the next number of its own dtype.
-    limits = edges.to(blocks.dtype)
-    limits = torch.where(limits < edges, limits.nextafter(limits + _INFINITY), limits)
+    limits = by_source[:, 3:]
+    torch.where(limits < edges, limits.nextafter(limits + _INFINITY), limits, out=limits)
     limits[:, 0] = -_INFINITY
     # Atomic additions are very slow where they must be deterministic, and float64 has ranges
     # too narrow for arithmetic.
     sorts = blocks.dtype == torch.float64 or devices.has_slow_scatter(low)
-    unit = _power_of_two(peak.to(blocks.dtype)).double()
-    line = torch.cat([1 / unit, -low / unit, (unit / step).nan_to_num_(0, 0, 0)], 1)
-    by_row = torch.cat([line.to(blocks.dtype), limits], 1)
-    totals = owners.new_zeros((len(low), bins + 1, 2))
-    done = 0
+    count = _count_by_sorting if sorts else _count_by_place
+    totals, one, done = owners.new_zeros((len(low), bins)), owners.new_ones(()), 0
     for x, spare in blocks:
         these, done = owners[done : done + len(x)], done + len(x)
-        count = _count_by_sorting if sorts else _count_by_place
-        totals.index_add_(0, these, count(x, by_row.index_select(0, these), *spare).long())
-    # Of the values nearest to an edge, those under it belong to the bin before.
-    nearest, under = totals.unbind(2)
-    counts = (nearest - under)[:, :-1] + under[:, 1:]
-    counts[:, -1] += (nearest - under)[:, -1]
-    return counts
+        totals.index_add_(0, these, count(x, by_source.index_select(0, these), one, *spare))
+    return totals
 
 
-def _count_by_place(x: Tensor, by_row: Tensor, spare: Tensor, first: Tensor, _: Tensor) -> Tensor:
-    """For each row and edge: how many values are nearest to it, and how many of those are under."""
-    factor, shift, per_step, limits = by_row.tensor_split([1, 2, 3], dim=1)
-    place = torch.addcmul(shift, x, factor, out=spare).mul_(per_step).add_(0.5)
+def _count_by_place(x: Tensor, by_row: Tensor, one: Tensor, *spare: Tensor) -> Tensor:
+    """Rounding could put a value on the wrong side of its nearest edge, so it is compared."""
+    factor, shift, step, limits = by_row.tensor_split([1, 2, 3], dim=1)
+    place = torch.addcmul(shift, x, factor, out=spare[0]).div_(step).round_()
     place.nan_to_num_(0, 0, 0).clamp_(0, limits.shape[1] - 1)
-    both = first.as_strided((len(x), 2 * x.shape[1]), (2 * x.shape[1], 1))
-    nearest = both.view(torch.int64).copy_(place)
-    is_under = torch.lt(x, torch.gather(limits, 1, nearest, out=spare), out=spare)
-    # Both counts in one number, which float32 holds exactly.
-    weights = is_under.mul_(2 * _WIDEST).add_(1)
-    counts = torch.zeros_like(limits).scatter_add_(1, nearest, weights)
-    return torch.stack([counts % (2 * _WIDEST), counts // (2 * _WIDEST)], 2)
+    both = spare[1].as_strided((len(x), 2 * x.shape[1]), (2 * x.shape[1], 1))
+    slots = both.view(torch.int64).copy_(place)
+    slots.sub_((x < torch.gather(limits, 1, slots, out=place)).view(torch.uint8))
+    return one.new_zeros(limits.shape).scatter_add_(1, slots, one.expand_as(slots))
 
 
-def _count_by_sorting(x: Tensor, by_row: Tensor, spare: Tensor, *_: Tensor) -> Tensor:
-    ordered = torch.nan_to_num(x, -_INFINITY, -_INFINITY, -_INFINITY, out=spare).sort(1).values
+def _count_by_sorting(x: Tensor, by_row: Tensor, one: Tensor, *spare: Tensor) -> Tensor:
+    ordered = torch.nan_to_num(x, -_INFINITY, -_INFINITY, -_INFINITY, out=spare[0]).sort(1).values
     under = torch.searchsorted(ordered, by_row[:, 3:].contiguous())
-    counts = torch.diff(under, append=torch.full_like(under[:, :1], x.shape[1]))
-    return torch.stack([counts, torch.zeros_like(counts)], 2)
+    return torch.diff(under, append=(one * x.shape[1]).expand(len(x), 1))

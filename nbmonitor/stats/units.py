@@ -84,7 +84,7 @@ def unit_states(values: Tensor, function: Function, axis: int, *, applied: bool)
     """A unit is dead if it is never positive in the batch, and saturated if it is at an end of its
     range more often than not. `applied` says whether `values` are the function's outputs.
     """
-    values = torch.atleast_2d(values)
+    values = values if values.ndim > 1 else values.reshape(1, -1)
     others = [other for other in range(values.ndim) if other != axis % values.ndim]
     if function == "relu":
         return UnitStates(function, values.amax(others))

@@ -57,7 +57,7 @@ class ExampleCounter:
     """Learns from sampled batches whether time comes first, and whether tokens are flattened."""
 
     def __init__(self, batch_dim: int | None) -> None:
-        self._batch_dim = batch_dim
+        self.batch_dim = batch_dim
         # Those on which the examples may lie. Flattened tokens have none.
         self._axes = {batch_dim or 0}
         self._take_seen: Callable[[], SeenBatch | None] = lambda: None
@@ -67,7 +67,7 @@ class ExampleCounter:
         """`take` gives what has been seen of the open step's first batch, once."""
         self._take_seen = take
         layers = (each for each in modules if isinstance(each, (*_SEQUENCE_LAYERS, nn.RNNCellBase)))
-        if self._batch_dim is None and not all(
+        if self.batch_dim is None and not all(
             getattr(each, "batch_first", False) for each in layers
         ):
             self._axes = {0, 1}
@@ -79,12 +79,12 @@ class ExampleCounter:
         given = shapes, outputs, targets, batch
         if trains and (seen := self._take_seen()) and any(seen.inputs):
             counts = {axis: self._along(axis, *given) for axis in {0, 1, *self._axes}}
-            if self._batch_dim is None:
+            if self.batch_dim is None:
                 axes = seen.axes(counts, is_loaded=leading_size(batch) is not None)
             else:
                 # Only flattened tokens remain to be found.
-                count, is_loaded = counts[self._batch_dim], batch is not None
-                axes = {self._batch_dim} if seen.axes({0: count}, is_loaded=is_loaded) else set()
+                count, is_loaded = counts[self.batch_dim], batch is not None
+                axes = {self.batch_dim} if seen.axes({0: count}, is_loaded=is_loaded) else set()
             self._axes = axes & self._axes or axes
             self._has_seen = True
         if not self._has_seen and batch is None and _is_flattened(outputs):
@@ -116,7 +116,7 @@ class ExampleCounter:
         return self._loaded(axis, batch)
 
     def _among(self, axis: int, shape: Shape, batch: Any) -> int:
-        if not axis and self._batch_dim is None:
+        if not axis and self.batch_dim is None:
             return examples_among(shape, batch)
         if axis < len(shape):
             return shape[axis]

@@ -103,7 +103,7 @@ def test_a_listeners_copies_are_not_charged_to_the_sampling_budget(monkeypatch):
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
             monitor.step(1.0)
-    assert monitor.run.stats("updates", "0.bias").index.tolist() == [1, 10, 20, 30]
+    assert monitor.run.stats("updates", "0.bias").index.tolist() == [1, 2, 5, 10, 20, 30]
 
 
 def test_an_ordinary_step_makes_few_python_calls(monkeypatch):
