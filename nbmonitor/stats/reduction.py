@@ -40,7 +40,8 @@ class Reducer:
 
     def __init__(self, bins: int) -> None:
         self._bins, self._uses_c = bins, kernel_name() == "c"
-        self._count = 0
+        # Tensors that were taken, and lost in a launch that failed.
+        self._count = self._lost = 0
         self._done: dict[int, bytes] = {}
         self._zeros: dict[int, int] = {}
         self._ranges: dict[int, tuple[float, float]] = {}
@@ -90,6 +91,8 @@ class Reducer:
 
     def rows(self) -> Floats:
         """All the rows, in order."""
+        if self._lost:
+            raise RuntimeError(f"an earlier error has cost the statistics of {self._lost} tensors")
         for key in list(self._waiting):
             self._launch(key)
         rows = columns.empty_rows(self._count, self._bins)
@@ -109,8 +112,10 @@ class Reducer:
     def _launch(self, key: _Group) -> None:
         sources = self._waiting.pop(key)
         del self._copied[key]
+        self._lost += len(sources)
         with devices.on_stream(key.stream):
             launched = torch_kernel.launch([*sources.values()], self._bins)
+        self._lost -= len(sources)
         self._launched.append((key, [*sources], launched))
 
     def _bin_the_rest(self, rows: Floats) -> None:

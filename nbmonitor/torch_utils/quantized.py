@@ -1,9 +1,9 @@
 """Parameters whose stored numbers are codes for the weights, and how to get the weights."""
 
 import functools
-import importlib
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ _PACKED = ("qweight", "W_q", "weight_packed")
 _CODES = re.compile(r"weight|zero|W_q|_proj$")
 _SCALES = re.compile(r"scale|^SCB$")
 _INT8_RANGE = 127
+_FUNCTIONAL = "bitsandbytes.functional"
 
 
 class Quantized(NamedTuple):
@@ -41,7 +42,15 @@ def quantized_parameters(modules: Iterable[nn.Module]) -> dict[int, Quantized]:
 
 def is_ordinary(parameter: Tensor) -> bool:
     """If so, it is not quantized, whichever module holds it."""
-    return type(parameter) is nn.Parameter and not _holds_codes(parameter)
+    # bitsandbytes can keep its codes in the bytes of any parameter.
+    is_plain = type(parameter) is nn.Parameter and _FUNCTIONAL not in sys.modules
+    return is_plain and not _holds_codes(parameter)
+
+
+def wrapped_codes(tensor: Tensor) -> Tensor | None:
+    """The codes inside a quantized tensor subclass, such as torchao's."""
+    codes = filter(_holds_codes, internals.inner_tensors(tensor))
+    return max(codes, key=Tensor.numel, default=None)
 
 
 def _recognise(module: nn.Module, name: str, parameter: Any) -> Quantized | None:
@@ -55,15 +64,14 @@ def _recognise(module: nn.Module, name: str, parameter: Any) -> Quantized | None
         return Quantized(tuple(state.shape), state.quant_type, dequantize)
     if hasattr(parameter, "SCB") and parameter.dtype == torch.int8:
         # bitsandbytes' first forward pass moves the rows' scales to the layer.
-        scales: Any = parameter.SCB
-        scales = getattr(getattr(module, "state", None), "SCB", None) if scales is None else scales
+        kept = getattr(getattr(module, "state", None), "__dict__", {})
+        scales: Any = kept.get("SCB") if parameter.SCB is None else parameter.SCB
         # Before its version 0.45, it rearranged the codes in tiles.
-        tiled = getattr(getattr(module, "state", None), "CxB", None) is not None
-        is_usual = scales is not None and scales.shape == shape[:1] and not tiled
+        is_usual = scales is not None and scales.shape == shape[:1] and kept.get("CxB") is None
         dequantize = functools.partial(_from_8_bits, parameter, scales) if is_usual else None
         return Quantized(shape, stored, dequantize)
     local = internals.local_tensor(parameter)
-    if any(map(_holds_codes, internals.inner_tensors(local))):
+    if wrapped_codes(local) is not None:
         method = _own_dequantize(parameter) if local is parameter else None
         return Quantized(shape, type(local).__name__, method)
     if _holds_codes(parameter) and name in _PACKED:
@@ -86,7 +94,7 @@ def _state_of_4_bits(module: nn.Module, name: str, parameter: Tensor) -> Any:
 
 
 def _from_4_bits(parameter: Tensor, state: Any) -> Tensor:
-    functional = importlib.import_module("bitsandbytes.functional")
+    functional = sys.modules[_FUNCTIONAL]
     values: Tensor = functional.dequantize_4bit(parameter.data, state)
     return values
 

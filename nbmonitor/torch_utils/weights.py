@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nbmonitor.torch_utils import devices
 from nbmonitor.torch_utils.internals import version
 from nbmonitor.torch_utils.models import WatchedModels
+from nbmonitor.torch_utils.quantized import wrapped_codes
 
 _VALUES_PER_TENSOR = 1024
 _MOST_READ, _MOST_COPIED = 64, 2**16
@@ -23,6 +24,8 @@ def fingerprint(models: WatchedModels) -> str:
     for name, parameter in models.readable_parameters().items():
         digest.update(f"{name}{tuple(parameter.shape)}".encode(errors="replace"))
         values = devices.local_part(parameter)
+        if (codes := wrapped_codes(values)) is not None:
+            values = codes
         if values.layout != torch.strided:
             values = values.to_sparse_coo().coalesce().values()
         flat = values.reshape(-1)

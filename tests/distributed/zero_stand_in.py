@@ -2,6 +2,7 @@
 
 import sys
 import types
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -18,11 +19,11 @@ class DeepSpeedOptimizer:
 
     def step(self):
         gradients = [[each.grad / self.loss_scale for each in group] for group in self.groups]
-        for parameter in sum(self.groups, []):
+        for parameter in chain(*self.groups):
             parameter.grad = None
-        for gradient in sum(gradients, []):
+        for gradient in chain(*gradients):
             dist.all_reduce(gradient.div_(dist.get_world_size()))
-        norm = nn.utils.get_total_norm(sum(gradients, []))
+        norm = nn.utils.get_total_norm([*chain(*gradients)])
         for index, (flat, group) in enumerate(zip(self.flats, gradients, strict=True)):
             flat.grad = self.partition(group) / max((norm + 1e-6) / self.clip, 1)
             self.step_group(index)
@@ -67,7 +68,7 @@ class DeepSpeedZeroOptimizer(DeepSpeedOptimizer):
         nn.utils.vector_to_parameters(whole(self.flats[index]), self.groups[index])
 
 
-class DeepSpeedZeroOptimizer_Stage3(DeepSpeedOptimizer):  # noqa: N801
+class DeepSpeedZeroOptimizer_Stage3(DeepSpeedOptimizer):
     get_param_id = id
 
     def __init__(self, optimizer, clip):

@@ -1,15 +1,17 @@
-"""On an ordinary step, the callbacks read no value that would be on a device."""
+"""On an ordinary step, the callbacks read no value that would be on a device, nor time its work."""
 
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torch.overrides import TorchFunctionMode
 
 import nbmonitor
 from nbmonitor import huggingface, lightning
 from nbmonitor.torch_utils import devices
 from tests.frameworks import huggingface_parts, lightning_parts
+from tests.simulated_gpu import simulate_gpu
 
 READS = {"item", "tolist", "numpy", "cpu", "equal", "__bool__", "__float__", "__int__"}
 PACKAGE = str(Path(nbmonitor.__file__).parent)
@@ -60,3 +62,21 @@ def test_only_the_first_and_last_steps_wait(train, monkeypatch):
         run = train({"every": every, "listeners": [reads], "silence": "all"})
     assert reads.steps == {1, 8}
     assert len(run.series("loss/total")) == len(run.series("train/accuracy")) == 8
+
+
+@pytest.mark.parametrize("train", [with_lightning, with_huggingface])
+def test_a_loaders_wait_for_the_gpu_is_no_wait_for_data(train, monkeypatch):
+    gpu, fetch = simulate_gpu(monkeypatch), torch.utils.data.dataloader._BaseDataLoaderIter.__next__
+
+    class Work(nbmonitor.Listener):
+        def on_step_start(self, event):
+            gpu.launch(0.1)
+
+    def fetch_and_copy(iterator):
+        gpu.synchronize()
+        return fetch(iterator)
+
+    monkeypatch.setattr("torch.utils.data.dataloader._BaseDataLoaderIter.__next__", fetch_and_copy)
+    run = train({"every": nbmonitor.Every(tensors=0, system=1), "listeners": [Work()]})
+    assert run.series("system/run_seconds").iloc[-1] > 0.5
+    assert run.series("system/data_wait_seconds").tolist() == [0] * 8

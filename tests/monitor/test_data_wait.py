@@ -1,71 +1,20 @@
-"""The wait for data next to a simulated GPU, on a clock that only the test moves."""
-
-import time
+"""The wait for data next to a simulated GPU."""
 
 import pytest
 import torch
 
 from nbmonitor import Every
-from nbmonitor.monitor import system_sampler
-from nbmonitor.torch_utils import data_wait
 from tests.monitor.helpers import classifier, watch
-
-
-class Clock:
-    now = 1000.0
-
-
-class Stream:
-    def __init__(self, _=None):
-        self.free_at = 0.0
-
-    def launch(self, seconds):
-        self.free_at = max(self.free_at, Clock.now) + seconds
-
-    def query(self):
-        return self.free_at <= Clock.now
-
-    def synchronize(self):
-        Clock.now = max(Clock.now, self.free_at)
-
-    def record_event(self, event):
-        event.free_at = max(self.free_at, Clock.now)
-        return event
-
-
-class Event(Stream):
-    def __init__(self, enable_timing):
-        assert enable_timing
-
-    def elapsed_time(self, end):
-        assert self.query()
-        assert end.query()
-        return 1000 * (end.free_at - self.free_at)
-
-
-def pretend_device(monkeypatch, kind):
-    places = [torch.device(kind)]
-    monkeypatch.setattr(
-        system_sampler, "WaitTimer", lambda _, tell: data_wait.WaitTimer(places, tell)
-    )
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    stream = Stream()
-    pretend_device(monkeypatch, "cuda")
-    monkeypatch.setattr(time, "perf_counter", lambda: Clock.now)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(data_wait, "_empty_stream", Stream)
-    return stream
+from tests.simulated_gpu import Clock, pretend_device, simulate_gpu
 
 
 @pytest.mark.parametrize(
     ("loading", "copies", "wait"),
     [(0.02, True, 0), (0.02, False, 0), (0.15, True, 0.05), (0.4, True, 0.3), (0.4, False, 0.3)],
 )
-def test_only_the_time_that_the_gpu_is_idle_is_a_wait_for_data(gpu, loading, copies, wait):
+def test_only_the_time_that_the_gpu_is_idle_is_a_wait_for_data(monkeypatch, loading, copies, wait):
+    gpu = simulate_gpu(monkeypatch)
+
     def loader():
         for _ in range(40):
             Clock.now += loading

@@ -1,6 +1,5 @@
 """A sample takes memory only where training can spare it, and may fail to get any."""
 
-import collections
 import gc
 import sys
 import warnings
@@ -115,7 +114,12 @@ def sampled_with(mode, path):
             monitor.step(update(model, optimizer, *batches(1)[0])[0])
         assert not any(each() is not None for each in mode.made), path
     run = monitor.run
-    rows = {(k, n): run.stats(k, n).to_json() for k in KINDS for n in run.tensor_names(k)}
+    rows = {
+        (kind, name, statistic): value
+        for kind in KINDS
+        for name in run.tensor_names(kind)
+        for statistic, value in run.stats(kind, name).loc[1].dropna().items()
+    }
     return [each.tolist() for each in model.parameters()], rows, run.gaps
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from nbmonitor import Every
 from tests import reference
-from tests.monitor.helpers import batches, train, watch
+from tests.monitor.helpers import train, watch
 
 WEIGHT = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
 
