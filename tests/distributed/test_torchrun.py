@@ -97,7 +97,8 @@ def test_one_ranks_stop_stops_both(folder):
 def test_ordinary_steps_add_no_collective(results):
     occasions = results[0]["meetings"]["value"]
     assert [occasion for occasion in occasions if occasion.startswith("step")] == ["step 1"]
-    assert len(occasions) == 4
+    # Three are those of `watch`.
+    assert len(occasions) == 6
 
 
 def test_rank_0_can_watch_alone(folder, results):

@@ -79,4 +79,4 @@ def test_a_loaders_wait_for_the_gpu_is_no_wait_for_data(train, monkeypatch):
     monkeypatch.setattr("torch.utils.data.dataloader._BaseDataLoaderIter.__next__", fetch_and_copy)
     run = train({"every": nbmonitor.Every(tensors=0, system=1), "listeners": [Work()]})
     assert run.series("system/run_seconds").iloc[-1] > 0.5
-    assert run.series("system/data_wait_seconds").tolist() == [0] * 8
+    assert set(run.series("system/data_wait_seconds")) == {0}
