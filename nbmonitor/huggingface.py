@@ -189,7 +189,7 @@ class MonitorCallback(BaseCallback, TrainerCallback):
 
 def _describe(trainer: Any, resume_point: ResumePoint | None) -> TrainerInfo:
     model, args = trainer.model, trainer.args
-    # The wrappers tell whether the model is compiled.
+    # The wrappers tell whether the model is distributed.
     if unwrap_model(trainer.model_wrapped) is unwrap_model(model):
         model = trainer.model_wrapped
     # `to_dict` hides access tokens.

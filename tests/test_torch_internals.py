@@ -101,18 +101,26 @@ def test_no_grad_is_told_from_a_checkpoint():
 
 
 def test_compiled_models_are_recognised():
-    layer, starts = nn.Sequential(nn.Linear(2, 3), nn.Tanhshrink()), []
+    layer, calls = nn.Sequential(nn.Linear(2, 3), nn.Tanhshrink()), []
     wrapper = torch.compile(layer, backend="eager")
     assert [*map(internals.is_compile_wrapper, (wrapper, layer))] == [True, False]
     assert wrapper.get_submodule(internals.COMPILED_CHILD) is layer
     assert internals.WRAPPER_NAMES.sub("", next(wrapper.named_parameters())[0]) == ".0.weight"
     assert internals.compiler_is_loaded()
-    internals.compile_callbacks().register_start_callback(starts.append)
+    assert internals.has_compiler_switch()
+
+    def note(frame, on):
+        if internals.is_compiled_call(frame):
+            call = internals.compiled_call(frame)
+            calls.append((on, call.module, len(call.inputs), len(call.outputs)))
+
+    undo = internals.around_compiler_switch(note)
     try:
         wrapper(torch.ones(2))
     finally:
-        internals.compile_callbacks().remove_start_callback(starts.append)
-    assert (len(starts), internals.anything_compiled()) == (1, True)
+        undo()
+    assert calls == [(True, layer, 1, 0), (False, layer, 1, 1)]
+    assert internals.anything_compiled()
     assert not internals.is_compiled_in_place(layer)
     layer.compile(backend="eager")
     assert internals.is_compiled_in_place(layer)
@@ -199,6 +207,13 @@ def test_the_distributed_parts(tmp_path):
         assert internals.is_flat_parameter(FlatParameter(torch.ones(2)))
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("index", "expected"), [(-100, None), (-1, -1), (0, 0), (255, 255)])
+def test_a_losss_graph_knows_its_ignore_index(index, expected):
+    logits = torch.zeros(2, 3, requires_grad=True)
+    loss = 2 * nn.functional.cross_entropy(logits, torch.ones(2).long(), ignore_index=index)
+    assert internals.ignored_label(loss) == expected
 
 
 def test_a_module_compiled_in_place_is_called_through_an_attribute():
