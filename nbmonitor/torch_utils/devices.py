@@ -1,7 +1,10 @@
 """What differs between devices: counting, float64, and getting values to the host."""
 
 import contextlib
+import ctypes
+import functools
 import operator
+import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,6 +15,7 @@ from torch import Tensor
 
 # Whether reading a tensor's values is free of any wait. A step asks this, so it is no Python call.
 on_host: Callable[[Tensor], bool] = operator.attrgetter("is_cpu")
+_RELAXED_CAPTURE_MODE = 2
 
 
 def is_capturing() -> bool:
@@ -82,6 +86,30 @@ class _Unfenced:
         """Reading the value waits."""
 
 
+class _SharedEvent:
+    """A CUDA event that any thread may ask. A plain query would ruin another thread's capture."""
+
+    def __init__(self, event: Any) -> None:
+        self._event, self.synchronize = event, event.synchronize
+
+    def query(self) -> bool:
+        swap, mode = _capture_mode_swapper(), ctypes.pointer(ctypes.c_int(_RELAXED_CAPTURE_MODE))
+        swap(mode)
+        try:
+            return bool(self._event.query())
+        finally:
+            swap(mode)
+
+
+@functools.cache
+def _capture_mode_swapper() -> Callable[[Any], object]:
+    """The driver's function, which torch uses in its own threads but does not offer."""
+    with contextlib.suppress(OSError, AttributeError):
+        driver = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return driver.cuThreadExchangeStreamCaptureMode
+    return lambda _: None
+
+
 class Transfers:
     """Sends values towards the host. `on_send` gets the event after which one may be read."""
 
@@ -108,7 +136,7 @@ class Transfers:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         pinned.copy_(tensor, non_blocking=True)
         stream = torch.cuda.current_stream(tensor.device)
-        self._latest[stream] = stream.record_event()
+        self._latest[stream] = _SharedEvent(stream.record_event())
         self.on_send(self._latest[stream])
         return pinned
 

@@ -260,7 +260,7 @@ def listeners():
 def far_behind():
     """Rank 0 has recorded two passes before the others begin the first."""
     rank = dist.get_rank()
-    with replaced(rank_sync, "_SYNC_SECONDS", 1e6), watch("behind.h5") as monitor:
+    with replaced(rank_sync, "_SYNC_SECONDS", 1e6), watch("behind.h5", tensors=()) as monitor:
         monitor.step(1.0)
         if rank:
             dist.barrier()

@@ -1,6 +1,7 @@
 import contextlib
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,14 @@ def test_a_listener_reads_the_loss_only_once_it_has_arrived():
     assert heard == [1, 2, 3, 4, 5]
 
 
+def test_a_loaders_copy_to_a_busy_device_is_no_wait_for_data():
+    with watch(on_gpu(0)[0], tensors=()) as monitor:
+        for _ in monitor.batches(x.cuda() for x, _ in batches(20)):
+            keep_the_device_busy()
+            monitor.step(1.0)
+    assert monitor.run.series("system/data_wait_fraction").iloc[-1] < 0.25
+
+
 def train_from_a_graph(every, warm_up):
     model, _, data = on_gpu(100)
     optimizer = torch.optim.Adam(model.parameters(), capturable=True)
@@ -114,6 +123,8 @@ def train_from_a_graph(every, warm_up):
         optimizer.zero_grad()
         with torch.cuda.graph(graph):
             loss, logits = update(model, optimizer, x, y)
+            # Long enough for the writer's thread to look for the warm-up's losses.
+            time.sleep(1.5)
         for inputs, targets in data:
             x.copy_(inputs)
             y.copy_(targets)

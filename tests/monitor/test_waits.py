@@ -1,16 +1,17 @@
 """On a GPU the cost is waits and kernel launches. These count both on the CPU."""
 
 import collections
+import threading
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nbmonitor import Every, MonitorWarning
+from nbmonitor import Every, Listener, MonitorWarning
 from nbmonitor.monitor import training_loop
-from nbmonitor.torch_utils import devices
-from tests.monitor.helpers import batches, update, watch
+from nbmonitor.torch_utils import devices, optimizer_hooks
+from tests.monitor.helpers import batches, classifier, update, watch
 
 
 class Sent(torch.Tensor):
@@ -80,6 +81,68 @@ def test_values_that_a_failed_device_never_sent_are_not_made_up(monkeypatch):
     run = monitor.run
     assert run.series("loss/total").tolist() == run.series("sent").tolist() == [1, 2]
     assert (run.series("plain").tolist(), run.info["last_step"]) == ([1, 2, 3, 4], 4)
+
+
+def test_a_listener_reads_a_loss_only_once_it_has_arrived(monkeypatch):
+    class Copy:
+        def __init__(self, tensor):
+            self.source, self.pinned = tensor, torch.tensor(12345.0)
+
+        def query(self):
+            return False
+
+        def synchronize(self):
+            self.pinned.copy_(self.source)
+
+    def send(self, tensor):
+        self._latest["stream"] = copy = Copy(tensor)
+        self.on_send(copy)
+        return copy.pinned
+
+    class Reader(Listener):
+        def on_step_end(self, event):
+            heard.append(event.losses["total"])
+
+    monkeypatch.setattr(devices, "on_host", lambda _: False)
+    monkeypatch.setattr(devices.Transfers, "send", send)
+    heard = []
+    with watch(nn.Linear(1, 1), tensors=(), listeners=[Reader()]) as monitor:
+        for step in range(1, 4):
+            monitor.step(torch.tensor(float(step)))
+    assert heard == [1, 2, 3]
+
+
+def test_the_capture_of_a_cuda_graph_gets_none_of_our_operators(monkeypatch):
+    monkeypatch.setattr(optimizer_hooks, "_HAS_CUDA", True)
+    (model, optimizer), [batch] = classifier(), batches(1)
+    with Operators() as unwatched:
+        update(model, optimizer, *batch)
+    with watch(model, optimizer) as monitor:
+        with monkeypatch.context() as patch, Operators() as captured:
+            patch.setattr(devices, "is_capturing", lambda: True)
+            # The activations' operators would hide from the count.
+            patch.setattr("nbmonitor.stats.reduction.Reducer.add", None)
+            update(model, optimizer, *batch)
+        monitor.step(1.0)
+    assert captured.count == unwatched.count
+    assert ["CUDA graph" in gap["reason"] for gap in monitor.run.gaps] == [True]
+
+
+def test_an_event_is_asked_in_the_mode_that_leaves_another_threads_capture_alone(monkeypatch):
+    thread = threading.local()
+    thread.mode = 0
+
+    def swap(mode):
+        thread.mode, mode[0] = mode[0], thread.mode
+
+    class Event(Ready):
+        def query(self):
+            return thread.mode == 2
+
+    assert not devices._SharedEvent(Event()).query()
+    monkeypatch.setattr(devices, "_capture_mode_swapper", lambda: swap)
+    assert devices._SharedEvent(Event()).query()
+    assert thread.mode == 0
 
 
 def cost_of_steps(layers, every, reads):
