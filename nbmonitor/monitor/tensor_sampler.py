@@ -466,5 +466,8 @@ class TensorSampler:
             self._guard.unavailable("activation_gradients", reason)
         for hooked in self._states:
             if scale and isinstance(hooked.optimizer, DeepSpeedOptimizer):
-                scale *= hooked.optimizer.loss_scale(has_stepped=self.has_updated(hooked))
+                own = hooked.optimizer.loss_scale(has_stepped=self.has_updated(hooked))
+                if (scale := own and scale * own) is None:
+                    reason = "without ZeRO, DeepSpeed does not show whether it scaled the loss"
+                    self._guard.unavailable("activation_gradients", reason)
         return scale

@@ -55,7 +55,7 @@ class DeepSpeedOptimizer(Optimizer):
         # The arguments of the inner optimizer's step, while that is about to begin.
         self._arguments: dict[str, Any] | None = None
         self._has_begun = False
-        self._last_loss_scale = 1.0
+        self._last_loss_scale: float | None = 1.0
 
     @staticmethod
     def of(wrapper: Any) -> "DeepSpeedOptimizer | None":
@@ -104,11 +104,12 @@ class DeepSpeedOptimizer(Optimizer):
         """Whether `gradients` now gives only this rank's parts."""
         return self._arguments is not None and type(self.wrapper).__name__ in _PARTITIONED
 
-    def loss_scale(self, *, has_stepped: bool) -> float:
+    def loss_scale(self, *, has_stepped: bool) -> float | None:
         """What DeepSpeed has multiplied the open step's loss by. Its step chooses the next."""
-        if has_stepped:
-            return self._last_loss_scale
-        return float(getattr(self.wrapper, "loss_scale", None) or 1.0)
+        current = float(getattr(self.wrapper, "loss_scale", None) or 1.0)
+        scale = self._last_loss_scale if has_stepped else current
+        # Without ZeRO, version 0.20 has a scale that its `backward` does not apply.
+        return scale if scale == 1 or type(self.wrapper).__name__ in _PARTITIONED else None
 
     def follow(
         self, first: Callable[[], object], further: Callable[[], None], end: Callable[[], None]
