@@ -40,7 +40,7 @@ class _OpenPass:
     all_ranks: bool
     id: PassId | None = None
     checksums: list[Tensor] = field(default_factory=list)
-    began: float = field(default_factory=time.perf_counter)
+    began: float = field(default_factory=lambda: time.perf_counter())
     thread: int = field(default_factory=threading.get_ident)
 
 

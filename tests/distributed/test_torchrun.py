@@ -81,7 +81,7 @@ def test_what_is_local_is_labelled(folder):
 def test_ranks_agree_on_automatic_samples_and_a_straggler_shows(folder, results):
     run = open_run(folder / "auto.h5")
     assert [rank["auto"]["warnings"] for rank in results] == [[], []]
-    assert set(run.stats("updates", "0.weight").index) <= {1, 10, 20}
+    assert run.stats("updates", "0.weight").index.tolist() == [1, 2, 5, 10, 20]
     assert [rank["process_id"] for rank in run.info["ranks"]] == [r["process_id"] for r in results]
     waits = [run.series(f"system/rank/{rank}/data_wait_fraction") for rank in range(2)]
     assert waits[1].index.tolist() == [1, 6, 12, 18, 24]

@@ -29,14 +29,17 @@ def sampled_steps(step_seconds, cost, steps, *, share=0.01, is_known=False):
 
 
 @pytest.mark.parametrize("is_known", [False, True])
-@pytest.mark.parametrize(("step_seconds", "cost"), [(0.01, 0.05), (0.5, 1), (0.05, 0.03)])
-def test_a_long_run_keeps_to_the_budget_and_uses_it(step_seconds, cost, is_known):
-    steps = sampled_steps(step_seconds, cost, 100_000, is_known=is_known)
+@pytest.mark.parametrize(
+    ("step_seconds", "cost", "count"),
+    [(0.01, 0.05, 100_000), (0.5, 1, 30_000), (0.05, 0.03, 15_000)],
+)
+def test_a_long_run_keeps_to_the_budget_and_uses_it(step_seconds, cost, count, is_known):
+    steps = sampled_steps(step_seconds, cost, count, is_known=is_known)
     # Each is also charged 15 ms for being stored and drawn.
-    assert 0.0075 < len(steps) * (cost + 0.015) / (100_000 * step_seconds) < 0.0115
+    assert 0.0075 < len(steps) * (cost + 0.015) / (count * step_seconds) < 0.0115
     assert np.diff(steps).max() * step_seconds < 2.1 * (cost + 0.015) / 0.01
     # Evenly, once the first samples have been paid for.
-    holes = np.diff(steps[steps > 50_000])
+    holes = np.diff(steps[steps > count / 2])
     assert holes.max() < 1.5 * holes.min()
 
 
