@@ -29,6 +29,7 @@ from nbmonitor.session.series import quota_of
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.devices import Transfers
+from nbmonitor.torch_utils.ranks import Ranks
 
 
 @dataclass
@@ -40,7 +41,7 @@ class _OpenPass:
     all_ranks: bool
     id: PassId | None = None
     checksums: list[Tensor] = field(default_factory=list)
-    began: float = field(default_factory=time.perf_counter)
+    began: float = field(default_factory=lambda: time.perf_counter())
     thread: int = field(default_factory=threading.get_ident)
 
 
@@ -56,8 +57,10 @@ class Passes:
         probes: Probes,
         system: SystemSampler,
         shared: RankPasses,
+        ranks: Ranks,
     ) -> None:
         self._session, self._guard, self._position = session, session.guard, session.position
+        self._ranks = ranks
         self._heads, self._transfers, self._weights = heads, transfers, weights
         self._probes, self._system, self._shared = probes, system, shared
         self._open: list[_OpenPass] = []
@@ -235,4 +238,4 @@ class Passes:
             self._guard.label(name, where + whose)
 
     def _metrics(self, name: str) -> BatchMetrics:
-        return BatchMetrics(self._session, self._heads, self._transfers, name)
+        return BatchMetrics(self._session, self._heads, self._transfers, self._ranks, name)

@@ -29,7 +29,8 @@ from nbmonitor.records import Entry
 from nbmonitor.schema import TRAIN
 from nbmonitor.session.rows import RecordRow, Row, ValuesRow
 from nbmonitor.session.session import Session
-from nbmonitor.torch_utils.devices import Transfers
+from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
+from nbmonitor.torch_utils.devices import Transfers, wait_for
 from nbmonitor.torch_utils.internals import outside_dispatch_modes
 from nbmonitor.torch_utils.optimizer_hooks import (
     OptimizerHooks,
@@ -236,8 +237,12 @@ class TensorSampler:
         if all(map(self.has_updated, self._states)):
             self.activations.end_batch()
         if sample := self._states[hooked].sample:
+            if self._states[hooked].request:
+                wait_for(sample.reader.parameters.values())
             held = (each for group in hooked.optimizer.param_groups for each in group["params"])
             sample.read_gradients(hooked.gradient_scale(), held)
+            if hooked.closure_comes_first:
+                self._keep_copies(hooked, sample, model_runs=False)
 
     def after_update(self, hooked: OptimizerHooks) -> None:
         """From the optimizer's hooks."""
@@ -255,11 +260,13 @@ class TensorSampler:
             others = (held for other, held in self._by_optimizer().items() if other is not hooked)
             is_shared = any(not names.isdisjoint(held) for held in others)
             self._updating.append((sample, is_shared or state.found_at == position.open_step))
-            if self._options.models.sharded:
-                # Every rank has to read them at the same point.
+            if sample.reader.in_the_way and is_shared:
+                sample.reader.drop_copies()
+            if self._options.models.sharded or sample.reader.in_the_way:
+                # Every rank has to read them at the same point, or the model needs their room.
                 self._read_updates(shared_too=True)
         if self._listeners.wanting("on_update"):
-            for change in sample.reader.changes():
+            for change in sample.changes():
                 event = UpdateEvent(position.open_step, position.epoch, position.phase, *change)
                 self._listeners.notify("on_update", event)
 
@@ -300,12 +307,14 @@ class TensorSampler:
         self._updating = [each for each in updating if each[1] and not shared_too]
         for sample, is_shared in updating:
             if shared_too or not is_shared:
+                wait_for(sample.reader.parameters.values())
                 sample.read_updates()
                 self._rows += sample.rows
 
     def _read_backward(self, parameters: dict[str, nn.Parameter]) -> ParameterSample | None:
         if self._position.phase != TRAIN or self.updated:
             return None
+        wait_for(parameters.values())
         sample = self._new_sample(parameters, self._newly_due)
         if (scale := self._gradient_scale()) is not None:
             sample.read_gradients(scale)
@@ -346,11 +355,19 @@ class TensorSampler:
         parameters = self._by_optimizer()[hooked]
         if state.request:
             parameters = {name: p for name, p in parameters.items() if name not in self._sampled}
+            # Reading would wait for the model's own queued work, and charge that to the budget.
+            wait_for(parameters.values())
         state.sample = sample = self._new_sample(parameters, state.request)
         sample.read_parameters(update_follows=True)
-        has_state = bool(hooked.optimizer.state)
-        sample.keep_copies(has_state=has_state, for_listeners=self._listeners.want_updates)
+        if not hooked.closure_comes_first:
+            self._keep_copies(hooked, sample, model_runs=hooked.runs_model)
         return True
+
+    def _keep_copies(
+        self, hooked: OptimizerHooks, sample: ParameterSample, *, model_runs: bool
+    ) -> None:
+        has_state, wanted = bool(hooked.optimizer.state), self._listeners.want_updates
+        sample.keep_copies(has_state=has_state, model_runs=model_runs, for_listeners=wanted)
 
     def _by_optimizer(self) -> ParametersByOptimizer:
         """Looked up once in a step."""
@@ -378,7 +395,8 @@ class TensorSampler:
             self._description.update(step, self._by_optimizer())
         # What listeners and update ratios ask for at steps of their own is outside the budget.
         if automatic:
-            self._schedule.charge(is_complete=not self._request.tensors)
+            self._schedule.charge(step, is_complete=not self._request.tensors)
+            self._next_due = self._schedule.next_step(step)
 
     def _was_skipped(self) -> bool:
         return self._overflowed or self._scalers.skipped()
@@ -414,6 +432,8 @@ class TensorSampler:
         self, step: int, request: SampleRequest, *, with_gradients: bool
     ) -> list[Row]:
         """Activations, and the parameters that no update has read in this step."""
+        for held in self._by_optimizer().values():
+            wait_for(held.values())
         records = self.activations.finish(self._gradient_scale, updated=self.updated)
         rows: list[Row] = [RecordRow(record) for record in records]
         done, norms = set(self._sampled), {}
@@ -444,4 +464,10 @@ class TensorSampler:
         if (scale := self._scalers.gradient_scale()) is None and self.updated:
             reason = "the step's losses were scaled by different GradScalers"
             self._guard.unavailable("activation_gradients", reason)
+        for hooked in self._states:
+            if scale and isinstance(hooked.optimizer, DeepSpeedOptimizer):
+                own = hooked.optimizer.loss_scale(has_stepped=self.has_updated(hooked))
+                if (scale := own and scale * own) is None:
+                    reason = "without ZeRO, DeepSpeed does not show whether it scaled the loss"
+                    self._guard.unavailable("activation_gradients", reason)
         return scale

@@ -1,6 +1,5 @@
 """Statistics of modules' outputs and of their gradients, over one sampled batch."""
 
-import math
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -16,16 +15,18 @@ from nbmonitor.records import TensorStats
 from nbmonitor.schema import Kind
 from nbmonitor.stats import units
 from nbmonitor.stats.detached import DetachedPart, DetachedParts
-from nbmonitor.stats.flatten import flatten
 from nbmonitor.stats.reduction import Reducer
 from nbmonitor.stats.summary import summary_of
 from nbmonitor.torch_utils import devices, internals
+from nbmonitor.torch_utils.compiled_calls import uncompiled
 from nbmonitor.torch_utils.examples import SeenBatch
 from nbmonitor.torch_utils.forward_hooks import named_outputs
 from nbmonitor.torch_utils.internals import is_recomputation, outside_dispatch_modes
 
 # A recurrent cell may be called thousands of times in a step.
 MAX_CALLS = 16
+# Unless a sample is exact, a tensor of more values than the first is described by about the second.
+MOST_VALUES, PART_VALUES = 2**22, 2**20
 
 
 @dataclass
@@ -35,10 +36,12 @@ class ModuleTrace:
     shapes: dict[str, list[list[int]]] = field(default_factory=dict)
     functions: dict[str, units.Function] = field(default_factory=dict)
     complex_names: set[str] = field(default_factory=set)
+    # Whether some ran unseen, in compiled code.
+    is_partial: bool = False
 
     def size(self) -> int:
         """Grows with each thing that is learned."""
-        return len(self.shapes) + len(self.functions)
+        return len(self.shapes) + len(self.functions) + self.is_partial
 
 
 @dataclass
@@ -68,17 +71,22 @@ class ActivationSample:
         selects: Callable[[str], bool],
         trace: ModuleTrace,
         guard: Callable[[], AbstractContextManager[None]],
+        *,
+        is_exact: bool,
     ) -> None:
-        self._kinds, self._bins, self._selects = kinds, bins, selects
-        self._trace, self._guard = trace, guard
-        self._reducer = Reducer()
+        self._kinds, self._selects = kinds, selects
+        self._trace, self._guard, self._is_exact = trace, guard, is_exact
+        self.took_a_part = False
+        self._reducer = Reducer(bins)
         # Backward runs in a thread for each device.
         self._lock = threading.Lock()
         self._calls: Counter[str] = Counter()
         self._axis: tuple[torch.Size, int] | None = None
         self._without_graph: dict[str, list[str]] = defaultdict(list)
-        self._rows: dict[str, Tensor] = {}
-        self._gradient_rows: dict[str, Tensor | None] = {}
+        # By name: the number of a tensor's row in the reducer.
+        self._rows: dict[str, int] = {}
+        self._units: dict[str, units.UnitStates] = {}
+        self._gradient_rows: dict[str, int | None] = {}
         self._handles: list[Any] = []
         self._outer_calls: list[_OuterCall] = []
         self._outer: _OuterCall | None = None
@@ -87,6 +95,7 @@ class ActivationSample:
         self.batch: SeenBatch | None = SeenBatch()
         self._parts: dict[str, DetachedPart] = {}
         self.batch_has_ended = self.saw_other_call = self._skipping = False
+        self.saw_part_gradient = False
 
     @property
     def seen(self) -> bool:
@@ -158,22 +167,24 @@ class ActivationSample:
             self._without_graph[name].append(call)
 
     def finish(self, step: int, gradient_scale: float | None) -> list[TensorStats]:
-        """The records, with one transfer for each kind and device. No scale, no gradients."""
+        """The records; without a scale, none of gradients. This waits for the devices."""
         self.discard()
         records, names = [], self._final_names()
-        if kept := {names[name]: row for name, row in self._rows.items() if name in names}:
-            rows = devices.rows_to_host(list(kept.values()))
-            summary = summary_of(rows[:, :-2])
-            values = np.hstack([summary.values, rows[:, -2:]])
-            records.append(TensorStats(step, "activations", (*kept,), values, summary.counts))
+        rows = self._reducer.rows()
+        if kept := [name for name in self._rows if name in names]:
+            summary = summary_of(rows[[self._rows[name] for name in kept]])
+            values = np.hstack(
+                [summary.values, units.unit_fractions([*map(self._units.get, kept)])]
+            )
+            final = tuple(names[name] for name in kept)
+            records.append(TensorStats(step, "activations", final, values, summary.counts))
         fired = {
             names[name]: row
             for name, row in self._gradient_rows.items()
             if row is not None and name in names
         }
         if fired and gradient_scale is not None:
-            summary = summary_of(devices.rows_to_host(list(fired.values())))
-            summary = summary.divided(gradient_scale)
+            summary = summary_of(rows[[*fired.values()]]).divided(gradient_scale)
             records.append(TensorStats(step, "activation_gradients", (*fired,), *summary))
         return records
 
@@ -198,7 +209,7 @@ class ActivationSample:
                 # A view that is changed in place loses its hook.
                 for each in (tensor, internals.view_base(tensor)):
                     if each is not None and each.grad_fn is not None:
-                        self._handles.append(each.register_hook(outer.note_gradient))
+                        self._hook(each, outer.note_gradient)
 
     def _final_names(self) -> dict[str, str]:
         """The tensors to keep, and their names once only the calls that are kept are counted."""
@@ -220,24 +231,34 @@ class ActivationSample:
                 names.update({name: final + name.removeprefix(call) for name in tensors})
         return names
 
-    def _reduce(self, tensor: Tensor) -> Tensor:
+    def _reduce(self, tensor: Tensor) -> int:
         with self._lock, outside_dispatch_modes():
-            return self._reducer.rows([flatten(tensor)], self._bins)[1][0]
+            return self._reducer.add_now(tensor, self._part)
+
+    def _part(self, tensor: Tensor) -> Tensor:
+        """Its first slices along the first axis, after any that are not finite."""
+        if self._is_exact or not _is_plain(tensor) or tensor.numel() <= MOST_VALUES:
+            return tensor
+        values = devices.local_part(tensor)
+        if values.ndim < 2 or len(values) < 2 or not values.is_floating_point():
+            return tensor
+        self.took_a_part = True
+        sums = values.sum(
+            [*range(1, values.ndim)], dtype=torch.float32 if values.dtype == torch.half else None
+        )
+        chosen = sums.isfinite().byte().argsort(stable=True)
+        return values.index_select(0, chosen[: max(PART_VALUES // values[0].numel(), 1)])
 
     def _take(self, name: str, tensor: Tensor, module: nn.Module, layer: str | None) -> None:
-        row = self._reduce(tensor)
+        self._rows[name] = self._reduce(tensor)
         function = self._trace.functions.get(layer) if layer else None
-        with outside_dispatch_modes():
-            if function and tensor.numel() and _is_plain(tensor):
-                fractions = units.unit_fractions(
-                    devices.float64_capable(devices.local_part(tensor)),
-                    function,
-                    self._unit_axis(tensor),
-                    applied=units.function_of(module) is not None,
-                )
-            else:
-                fractions = row.new_full((1, 2), math.nan)
-            self._rows[name] = torch.cat([row, fractions], dim=1)
+        # The layer that tells the units' axis may be an unseen one.
+        has_axis = tensor.ndim <= 2 or not self._trace.is_partial
+        if function and has_axis and tensor.numel() and _is_plain(tensor):
+            applied = units.function_of(module) is not None
+            with outside_dispatch_modes():
+                values, axis = devices.local_part(tensor), self._unit_axis(tensor)
+                self._units[name] = units.unit_states(values, function, axis, applied=applied)
 
     def _unit_axis(self, tensor: Tensor) -> int:
         """As the layer before has it: (N, C, L) and (N, T, C) look alike."""
@@ -273,6 +294,9 @@ class ActivationSample:
         self._gradient_rows.setdefault(name, None)
         if not tensor.requires_grad:
             return
+        if internals.may_be_used_in_its_graph(tensor):
+            self.saw_part_gradient = True
+            return
 
         def take(gradient: Tensor | None) -> None:
             with self._guard():
@@ -283,7 +307,7 @@ class ActivationSample:
                 if gradient is not None:
                     self._gradient_rows[name] = self._reduce(gradient)
 
-        self._handles.append(tensor.register_hook(take))
+        self._hook(tensor, take)
         base = internals.view_base(tensor)
         if base is None or not base.requires_grad or base.numel() != tensor.numel():
             return
@@ -292,11 +316,13 @@ class ActivationSample:
         with outside_dispatch_modes():
             version, alias = internals.version(base), base.detach()
             alias.data = alias.new_empty(0)
-        self._handles.append(
-            base.register_hook(
-                lambda gradient: take(gradient) if internals.version(alias) != version else None
-            )
+        self._hook(
+            base, lambda gradient: take(gradient) if internals.version(alias) != version else None
         )
+
+    def _hook(self, tensor: Tensor, hook: Callable[[Any], None]) -> None:
+        if not internals.autograd_is_compiled():
+            self._handles.append(tensor.register_hook(uncompiled(hook)))
 
 
 def _is_plain(tensor: Tensor) -> bool:

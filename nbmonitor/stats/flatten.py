@@ -3,21 +3,35 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nbmonitor.torch_utils import devices
 
+PLAIN_TYPES = (Tensor, nn.Parameter)
+
 
 class FlatValues(NamedTuple):
-    """Flat values to describe: `values - minus`, and `zeros` more that a sparse tensor omits."""
+    """Contiguous values to describe: `values - minus`, and `zeros` more that a sparse tensor omits.
+
+    The histogram is over `range`, or else from the lowest finite value to the highest.
+    """
 
     values: Tensor
     minus: Tensor | None = None
     zeros: int = 0
+    range: tuple[float, float] | None = None
+
+    def as_vectors(self) -> "FlatValues":
+        """The same with one axis and no graph, for work with operators."""
+        minus = None if self.minus is None else self.minus.detach().view(-1)
+        return self._replace(values=self.values.detach().view(-1), minus=minus)
 
 
 def flatten(tensor: Tensor, minus: Tensor | None = None) -> FlatValues:
     """The real values that describe `tensor`, or its change from `minus`."""
+    # Each operator costs as much as reducing 10,000 values, and the usual tensor needs none.
+    if _is_usual(tensor) and (minus is None or _is_usual(minus)):
+        return FlatValues(tensor, minus)
     values = devices.float64_capable(devices.local_part(tensor))
     if values.is_nested:
         return flatten(torch.cat([part.reshape(-1) for part in values.unbind()]))
@@ -27,13 +41,26 @@ def flatten(tensor: Tensor, minus: Tensor | None = None) -> FlatValues:
             wide = torch.complex128 if values.is_complex() else torch.float64
             return flatten(values.to(wide) - minus.to(wide))
     if values.layout != torch.strided:
-        stored = values.to_sparse_coo().coalesce().values()
-        return flatten(stored)._replace(zeros=values.numel() - stored.numel())
+        stored = values.to_sparse_coo().coalesce().values().reshape(-1)
+        # One zero stays among the values, so that their range includes it.
+        zeros = values.numel() - len(stored)
+        stored = torch.cat([stored, stored.new_zeros(min(zeros, 1))])
+        return flatten(stored)._replace(zeros=max(zeros - 1, 0))
     if values.is_complex():
         values = values.to(torch.complex128).abs()
-    if values.is_contiguous():
-        return FlatValues(values.view(-1), None if minus is None else minus.reshape(-1))
-    # In memory order, so that channels-last and transposed tensors need no copy.
-    order = sorted(range(values.ndim), key=values.stride, reverse=True)
-    flat_minus = None if minus is None else minus.permute(order).reshape(-1)
-    return FlatValues(values.permute(order).reshape(-1), flat_minus)
+    if not values.is_contiguous():
+        # In memory order, so that channels-last and transposed tensors need no copy.
+        order = sorted(range(values.ndim), key=values.stride, reverse=True)
+        values, minus = values.permute(order), None if minus is None else minus.permute(order)
+    return FlatValues(_flat(values), None if minus is None else _flat(minus))
+
+
+def _is_usual(tensor: Tensor) -> bool:
+    if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    is_real = tensor.dtype.is_floating_point and not tensor.is_neg()
+    return is_real and tensor.is_contiguous() and not tensor.is_mps
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous().view(-1)

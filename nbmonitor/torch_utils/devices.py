@@ -1,18 +1,21 @@
 """What differs between devices: counting, float64, and getting values to the host."""
 
+import contextlib
+import ctypes
+import functools
 import operator
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nbmonitor.records import Floats
-
 # Whether reading a tensor's values is free of any wait. A step asks this, so it is no Python call.
 on_host: Callable[[Tensor], bool] = operator.attrgetter("is_cpu")
+_RELAXED_CAPTURE_MODE = 2
 
 
 def is_capturing() -> bool:
@@ -23,6 +26,19 @@ def is_capturing() -> bool:
 def stream_of(tensor: Tensor) -> object:
     """Work under different results may run at the same time, and so can share no memory."""
     return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else tensor.device
+
+
+def on_stream(stream: object) -> contextlib.AbstractContextManager[object]:
+    """Work in here follows that which was queued under this result of `stream_of`."""
+    is_cuda = isinstance(stream, torch.cuda.Stream)
+    return torch.cuda.stream(stream) if is_cuda else contextlib.nullcontext()  # type: ignore[arg-type]
+
+
+def wait_for(tensors: Iterable[Tensor]) -> None:
+    """Wait for the current stream of their devices. Another may be waiting for a later step."""
+    if torch.cuda.is_initialized():
+        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -47,15 +63,17 @@ def count_indices(indices: Tensor, size: int) -> Tensor:
     return counts.scatter_add_(0, indices.long(), counts.new_ones(1).expand(len(indices)))
 
 
-def rows_to_host(blocks: Sequence[Tensor]) -> Floats:
-    """Matrices of one width, stacked in order, with one transfer for each device."""
-    starts = np.cumsum([0, *map(len, blocks)])
-    rows = np.empty((starts[-1], blocks[0].shape[1]))
-    for device in {block.device for block in blocks}:
-        here = [index for index, block in enumerate(blocks) if block.device == device]
-        places = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in here])
-        rows[places] = torch.cat([blocks[index] for index in here]).cpu().numpy()
-    return rows
+def from_host(array: np.ndarray, device: torch.device) -> Tensor:
+    """The array on the device, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def has_slow_scatter(tensor: Tensor) -> bool:
+    """Whether adding at indices must do without atomic operations."""
+    return not on_host(tensor) and torch.are_deterministic_algorithms_enabled()
 
 
 class _Unfenced:
@@ -66,6 +84,30 @@ class _Unfenced:
 
     def synchronize(self) -> None:
         """Reading the value waits."""
+
+
+class _SharedEvent:
+    """A CUDA event that any thread may ask. A plain query would ruin another thread's capture."""
+
+    def __init__(self, event: Any) -> None:
+        self._event, self.synchronize = event, event.synchronize
+
+    def query(self) -> bool:
+        swap, mode = _capture_mode_swapper(), ctypes.pointer(ctypes.c_int(_RELAXED_CAPTURE_MODE))
+        swap(mode)
+        try:
+            return bool(self._event.query())
+        finally:
+            swap(mode)
+
+
+@functools.cache
+def _capture_mode_swapper() -> Callable[[Any], object]:
+    """The driver's function, which torch uses in its own threads but does not offer."""
+    with contextlib.suppress(OSError, AttributeError):
+        driver = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return driver.cuThreadExchangeStreamCaptureMode
+    return lambda _: None
 
 
 class Transfers:
@@ -94,7 +136,7 @@ class Transfers:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         pinned.copy_(tensor, non_blocking=True)
         stream = torch.cuda.current_stream(tensor.device)
-        self._latest[stream] = stream.record_event()
+        self._latest[stream] = _SharedEvent(stream.record_event())
         self.on_send(self._latest[stream])
         return pinned
 
