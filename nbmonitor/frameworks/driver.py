@@ -107,7 +107,8 @@ class FrameworkDriver:
 
     def follow_loader(self, loader: Any, first_batch: Any) -> None:
         """The pass has begun after its loader did, and must know that loader's padding."""
-        self.loop.passes.fetched(getattr(loader, "batch_sampler", None), 1, first_batch)
+        sampler, collate = (getattr(loader, name, None) for name in ("batch_sampler", "collate_fn"))
+        self.loop.passes.fetched(sampler, 1, first_batch, collate)
 
     def end_pass(self, logged: Mapping[str, Any] | None = None) -> None:
         """Record the open pass, if there is one, with the framework's own results."""

@@ -16,7 +16,7 @@ from nbmonitor.metrics.layout import Layout, infer_layout
 from nbmonitor.metrics.readings import EitherScorer, Reading
 from nbmonitor.metrics.regression import RegressionScorer
 from nbmonitor.metrics.scorer import Scorer
-from nbmonitor.metrics.weights import Counter, SentTargets, quick_counter
+from nbmonitor.metrics.weights import Counter, ListedTargets, SentTargets, quick_counter
 from nbmonitor.schema import TRAIN
 from nbmonitor.torch_utils import devices, loss_graph
 from nbmonitor.torch_utils.examples import ExampleCounter
@@ -26,6 +26,7 @@ Counts = dict[str, Tensor]
 # Its name, its scorer, and a batch's outputs, targets and mask.
 _Head = tuple[str, Scorer, Tensor, Tensor, Tensor | None]
 
+_LISTED = 256
 _SCORERS: Mapping[Task, type[Scorer]] = {
     "multiclass": ClassScorer,
     "binary": ClassScorer,
@@ -79,6 +80,8 @@ class Heads:
             if kind == self._quick[0] and not targets.requires_grad:
                 _, counter, shapes = self._quick
                 if devices.on_host(targets):
+                    if kind[2] is torch.int64 and len(kind[1]) == 1 and kind[1][0] <= _LISTED:
+                        return {"": ListedTargets(targets.tolist(), counter)}, shapes
                     return {"": float(counter(targets.numpy()))}, shapes
                 return {"": SentTargets(transfers.send(targets), counter)}, shapes
         weights: dict[str, SupportsFloat] = {}

@@ -20,6 +20,16 @@ _DTYPES = (torch.int64, torch.float32, torch.float64)
 Counter = Callable[[Any], Any]
 
 
+class ListedTargets(NamedTuple):
+    """A few class indices, counted with those of other steps: a step's first numpy call is slow."""
+
+    targets: list[int]
+    counter: Counter
+
+    def __float__(self) -> float:
+        return float(self.counter(np.array(self.targets, np.int64)))
+
+
 class SentTargets(NamedTuple):
     """Targets on their way to the host, which are counted only if `float` asks."""
 
