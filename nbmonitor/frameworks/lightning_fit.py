@@ -146,6 +146,10 @@ class _FetchTimer:
             intercept(profiler, "stop", self._action_stops),
         ]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The trainer may be copied with its profiler. The copy has no part in the run."""
+        return {"_timer": WaitTimer((), print), "_seconds": None, "undo": []}
+
     def take(self) -> float | None:
         seconds, self._seconds = self._seconds, None
         return seconds

@@ -116,7 +116,7 @@ class Passes:
         phase, share = self._open[-1].phase, self._open[-1].padding.real_share
         losses, size = phase.batches[-1]
         if share < 1 and isinstance(size, Size) and size.examples:
-            phase.batches[-1] = losses, size._replace(examples=size.examples * share)
+            phase.batches[-1] = losses, size._replace(examples=float(size.examples) * share)
         if len(phase.batches) == 1:
             with self._guard("findings"):
                 self._probes.pass_batch(phase.name)

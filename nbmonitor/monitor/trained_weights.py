@@ -3,6 +3,7 @@
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.weights import WeightsTracker
 from nbmonitor.records import TensorStats
+from nbmonitor.schedule import is_due
 from nbmonitor.session.rows import RecordRow
 from nbmonitor.session.session import Session
 from nbmonitor.stats.parameters import ParameterReader
@@ -32,4 +33,7 @@ class TrainedWeights:
             )
             if table := reader.values(options.models.selects, options.bins):
                 record = TensorStats(step, "parameters", table.names, *table.summary)
-                session.queue.put(RecordRow(record))
+                # These listeners have had the step's parameters, from before its update.
+                intervals = (listener.tensor_stats_every for listener in options.listeners)
+                due = frozenset(each for each in intervals if is_due(each, step))
+                session.queue.put(RecordRow(record, due))

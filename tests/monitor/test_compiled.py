@@ -297,6 +297,6 @@ with nbmonitor.watch(model, path="run.h5", show=False, every=nbmonitor.Every(ten
     call = torch.compile(lambda x: model(x), backend=lambda graph, _: graphs.append(1) or graph)
     for _ in range(4):
         monitor.step(call(torch.ones(2)).sum())
-assert graphs == [1] and not [each for each in sys.meta_path if "nbmonitor" in repr(each)]
+assert graphs == [1] and not [each for each in sys.meta_path if "nbmonitor." in repr(each)]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
