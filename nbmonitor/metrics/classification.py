@@ -65,9 +65,9 @@ class ClassScorer(_Classifier):
         """Whether nothing needs masking, which on the host is cheaper to ask than to do."""
         if not devices.on_host(targets) or targets.dtype != torch.int64 or not targets.numel():
             return False
-        if np.isnan(scores.float().numpy()).any():
+        if np.isnan(devices.as_array(scores.float())).any():
             return False
-        values, ignored = targets.numpy(), self.options.ignored_target
+        values, ignored = devices.as_array(targets), self.options.ignored_target
         low, high = int(values.min()), int(values.max())
         return (
             low >= 0

@@ -82,7 +82,7 @@ class Heads:
                 if devices.on_host(targets):
                     if kind[2] is torch.int64 and len(kind[1]) == 1 and kind[1][0] <= _LISTED:
                         return {"": ListedTargets(targets.tolist(), counter)}, shapes
-                    return {"": float(counter(targets.numpy()))}, shapes
+                    return {"": float(counter(devices.as_array(targets)))}, shapes
                 return {"": SentTargets(transfers.send(targets), counter)}, shapes
         weights: dict[str, SupportsFloat] = {}
         shapes = []

@@ -20,7 +20,7 @@ from nbmonitor.torch_utils.internals import autograd_is_compiled, is_recomputati
 
 _KINDS: frozenset[Kind] = frozenset(("activations", "activation_gradients"))
 _IN_PART = (
-    f"a tensor of over {MOST_VALUES:,} values is described by its first examples, as many values "
+    f"a tensor of over {MOST_VALUES:,} values is described by an evenly spread part, of as many "
     "as its count says; Every(tensors=n) reads all"
 )
 _COMPILED = "the layers inside code that torch.compile runs are not seen"

@@ -218,7 +218,7 @@ class Recorder:
     def _record_trained_weights(self, loop: TrainingLoop, error: BaseException | None) -> None:
         """An error may have come in the middle of an update, or from the device."""
         if error is None or not (loop.sampler.has_stepped or status_after(error) == "failed"):
-            loop.trained_weights.record()
+            loop.trained_weights.record(updated=loop.sampler.updated)
 
     def _end_if_left(self) -> None:
         """On the writer's thread. No cell ends after training in a thread or a callback."""

@@ -16,17 +16,19 @@ class TrainedWeights:
         self._session, self._options, self._weights = session, options, weights
         # The first step's sample stays that of the initial weights.
         self._step = session.position.step + 1
+        is_automatic = options.every.tensors == "auto" and "parameters" in options.kinds
+        self.is_wanted = is_automatic and session.writer is not None and not options.models.sharded
 
-    def record(self) -> None:
-        """Call between steps, when no more may follow."""
+    def record(self, *, updated: bool) -> None:
+        """Call when no more steps may follow. An optimizer may have `updated` since the last."""
         session, options, step = self._session, self._options, self._session.position.step
-        if options.every.tensors != "auto" or "parameters" not in options.kinds:
-            return
-        if step <= self._step or session.writer is None or options.models.sharded:
+        if step <= self._step or not self.is_wanted:
             return
         self._step = step
         with session.guard("the trained weights"):
-            if self._weights.were_replaced():
+            if not (updated or self._weights.are_as_trained()):
+                reason = "the weights were changed or restored after the last step"
+                session.guard.unavailable("the trained weights", reason)
                 return
             reader = ParameterReader(
                 options.models, options.models.readable_parameters(), None, step

@@ -227,7 +227,7 @@ class TrainingLoop:
             if scheduled:
                 scheduled.end()
         if now >= self._next_tick:
-            self.tick()
+            self.tick(ends_step=True)
 
     def abandon_step(self) -> None:
         """An error cut the open step short, so its batches must not join the next one."""
@@ -363,7 +363,7 @@ class TrainingLoop:
             return
         if self.progress.is_complete and not self.step_has_begun:
             # The best weights may be restored before the run is closed.
-            self.trained_weights.record()
+            self.trained_weights.record(updated=False)
         if event := self._epoch_results.end(epoch, ended_at, self.sync_ranks):
             self._announce_results("on_epoch_end", event)
         # Once more, so that no rank begins an epoch that another has called off.
@@ -409,7 +409,7 @@ class TrainingLoop:
             self.passes.record_due()
         return counts
 
-    def tick(self) -> None:
+    def tick(self, *, ends_step: bool = False) -> None:
         """A few times a second: hand records on, and redraw."""
         now = time.perf_counter()
         if now < self._next_tick or self.closed:
@@ -420,6 +420,7 @@ class TrainingLoop:
             with self._guard("progress"):
                 if self.phase is self.training and self.exceptions.is_needed:
                     self.exceptions.follow_caller()
+                if ends_step and (self.exceptions.is_needed or self.trained_weights.is_wanted):
                     self.weights.follow()
                 if self.rank_sync is None:
                     self.system.sample_if_due(now, short_run=is_short)

@@ -8,7 +8,7 @@ from nbmonitor.torch_utils.weights import WeightsSnapshot, fingerprint
 
 
 class WeightsTracker:
-    """There is a `snapshot`, to take after each step, only where nothing will announce the end."""
+    """There is a `snapshot`, to take after each step, where the weights at the end are in doubt."""
 
     def __init__(self, session: Session, models: WatchedModels) -> None:
         self._session, self._position, self._models = session, session.position, models
@@ -68,12 +68,9 @@ class WeightsTracker:
                 return self._fingerprint()
         return None
 
-    def were_replaced(self) -> bool:
-        """Whether the weights are known not to be those that the last step left."""
-        step, now = self._position.step, self._fingerprint()
-        if step in self._by_step:
-            return self._by_step[step] != now
-        return now in self._by_step.values()
+    def are_as_trained(self) -> bool:
+        """Whether the weights are known to be those that the last step left."""
+        return self.snapshot is not None and self.snapshot.are_unchanged()
 
     def _record(self, digest: str | None) -> None:
         if digest is not None and (step := self._position.step):

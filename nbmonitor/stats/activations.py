@@ -15,6 +15,7 @@ from nbmonitor.records import TensorStats
 from nbmonitor.schema import Kind
 from nbmonitor.stats import units
 from nbmonitor.stats.detached import DetachedPart, DetachedParts
+from nbmonitor.stats.flatten import FlatValues, flatten
 from nbmonitor.stats.reduction import Reducer
 from nbmonitor.stats.summary import summary_of
 from nbmonitor.torch_utils import devices, internals
@@ -162,7 +163,7 @@ class ActivationSample:
             if "activations" in self._kinds:
                 self._take(tensor_name, tensor, module, name if tensor_name == call else None)
             if "activation_gradients" in self._kinds:
-                self._follow(tensor_name, tensor)
+                self._follow(tensor_name, tensor, may_repeat=_hands_on(module))
         if not torch.is_grad_enabled():
             self._without_graph[name].append(call)
 
@@ -231,26 +232,19 @@ class ActivationSample:
                 names.update({name: final + name.removeprefix(call) for name in tensors})
         return names
 
-    def _reduce(self, tensor: Tensor) -> int:
+    def _reduce(self, tensor: Tensor, may_repeat: bool) -> int:
         with self._lock, outside_dispatch_modes():
-            return self._reducer.add_now(tensor, self._part)
+            return self._reducer.add_now(tensor, self._flatten, may_repeat=may_repeat)
 
-    def _part(self, tensor: Tensor) -> Tensor:
-        """Its first slices along the first axis, after any that are not finite."""
-        if self._is_exact or not _is_plain(tensor) or tensor.numel() <= MOST_VALUES:
-            return tensor
-        values = devices.local_part(tensor)
-        if values.ndim < 2 or len(values) < 2 or not values.is_floating_point():
-            return tensor
+    def _flatten(self, tensor: Tensor) -> FlatValues:
+        source = flatten(tensor)
+        if self._is_exact or source.zeros or source.values.numel() <= MOST_VALUES:
+            return source
         self.took_a_part = True
-        sums = values.sum(
-            [*range(1, values.ndim)], dtype=torch.float32 if values.dtype == torch.half else None
-        )
-        chosen = sums.isfinite().byte().argsort(stable=True)
-        return values.index_select(0, chosen[: max(PART_VALUES // values[0].numel(), 1)])
+        return source.thinned(PART_VALUES)
 
     def _take(self, name: str, tensor: Tensor, module: nn.Module, layer: str | None) -> None:
-        self._rows[name] = self._reduce(tensor)
+        self._rows[name] = self._reduce(tensor, _hands_on(module))
         function = self._trace.functions.get(layer) if layer else None
         # The layer that tells the units' axis may be an unseen one.
         has_axis = tensor.ndim <= 2 or not self._trace.is_partial
@@ -290,7 +284,7 @@ class ActivationSample:
                 if self._selects(tensor_name) or self._selects(name):
                     self._follow(tensor_name, tensor)
 
-    def _follow(self, name: str, tensor: Tensor) -> None:
+    def _follow(self, name: str, tensor: Tensor, *, may_repeat: bool = False) -> None:
         self._gradient_rows.setdefault(name, None)
         if not tensor.requires_grad:
             return
@@ -305,7 +299,7 @@ class ActivationSample:
                 elif name in self._from_backward:
                     return
                 if gradient is not None:
-                    self._gradient_rows[name] = self._reduce(gradient)
+                    self._gradient_rows[name] = self._reduce(gradient, may_repeat)
 
         self._hook(tensor, take)
         base = internals.view_base(tensor)
@@ -323,6 +317,11 @@ class ActivationSample:
     def _hook(self, tensor: Tensor, hook: Callable[[Any], None]) -> None:
         if not internals.autograd_is_compiled():
             self._handles.append(tensor.register_hook(uncompiled(hook)))
+
+
+def _hands_on(module: nn.Module) -> bool:
+    """Whether it returns its last layer's output as it is. Others may change it through `.data`."""
+    return type(module) is nn.Sequential
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """Any tensor as flat, real values."""
 
+import itertools
+import math
 from typing import NamedTuple
 
 import torch
@@ -25,6 +27,16 @@ class FlatValues(NamedTuple):
         """The same with one axis and no graph, for work with operators."""
         minus = None if self.minus is None else self.minus.detach().view(-1)
         return self._replace(values=self.values.detach().view(-1), minus=minus)
+
+    def thinned(self, count: int) -> "FlatValues":
+        """About `count` evenly spread values. The first is NaN if any of all is not finite."""
+        values = self.as_vectors().values
+        # With no factor in common with any axis, it meets each example, step and channel alike.
+        strides = itertools.count(max(len(values) // count, 2))
+        part = values[:: next(each for each in strides if math.gcd(each, len(values)) == 1)].clone()
+        low, high = values.aminmax()
+        part[0] += low * 0 + high * 0
+        return FlatValues(part)
 
 
 def flatten(tensor: Tensor, minus: Tensor | None = None) -> FlatValues:

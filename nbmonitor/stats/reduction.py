@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nbmonitor.records import Floats, histogram_edges
 from nbmonitor.stats import c_kernel, columns, torch_kernel, torch_kernel_cpu
-from nbmonitor.stats.flatten import FlatValues, flatten
+from nbmonitor.stats.flatten import FlatValues
 from nbmonitor.torch_utils import devices, internals
 
 _VARIABLE = "NBMONITOR_KERNELS"
@@ -78,17 +78,15 @@ class Reducer:
                 self._launch(key)
         return index
 
-    def add_now(self, tensor: Tensor, part: Callable[[Tensor], Tensor]) -> int:
-        """`add` a `part` of a tensor that is about to be overwritten or freed."""
+    def add_now(
+        self, tensor: Tensor, flat: Callable[[Tensor], FlatValues], *, may_repeat: bool
+    ) -> int:
+        """`add` a tensor that is about to be overwritten. If it `may_repeat` the last, look."""
         version = -1 if tensor.is_inference() else internals.version(tensor)
-        # A container returns the very tensor that its last layer has.
-        if self._latest and self._latest[0]() is tensor and self._latest[1] == version >= 0:
-            return self._latest[2]
-        self._latest = (
-            weakref.ref(tensor),
-            version,
-            self.add(flatten(part(tensor)), may_change=True),
-        )
+        latest = self._latest
+        if may_repeat and latest and latest[0]() is tensor and latest[1] == version >= 0:
+            return latest[2]
+        self._latest = weakref.ref(tensor), version, self.add(flat(tensor), may_change=True)
         return self._latest[2]
 
     def rows(self) -> Floats:

@@ -170,7 +170,7 @@ def _histograms(blocks: _Blocks, owners: Tensor, ends: Tensor, bins: int) -> Ten
     # CUDA would multiply by the rounded reciprocal of a number.
     step = (high - low) / torch.full_like(low, bins)
     edges = (torch.arange(bins, device=low.device) * step).add_(low).mul_(unit)
-    by_source = torch.cat([unit.reciprocal(), -low, step, edges], 1).to(blocks.dtype)
+    by_source = torch.cat([unit, -low, step, edges], 1).to(blocks.dtype)
     # A value has reached an edge if it has reached the next number of its own dtype.
     limits = by_source[:, 3:]
     torch.where(limits < edges, limits.nextafter(limits + _INFINITY), limits, out=limits)
@@ -188,8 +188,8 @@ def _histograms(blocks: _Blocks, owners: Tensor, ends: Tensor, bins: int) -> Ten
 
 def _count_by_place(x: Tensor, by_row: Tensor, one: Tensor, *spare: Tensor) -> Tensor:
     """Rounding could put a value on the wrong side of its nearest edge, so it is compared."""
-    factor, shift, step, limits = by_row.tensor_split([1, 2, 3], dim=1)
-    place = torch.addcmul(shift, x, factor, out=spare[0]).div_(step).round_()
+    unit, shift, step, limits = by_row.tensor_split([1, 2, 3], dim=1)
+    place = torch.addcdiv(shift, x, unit, out=spare[0]).div_(step).round_()
     place.nan_to_num_(0, 0, 0).clamp_(0, limits.shape[1] - 1)
     both = spare[1].as_strided((len(x), 2 * x.shape[1]), (2 * x.shape[1], 1))
     slots = both.view(torch.int64).copy_(place)

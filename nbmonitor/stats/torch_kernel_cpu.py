@@ -65,10 +65,12 @@ def row(source: FlatValues, bins: int) -> bytes | None:
 def _blocks(source: FlatValues) -> Iterator[list[Any]]:
     """Each block's values in float32, and the spare buffers."""
     for start in range(0, source.values.numel(), _BLOCK):
-        x = source.values[start : start + _BLOCK].float().numpy()
+        x = devices.as_array(source.values[start : start + _BLOCK].float())
         first, *spare = (each[: len(x)] for each in _scratch.buffers)
         if source.minus is not None:
-            x = np.subtract(x, source.minus[start : start + _BLOCK].float().numpy(), out=first)
+            x = np.subtract(
+                x, devices.as_array(source.minus[start : start + _BLOCK].float()), out=first
+            )
         yield [x, *spare]
 
 

@@ -33,7 +33,7 @@ class _CompiledCalls:
         self._followers: list[Follower] = []
         # By thread: the wrapper's frame.
         self._running: dict[int, FrameType] = {}
-        self._undo: Callable[[], None] | None = None
+        self._undo: list[Callable[[], None]] = []
 
     @property
     def any_running(self) -> bool:
@@ -47,7 +47,7 @@ class _CompiledCalls:
             if self not in sys.meta_path:
                 sys.meta_path.insert(0, self)
             return
-        self._undo = self._undo or internals.around_compiler_switch(self._switch)
+        self._listen()
         for frame, _ in traceback.walk_stack(None):
             if internals.is_compiled_call(frame):
                 self._running[threading.get_ident()] = frame
@@ -59,14 +59,35 @@ class _CompiledCalls:
         if not self._followers:
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
-            if self._undo is not None:
-                self._undo()
-            self._undo, self._running = None, {}
+            for undo in self._undo:
+                undo()
+            self._undo, self._running = [], {}
 
     def find_spec(self, *_: Any, **__: Any) -> None:
         """As an import finder, this only waits for the compiler, which takes seconds to load."""
-        if self._followers and self._undo is None and internals.has_compiler_switch():
-            self._undo = internals.around_compiler_switch(self._switch)
+        if self._followers and not self._undo and internals.has_compiler_switch():
+            self._listen()
+
+    def _listen(self) -> None:
+        if self._undo:
+            return
+        # A strict export traces without the switch, and fails if there is any global hook.
+        export = torch.export.export
+        self._undo = [
+            internals.around_compiler_switch(self._switch),
+            functools.partial(setattr, torch.export, "export", export),
+        ]
+        torch.export.export = functools.wraps(export)(functools.partial(self._export, export))
+
+    def _export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        followers, call = [*self._followers], CompiledCall(None, (), (), ())
+        for follower in followers:
+            follower.compiled_started(call)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            for follower in followers:
+                follower.compiled_ended(call)
 
     def _switch(self, frame: FrameType, on: bool) -> None:
         thread = threading.get_ident()

@@ -48,6 +48,11 @@ def local_part(tensor: Tensor) -> Tensor:
     return to_local() if to_local else detached
 
 
+def as_array(tensor: Tensor) -> np.ndarray:
+    """A view of a user's tensor on the CPU. After `numpy()`, its memory could never be resized."""
+    return np.from_dlpack(tensor.detach().resolve_neg())
+
+
 def float64_capable(tensor: Tensor) -> Tensor:
     """The tensor on a device that has float64, which Apple's MPS lacks."""
     return tensor.cpu() if tensor.device.type == "mps" else tensor

@@ -134,3 +134,38 @@ def test_updates_are_skipped_when_their_copy_would_not_fit(monkeypatch):
         run = trained(2, every=Every(tensors=1))
     assert len(caught) == 1
     assert (run.tensor_names("updates"), steps_of(run, "gradients", "0.bias")) == ([], [1, 2])
+
+
+def test_an_output_that_is_changed_through_data_has_its_own_statistics():
+    class Sign(torch.nn.Module):
+        def forward(self, x):
+            x.data = x.data.sign()
+            return x
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), Sign())
+    with watch(model, torch.optim.SGD(model.parameters())) as monitor:
+        (outputs := model(torch.randn(5, 3))).sum().backward()
+        monitor.step()
+    for name in ("1", "(model)"):
+        reference.assert_recorded(monitor.run, "activations", name, {1: outputs})
+
+
+@pytest.mark.parametrize("kernel", ["c", "torch"])
+def test_the_users_memory_can_still_be_freed(kernel, monkeypatch):
+    monkeypatch.setenv("NBMONITOR_KERNELS", kernel)
+    model, targets = torch.nn.Linear(100, 100), torch.zeros(400, dtype=torch.int64)
+    optimizer = torch.optim.SGD(model.parameters())
+    with watch(model, optimizer) as monitor:
+        for _ in range(2):
+            loss, logits = update(model, optimizer, torch.randn(400, 100), targets)
+            monitor.step(loss, outputs=logits, targets=targets)
+    for tensor in (model.weight, model.weight.grad, logits, targets):
+        assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+def test_a_strict_export_works_before_a_sampled_step():
+    model, optimizer = classifier()
+    with watch(model, optimizer) as monitor:
+        train(monitor, model, optimizer, 1)
+        x = batches(1)[0][0]
+        assert torch.equal(torch.export.export(model, (x,), strict=True).module()(x), model(x))

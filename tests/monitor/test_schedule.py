@@ -12,6 +12,7 @@ from nbmonitor import Every
 from nbmonitor.monitor.sample_schedule import SampleSchedule
 from nbmonitor.schedule import Pace
 from nbmonitor.stats import activations
+from nbmonitor.stats.flatten import flatten
 from tests import reference
 from tests.monitor.helpers import batches, classifier, steps_of, train, update, watch
 
@@ -100,22 +101,30 @@ def test_the_last_sample_is_of_the_trained_weights(count, error):
     assert monitor.run.findings == []
 
 
+def through_data(model, state):
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(state[name])
+
+
+@pytest.mark.parametrize("restore", [nn.Module.load_state_dict, through_data])
 @pytest.mark.parametrize("is_known", [False, True])
-def test_restored_weights_are_not_taken_for_the_trained_ones(is_known):
+def test_restored_weights_are_not_taken_for_the_trained_ones(is_known, restore):
     model, optimizer = classifier()
     with watch(model, optimizer) as monitor:
         for epoch in monitor.epochs(2) if is_known else range(2):
             train(monitor, model, optimizer, 4)
-            with monitor.validation():
-                monitor.observe(1.0)
             if not epoch:
                 best = copy.deepcopy(model.state_dict())
         trained = model[0].weight.clone()
-        model.load_state_dict(best)
+        restore(model, best)
+        with monitor.validation():
+            monitor.observe(1.0)
+    run = monitor.run
+    assert [gap["what"] for gap in run.gaps] == ["the trained weights"] * (not is_known)
     if is_known:
-        reference.assert_recorded(monitor.run, "parameters", "0.weight", {8: trained})
+        reference.assert_recorded(run, "parameters", "0.weight", {8: trained})
     else:
-        assert steps_of(monitor.run, "parameters", "0.weight") == [1, 2, 5]
+        assert steps_of(run, "parameters", "0.weight") == [1, 2, 5]
 
 
 def test_an_interrupted_update_is_not_taken_for_the_last_steps():
@@ -134,15 +143,21 @@ def test_a_very_large_activation_is_described_in_part_unless_a_number_is_given(
     monkeypatch.setattr(activations, "MOST_VALUES", 100)
     monkeypatch.setattr(activations, "PART_VALUES", 40)
     model, x = nn.Sequential(nn.Linear(3, 10), nn.Linear(10, 1)), torch.randn(16, 3)
-    x[9] = torch.nan
     every = Every() if is_automatic else Every(tensors=1)
     with watch(model, torch.optim.SGD(model.parameters()), every=every, silence="all") as monitor:
         model(x).sum().backward()
         monitor.step()
-    run, rows = monitor.run, [9, 0, 1, 2] if is_automatic else [*range(16)]
-    reference.assert_recorded(run, "activations", "0", {1: model[0](x)[rows]})
+    # 7 is the first stride from 4 on that shares no factor with the shape.
+    run, stride = monitor.run, 7 if is_automatic else 1
+    reference.assert_recorded(run, "activations", "0", {1: model[0](x).flatten()[::stride]})
     reference.assert_recorded(run, "activations", "1", {1: model(x)})
     assert any("its count" in str(label) for label in run.labels) == is_automatic
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, -3e38])
+def test_a_part_shows_what_is_not_finite_anywhere(value):
+    values = torch.full((100,), -3e38).index_fill(0, torch.tensor(1), value)
+    assert flatten(values).thinned(10).values.isfinite().all() == (value == -3e38)
 
 
 def test_a_sample_of_resnet_50_launches_few_operators():

@@ -237,3 +237,12 @@ def test_reducing_reads_nothing_from_the_device():
     sources = [flatten(tensor, tensor).as_vectors() for tensor in tensors]
     launched = torch_kernel.launch(sources, 64)
     assert (launched.counts.shape, launched.table.device.type) == ((3, 64), "meta")
+
+
+@pytest.mark.usefixtures("_each_kernel")
+def test_the_lowest_float_is_binned_where_subnormals_are_flushed():
+    torch.set_flush_denormal(True)
+    try:
+        check([torch.tensor([torch.finfo().min, -1e38, 0.5, 2])], 8)
+    finally:
+        torch.set_flush_denormal(False)
