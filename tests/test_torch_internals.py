@@ -31,7 +31,7 @@ def test_versions_views_and_stored_values():
 def test_we_hear_of_a_loaders_batches():
     loader, heard = DataLoader(range(3), 2), []
     fetch = type(iter(loader)).__next__
-    with internals.hearing_of_batches(lambda *about: heard.append(about)):
+    with internals.hearing_of_batches(lambda *about: heard.append(about[:3])):
         batches = [*loader, None]
     assert heard == [(loader.batch_sampler, n + 1, batch) for n, batch in enumerate(batches)]
     assert (len(heard), type(iter(loader)).__next__) == (3, fetch)

@@ -86,7 +86,8 @@ def test_each_chart_control_changes_the_picture(dashboard):
     assert dashboard.value_range() == [LOSS.min(), LOSS.max()]
     assert loss.bounding_box()["width"] > 1_300
     dashboard.root.get_by_label("Filter charts").fill("ACCUR")
-    expect(dashboard.root.locator("[data-chart]")).to_have_attribute("data-chart", "accuracy")
+    expect(dashboard.root.locator("[data-chart]")).to_have_count(1)
+    expect(dashboard.chart("accuracy")).to_be_visible()
 
 
 def test_downloads_hold_the_exact_numbers_and_the_picture(dashboard):

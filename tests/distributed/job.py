@@ -1,13 +1,10 @@
 """The cases of a two-rank job. They share one start, since that is most of the cost."""
 
 import contextlib
-import json
 import math
 import os
 import shutil
 import time
-import warnings
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -21,6 +18,7 @@ from nbmonitor import Every
 from nbmonitor.monitor import rank_sync
 from nbmonitor.stats import reduction
 from nbmonitor.torch_utils import ranks
+from tests.distributed.cases import run_cases
 from tests.monitor.helpers import update
 from tests.store.helpers import wait_until
 
@@ -194,15 +192,7 @@ def main():
         "rank 0 goes on": lambda: fails("goes on.h5", (1,), lambda monitor: monitor.step(8)),
         "unclosed": unclosed,
     }
-    results = {"process_id": os.getpid()}
-    for name, case in cases.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            value = case()
-        ours = [str(w.message) for w in caught if w.category is nbmonitor.MonitorWarning]
-        results[name] = {"value": value, "warnings": ours}
-    Path(f"rank{rank}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    run_cases(cases, process_id=os.getpid())
 
 
 if __name__ == "__main__":

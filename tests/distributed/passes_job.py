@@ -1,11 +1,7 @@
 """The evaluation passes of a three-rank job. Each case is a pass of one run, or has its own."""
 
 import contextlib
-import json
-import os
 import time
-import warnings
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,6 +13,7 @@ import nbmonitor
 from nbmonitor import Evaluation
 from nbmonitor.monitor import rank_passes, rank_sync
 from nbmonitor.torch_utils import ranks
+from tests.distributed.cases import run_cases
 from tests.distributed.job import replaced
 
 RANKS = 3
@@ -357,15 +354,7 @@ def main():
         "raises": lambda: trouble("raises.h5", lambda _: 1 / 0),
         "closes": lambda: trouble("closes.h5", lambda monitor: monitor.close()),
     }
-    results = {}
-    for name, case in cases.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            value = case()
-        ours = [str(w.message) for w in caught if w.category is nbmonitor.MonitorWarning]
-        results[name] = {"value": value, "warnings": ours}
-    Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    run_cases(cases)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,7 @@ It uses DeepSpeed where that is installed, and otherwise a stand-in.
 
 import importlib
 import importlib.util
-import json
 import os
-import warnings
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -17,8 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, init_device_mesh
 
-import nbmonitor
 from nbmonitor import Every
+from tests.distributed.cases import run_cases
 from tests.monitor.helpers import batches, watch
 
 STEPS, CLIP = 6, 0.3
@@ -108,15 +105,7 @@ def main():
             for stage, given in [*ZERO, (2, None), (3, None)]
         },
     }
-    results = {}
-    for name, case in cases.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            value = case()
-        ours = [str(w.message) for w in caught if w.category is nbmonitor.MonitorWarning]
-        results[name] = {"value": value, "warnings": ours}
-    Path(f"rank{rank}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    run_cases(cases)
 
 
 if __name__ == "__main__":

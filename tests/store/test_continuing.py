@@ -32,7 +32,7 @@ def test_running_the_training_cell_again_extends_the_run(mode):
     run = open_run("run.h5")
     assert run.to_pandas()["epoch"].tolist() == [0] * 5 + [1] * 4
     assert run.series("system/total_examples").iloc[-1] == 9 * 8
-    assert run.histograms("parameters", "0.weight").bins.tolist() == [64, 8, 8, 8, 8]
+    assert run.histograms("parameters", "0.weight").bins.tolist() == [64] * 3 + [8] * 4
     assert (run.status, len(run.info["sessions"])) == ("finished", 2)
     assert os.listdir() == ["run.h5"]
 
