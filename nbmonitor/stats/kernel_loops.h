@@ -44,7 +44,7 @@ INLINE int TYPED(keep_finite)(const REAL *x, int count, REAL *finite) {
     return kept;
 }
 
-/* Each value's bin, in fixed point. Any value gives a place within the bins. */
+/* Each value's bin, in fixed point. Even if another thread changes them, it is a bin. */
 INLINE void TYPED(place)(const REAL *x, int count, const Grid *grid, int32_t *places) {
     const int bits = grid->bits, fraction = (1 << bits) - 1;
     if (!grid->is_ordinary) {
@@ -52,19 +52,20 @@ INLINE void TYPED(place)(const REAL *x, int count, const Grid *grid, int32_t *pl
         return;
     }
     const REAL low = (REAL)grid->edges[0], scale = (REAL)grid->scale;
-    const REAL last = (REAL)((grid->bins << bits) - 1);
-    int is_near = 0;
-#pragma omp simd reduction(| : is_near)
+    const int32_t last = (grid->bins << bits) - 1;
+    int32_t nearest = fraction;
+#pragma omp simd reduction(min : nearest)
     for (int i = 0; i < count; i++) {
-        REAL exact = (x[i] - low) * scale + LIFT;
-        exact = exact > 0 ? exact : 0;
-        int32_t place = places[i] = (int32_t)(exact < last ? exact : last);
-        is_near |= ((place & fraction) < 2 * LIFT) & (place > fraction);
+        int32_t place = (int32_t)((x[i] - low) * scale + LIFT);
+        /* Nothing lies under the first edge, so nothing is near it. */
+        place = place > 2 * LIFT ? place : 2 * LIFT;
+        places[i] = place = place < last ? place : last;
+        nearest = (place & fraction) < nearest ? place & fraction : nearest;
     }
-    if (!is_near) return;
+    if (nearest >= 2 * LIFT) return;
     /* The lift has put these just above an edge, which they may not have reached. */
     for (int i = 0; i < count; i++) {
-        if ((places[i] & fraction) < 2 * LIFT && places[i] > fraction)
+        if ((places[i] & fraction) < 2 * LIFT)
             places[i] -= (x[i] < grid->edges[places[i] >> bits]) << bits;
     }
 }
