@@ -52,8 +52,8 @@ class WeightsSnapshot:
 
     def renew(self) -> None:
         """`take`, and look at the model's parameters again, as they come and go."""
-        models, self._parameters = self._models, self._current()
-        plain = [each for each in self._parameters if _is_plain(each) and not models.flattened]
+        self._parameters = self._current()
+        plain = [] if self._models.flattened else [*filter(_is_plain, self._parameters)]
         self._smallest = min(plain, key=Tensor.numel, default=None)
         # More values than a few, or those of a device, are copied where they are.
         self._source: Tensor | None = None
