@@ -420,7 +420,9 @@ class TrainingLoop:
             with self._guard("progress"):
                 if self.phase is self.training and self.exceptions.is_needed:
                     self.exceptions.follow_caller()
-                if ends_step and (self.exceptions.is_needed or self.trained_weights.is_wanted):
+                # After a pass, the weights need not be those that the last step left.
+                may_renew = ends_step or self.weights.snapshot is None
+                if may_renew and (self.exceptions.is_needed or self.trained_weights.is_wanted):
                     self.weights.follow()
                 if self.rank_sync is None:
                     self.system.sample_if_due(now, short_run=is_short)

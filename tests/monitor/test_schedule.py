@@ -101,6 +101,15 @@ def test_the_last_sample_is_of_the_trained_weights(count, error):
     assert monitor.run.findings == []
 
 
+def test_a_short_run_that_begins_with_a_pass_has_its_trained_weights():
+    model, optimizer = classifier()
+    with watch(model, optimizer) as monitor:
+        with monitor.validation():
+            monitor.observe(1.0)
+        train(monitor, model, optimizer, 3)
+    reference.assert_recorded(monitor.run, "parameters", "0.weight", {3: model[0].weight})
+
+
 def through_data(model, state):
     for name, parameter in model.named_parameters():
         parameter.data.copy_(state[name])
