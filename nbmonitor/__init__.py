@@ -12,6 +12,7 @@ from nbmonitor.errors import (
     RunFileError,
     RunLockedError,
 )
+from nbmonitor.incidents import Incident
 from nbmonitor.listener import (
     STOP,
     ActivationEvent,
@@ -26,7 +27,16 @@ from nbmonitor.listener import (
     StepStartEvent,
     UpdateEvent,
 )
-from nbmonitor.records import Clock, Entry, Finding, Points, Record, Scalars, TensorStats
+from nbmonitor.records import (
+    Clock,
+    Entry,
+    Finding,
+    LayerNorms,
+    Points,
+    Record,
+    Scalars,
+    TensorStats,
+)
 
 if TYPE_CHECKING:
     from nbmonitor.checks import GradientReport, check_gradients, check_model
@@ -64,6 +74,8 @@ __all__ = [
     "Every",
     "Finding",
     "GradientReport",
+    "Incident",
+    "LayerNorms",
     "Listener",
     "ModelMismatchError",
     "ModuleEndEvent",

@@ -28,9 +28,12 @@ Topic = Literal[
     "weights",
     "logits",
     "series",
+    "incident",
 ]
 
 NO_EPOCH = -1
+# In `LayerNorms`, where a parameter has no norm. An unmeasured one's optimizer did not step.
+NO_GRADIENT, FROZEN, UNMEASURED = -1.0, -2.0, -3.0
 
 # Limits, far above real use. They keep a runaway loop from filling the file or the page.
 MAX_SERIES = 2_000
@@ -82,6 +85,19 @@ class TensorStats:
         return self.values[:, STATISTICS[self.kind].index(statistic)]
 
 
+@dataclass(frozen=True, eq=False)
+class LayerNorms:
+    """Each parameter's gradient norm, unscaled and before clipping: a row for each of `steps`.
+
+    Steps ascend strictly. NaN and infinity are the gradient's own, and a negative value is
+    `NO_GRADIENT`, `FROZEN` or `UNMEASURED`.
+    """
+
+    steps: Ints
+    names: tuple[str, ...]
+    values: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class Entry:
     """A fact that is not a number, as JSON values. docs/file-format.md lists each topic's keys."""
@@ -106,7 +122,7 @@ class Finding:
         return f"{self.severity} at step {self.step} ({self.rule}): {self.message} {self.advice}"
 
 
-Record = Clock | Scalars | TensorStats | Entry | Finding
+Record = Clock | Scalars | TensorStats | LayerNorms | Entry | Finding
 
 
 def histogram_edges(low: Floats, high: Floats, bins: int) -> Floats:

@@ -62,6 +62,8 @@ TRAIN, TRAIN_EPOCH = "train", "train_epoch"
 VALIDATION = "validation"
 TRAINING_LOSS = "loss/total"
 LOSS_SCALE, SKIPPED_STEPS = "amp/loss_scale", "amp/skipped"
+# The norm that clipping is given, and 1 or 0 for whether clipping changed the gradients.
+UNCLIPPED_NORM, CLIPPED = "gradient_norm/before_clipping", "gradient_norm/clipped"
 PASS_SECONDS = "system/pass_seconds/"
 # A pass under one of these names would mix with the training's series.
 RESERVED_PREFIXES = (TRAIN, TRAIN_EPOCH, "loss", "learning_rate", "system", "amp", "gradient_norm")
