@@ -3,6 +3,7 @@
 Each frame replaces the one before it under its name, so the latest frames are the whole state and
 a view that opens late misses nothing. Series travel as a `base`, which is seldom sent, and a small
 `tail` of the points since. The base describes the series, and the tail those that have changed.
+The layer norms have a base and a tail of their own.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from time import monotonic
 
 from nbmonitor.view import wire, wire_schema
 from nbmonitor.view.history import History
+from nbmonitor.view.layer_columns import NO_COLUMNS, join, pack_columns
+from nbmonitor.view.layer_history import LayerHistory
 from nbmonitor.view.tensor_frames import pack_latest, pack_past
 from nbmonitor.view.thinning import EMPTY, is_thinned, merge, pack_table, thin
 
@@ -17,6 +20,8 @@ from nbmonitor.view.thinning import EMPTY, is_thinned, merge, pack_table, thin
 _RATES = {
     "base": 70_000,
     "tail": 70_000,
+    "norms": 30_000,
+    "norms_tail": 30_000,
     "past": 50_000,
     "latest": 50_000,
     "notes": 15_000,
@@ -25,6 +30,35 @@ _RATES = {
 # Tensors take longer to pack than their size suggests, and change slowly to the eye.
 _LEAST_REST = {"past": 3.0, "latest": 0.9}
 _TAIL_POINTS = 800
+_TAIL_CELLS = 12_000
+
+
+class _NormsFeed:
+    """The layer norms' two frames. The tail names only the parameters that the base lacks."""
+
+    def __init__(self, layers: LayerHistory) -> None:
+        self._layers = layers
+        self._base_names = 0
+        self._tail = NO_COLUMNS
+        self._step = self._sent_step = -1
+
+    def frames(self, due: set[str]) -> dict[str, bytes]:
+        layers, frames = self._layers, {}
+        if layers.last_step == self._sent_step:
+            return {}
+        blocks = layers.after(self._step) if self._base_names else None
+        tail = join([self._tail, *(blocks or ())])
+        if "norms" in due and (blocks is None or 2 * tail.values.size > _TAIL_CELLS):
+            frames["norms"], self._base_names = layers.pack(), len(layers.numbers)
+            blocks, tail = [], NO_COLUMNS
+        if blocks is None:
+            return {}
+        self._tail, self._step = tail, layers.last_step
+        if frames or "norms_tail" in due:
+            self._tail, self._sent_step = layers.thin(tail, _TAIL_CELLS), self._step
+            names = list(layers.numbers)[self._base_names :]
+            frames["norms_tail"] = pack_columns(self._tail, names, _TAIL_CELLS)
+        return frames
 
 
 class Feed:
@@ -36,6 +70,7 @@ class Feed:
         self._sent: dict[str, object] = {}
         self._batch_count = 0
         self._tail = EMPTY
+        self._norms = _NormsFeed(history.layers)
         self._schema_revision = 0
         self._schema: dict[str, wire_schema.Fields] = {}
         self._base_schema: dict[str, wire_schema.Fields] = {}
@@ -44,7 +79,7 @@ class Feed:
         """The frames that have changed and are due; with `force`, all that have changed."""
         history, now = self._history, monotonic()
         due = {name for name, until in self._rests_until.items() if force or now >= until}
-        frames = self._series(due)
+        frames = self._series(due) | self._norms.frames(due)
         others: dict[str, tuple[int, Callable[[], bytes]]] = {
             "structure": (history.info.structure_revision, history.pack_structure),
             "notes": (history.info.notes_revision, lambda: wire.pack(history.info.notes())),

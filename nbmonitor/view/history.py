@@ -11,6 +11,7 @@ from nbmonitor.records import (
     Finding,
     Floats,
     Ints,
+    LayerNorms,
     Points,
     Record,
     Scalars,
@@ -18,6 +19,7 @@ from nbmonitor.records import (
 )
 from nbmonitor.schema import TRAINING_LOSS, Kind, from_entry
 from nbmonitor.view import wire
+from nbmonitor.view.layer_history import LayerHistory
 from nbmonitor.view.replay import Replay
 from nbmonitor.view.run_info import RunInfo
 from nbmonitor.view.series_history import SeriesHistory
@@ -35,6 +37,7 @@ class History:
         self.series = SeriesHistory()
         self.tensors = TensorHistory()
         self.info = RunInfo()
+        self.layers = LayerHistory(self.info.incidents)
 
     @classmethod
     def load(cls, reader: RunReader) -> History:
@@ -62,6 +65,12 @@ class History:
                 self.series.add_clock(record)
             case TensorStats():
                 self.tensors.add(record)
+            case LayerNorms():
+                self.layers.add(record)
+            case Entry(topic="incident"):
+                self.info.add(record)
+                self.series.keep_around(self.info.incidents.steps)
+                self.tensors.pin(record.step, urgent=record.data.get("kind") == "non_finite")
             case Entry(topic="series"):
                 self.series.describe(from_entry(record.data))
             case Entry():
@@ -70,6 +79,7 @@ class History:
                     self.series.pause(record.step)
             case Finding():
                 self.info.add_finding(record)
+                self.tensors.pin(record.step, urgent=record.severity != "note")
             case _:
                 raise TypeError(f"{type(record).__name__} is not a record")
 

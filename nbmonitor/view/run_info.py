@@ -6,6 +6,7 @@ from typing import Any
 
 from nbmonitor.records import Entry, Finding, Points
 from nbmonitor.redaction import Redactor
+from nbmonitor.view.incident_log import IncidentLog
 from nbmonitor.view.spikes import Spikes
 
 # How many of each are shown. The file has the rest.
@@ -23,6 +24,7 @@ class RunInfo:
         self.structure_revision = 0
         self.notes_revision = 0
         self.spikes = Spikes()
+        self.incidents = IncidentLog()
         # A file that an earlier version wrote may hold credentials.
         self._redactor = Redactor()
         self._session: Mapping[str, Any] = {}
@@ -51,6 +53,9 @@ class RunInfo:
                 self._status = data
             case "batch":
                 self.notes_revision += self.spikes.add_batch(entry)
+            case "incident":
+                self.incidents.add(entry, self._redactor)
+                self.notes_revision += 1
             case "model":
                 self.structure_revision += data != self._model
                 self._model = data
@@ -89,6 +94,7 @@ class RunInfo:
             **{group: list(notes.values()) for group, notes in self._notes.items()},
             "findings": self._findings,
             "finding_count": self._finding_count,
+            "incidents": self.incidents.to_json(),
             "batches": self.spikes.to_json(),
         }
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from nbmonitor import schema
-from nbmonitor.records import NO_EPOCH, Clock, Points
+from nbmonitor.records import NO_EPOCH, Clock, Ints, Points
 from nbmonitor.schema import VALIDATION, Schema, SeriesInfo
+from nbmonitor.view.incident_log import REACH
 from nbmonitor.view.thinning import EMPTY, MAX_POINTS, PointTable, merge, tabulate, thin
 
 # At up to 18 bytes a point, a frame of all series stays under 900 kB.
@@ -26,6 +27,9 @@ MAIN_SERIES = (
     schema.metric_series(VALIDATION, "accuracy").name,
 )
 _MAIN_SHARE = 100.0
+# These keep every step around an incident. So they keep their latest too, as one may yet be told.
+_INCIDENT_SERIES = (schema.TRAINING_LOSS, schema.UNCLIPPED_NORM)
+_LATEST_STEPS = 4 * REACH
 
 # The clock travels as two series. Recorded names travel behind a slash, so none can collide.
 _SECONDS, _EPOCH_STARTS = 0, 1
@@ -48,6 +52,7 @@ class SeriesHistory:
         self._unfolded_points = 0
         self._recent: deque[PointTable] = deque(maxlen=_RECENT_BATCHES)
         self._pauses: list[int] = []
+        self._detailed: Ints = np.empty(0, np.int64)
         self._time: float | None = None
         self._seconds = 0.0
         self._epoch = NO_EPOCH
@@ -64,6 +69,10 @@ class SeriesHistory:
 
     def add(self, series: Mapping[str, Points]) -> None:
         self._append(tabulate([(self._number(name), points) for name, points in series.items()]))
+
+    def keep_around(self, incidents: Ints) -> None:
+        """Do not thin the loss and the gradient norm near these steps."""
+        self._detailed = (incidents[:, None] + np.arange(-REACH, REACH + 1)).ravel()
 
     def pause(self, step: int) -> None:
         """Training stood still after `step`. The time axis leaves the wait out."""
@@ -93,7 +102,7 @@ class SeriesHistory:
         """Every series, thinned."""
         if self._unfolded:
             merged = merge([self._table, *self._unfolded])
-            self._table = thin(merged, self._budget, np.array(self._shares))
+            self._table = thin(merged, self._budget, np.array(self._shares), self._pinned())
             self._unfolded, self._unfolded_points = [], 0
         return self._table
 
@@ -110,6 +119,10 @@ class SeriesHistory:
         table = thin(merge(parts), MAX_POINTS)
         return Points(table.steps, table.values)
 
+    def _pinned(self) -> dict[int, Ints]:
+        steps = np.append(self._detailed, self.last_step - np.arange(_LATEST_STEPS))
+        return {self.numbers[name]: steps for name in _INCIDENT_SERIES if name in self.numbers}
+
     def _number(self, name: str) -> int:
         if name not in self.numbers:
             self.numbers[name] = len(self.wire_names)
@@ -124,7 +137,7 @@ class SeriesHistory:
 
     def _append(self, batch: PointTable) -> None:
         if batch.size > _FOLD_POINTS:
-            batch = thin(batch, self._budget)
+            batch = thin(batch, self._budget, None, self._pinned())
         self.batch_count += 1
         self._recent.append(batch)
         self._unfolded.append(batch)

@@ -22,7 +22,11 @@ def describe_batch(entry: Entry) -> str:
     metadata = entry.data.get("metadata")
     if isinstance(metadata, list) and len(metadata) == 1:
         metadata = metadata[0]
-    text = json.dumps(Redactor().value(metadata), ensure_ascii=False)
+    return describe_metadata(metadata, Redactor())
+
+
+def describe_metadata(metadata: Any, redactor: Redactor) -> str:
+    text = json.dumps(redactor.value(metadata), ensure_ascii=False)
     return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}…"
 
 

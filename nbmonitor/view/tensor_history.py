@@ -1,5 +1,6 @@
 """Tensor statistics and histograms of a run, in bounded memory."""
 
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -8,7 +9,7 @@ from nbmonitor.records import Floats, Ints, TensorStats, histogram_edges
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.view import wire
 from nbmonitor.view.histograms import ROW_BYTES, WireHistograms, exact_histograms, quantise
-from nbmonitor.view.thinning import spread_evenly
+from nbmonitor.view.thinning import pinned_among, spread_evenly
 
 # The history's frame is shared between the two, by the number of tensors of all kinds.
 _STATISTICS_BYTES = 750_000
@@ -17,6 +18,7 @@ _MAX_SAMPLES = 128
 _MAX_HISTOGRAM_SAMPLES = 32
 # A big model gives up statistics before its heatmap gets fewer columns than this.
 _HEATMAP_SAMPLES = 48
+_MAX_PINNED = 32
 
 Part = TypeVar("Part")
 
@@ -45,39 +47,41 @@ def tensor_budget(tensor_count: int) -> TensorBudget:
 
 
 class ThinnedSamples(Generic[Part]):
-    """What was recorded at a limited number of steps, which stay about evenly spaced."""
+    """What was recorded at a limited number of steps: some `pinned`, the rest evenly spaced."""
 
-    def __init__(self) -> None:
+    def __init__(self, pinned: Sequence[int]) -> None:
         self.by_step: dict[int, list[Part]] = {}
+        self._pinned = pinned
 
-    def add(self, step: int, part: Part, limit: int, pinned: int | None) -> None:
+    def add(self, step: int, part: Part, limit: int) -> None:
         self.by_step.setdefault(step, []).append(part)
         while len(self.by_step) > max(limit, 4):
             steps = np.array(list(self.by_step))
             holes = (steps[2:] - steps[:-2]).astype(float)
-            holes[steps[1:-1] == pinned] = np.inf
+            if kept := pinned_among(self.by_step, limit, self._pinned):
+                holes[np.isin(steps[1:-1], kept)] = np.inf
             del self.by_step[int(steps[1 + holes.argmin()])]
 
     def at_most(self, limit: int) -> dict[int, list[Part]]:
         steps = np.array(list(self.by_step), np.int64)
-        return {step: self.by_step[step] for step in steps[spread_evenly(steps, limit)].tolist()}
+        kept = steps[spread_evenly(steps, limit, self._pinned)]
+        return {step: self.by_step[step] for step in kept.tolist()}
 
 
 class KindHistory:
     """One kind's tensors: a thinned past, and the latest of each in full."""
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: Kind, pinned: Sequence[int]) -> None:
         self.kind = kind
         self.numbers: dict[str, int] = {}
-        self.statistics: ThinnedSamples[tuple[Ints, Floats]] = ThinnedSamples()
-        self.histograms: ThinnedSamples[WireHistograms] = ThinnedSamples()
+        self.statistics: ThinnedSamples[tuple[Ints, Floats]] = ThinnedSamples(pinned)
+        self.histograms: ThinnedSamples[WireHistograms] = ThinnedSamples(pinned)
         self.latest_steps: Ints = np.empty(0, np.int64)
         self.latest_values: Floats = np.empty((0, len(STATISTICS[kind])))
         self._histogram_steps: Ints = np.empty(0, np.int64)
         self._ranges: Floats = np.empty((0, 2))
         self._widths: Ints = np.empty(0, np.int64)
         self._counts: Ints = np.empty((0, 0), np.int64)
-        self._first_non_finite: int | None = None
         self._last_names: tuple[str, ...] = ()
         self._last_rows: Ints = np.empty(0, np.int64)
 
@@ -91,10 +95,7 @@ class KindHistory:
     def add(self, record: TensorStats, allowed: TensorBudget) -> None:
         rows, bins = self.rows(record.names), record.counts.shape[1]
         self._make_room(bins)
-        if self._first_non_finite is None and (record.column("non_finite") > 0).any():
-            self._first_non_finite = record.step
-        pinned = self._first_non_finite
-        self.statistics.add(record.step, (rows, record.values), allowed.samples, pinned)
+        self.statistics.add(record.step, (rows, record.values), allowed.samples)
         self.latest_steps[rows] = record.step
         self.latest_values[rows] = record.values
         if not bins:
@@ -109,7 +110,7 @@ class KindHistory:
             compact = quantise(
                 exact_histograms(rows, steps, lows, highs, record.counts), allowed.bins
             )
-            self.histograms.add(record.step, compact, allowed.histogram_samples, pinned)
+            self.histograms.add(record.step, compact, allowed.histogram_samples)
 
     def latest_histograms(self) -> list[WireHistograms]:
         """Every tensor's latest histogram, exact, in one part for each number of bins."""
@@ -151,16 +152,33 @@ class TensorHistory:
     def __init__(self) -> None:
         self.kinds: dict[Kind, KindHistory] = {}
         self.revision = 0
+        # Steps whose samples outlast the others, the most important first. The kinds read it.
+        self._pinned: list[int] = []
+        self._urgent = 0
+        self._non_finite: set[Kind] = set()
 
     @property
     def tensor_count(self) -> int:
         return sum(len(history.numbers) for history in self.kinds.values())
 
+    def pin(self, step: int, *, urgent: bool) -> None:
+        """Keep the sample of `step`, if there is one, since a finding or an incident leads to it."""
+        if step in self._pinned[: self._urgent if urgent else None]:
+            return
+        if step in self._pinned:
+            self._pinned.remove(step)
+        self._pinned.insert(self._urgent if urgent else len(self._pinned), step)
+        self._urgent = min(self._urgent + urgent, _MAX_PINNED)
+        del self._pinned[_MAX_PINNED:]
+
     def add(self, record: TensorStats) -> None:
         if not record.names:
             return
         if record.kind not in self.kinds:
-            self.kinds[record.kind] = KindHistory(record.kind)
+            self.kinds[record.kind] = KindHistory(record.kind, self._pinned)
+        if record.kind not in self._non_finite and (record.column("non_finite") > 0).any():
+            self._non_finite.add(record.kind)
+            self.pin(record.step, urgent=True)
         history = self.kinds[record.kind]
         history.rows(record.names)
         history.add(record, tensor_budget(self.tensor_count))

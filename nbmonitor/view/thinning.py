@@ -1,6 +1,6 @@
 """Many series in one table, thinned without hiding a spike or biasing a running mean."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,11 +67,17 @@ def merge(tables: Sequence[PointTable]) -> PointTable:
     return joined.take(order[_ends(keys[order])])
 
 
-def thin(table: PointTable, budget: int, shares: Floats | None = None) -> PointTable:
+def thin(
+    table: PointTable,
+    budget: int,
+    shares: Floats | None = None,
+    pinned: Mapping[int, Ints] | None = None,
+) -> PointTable:
     """At most `MAX_POINTS` of each series, and fewer if that is needed for about `budget` in all.
 
     `shares` scales each series' allowance. A series keeps its first point and its last two (the
     last may yet be superseded), and each bucket's minimum, maximum and first non-finite value.
+    Beyond its allowance, it keeps the steps that are `pinned` under its number.
     """
     if shares is None and table.size <= min(budget, MAX_POINTS):
         return table
@@ -91,6 +97,9 @@ def thin(table: PointTable, budget: int, shares: Floats | None = None) -> PointT
     ends[lasts] = True
     keep = _extremes(table.values, np.flatnonzero(ends))
     keep[firsts] = keep[lasts] = keep[np.maximum(lasts - 1, firsts)] = True
+    for number, steps in (pinned or {}).items():
+        rows = slice(*np.searchsorted(table.series, [number, number + 1]))
+        keep[rows] |= np.isin(table.steps[rows], steps)
     return _absorb(table, np.flatnonzero(keep))
 
 
@@ -112,12 +121,22 @@ def is_thinned(table: PointTable) -> bool:
     return bool((table.weights != np.isfinite(table.values)).any())
 
 
-def spread_evenly(steps: Ints, limit: int) -> Ints:
-    """Positions of up to `limit` of the ascending `steps`, evenly spaced from first to last."""
+def spread_evenly(steps: Ints, limit: int, pinned: Sequence[int] = ()) -> Ints:
+    """Positions of up to `limit` of the ascending `steps`, evenly spaced from first to last.
+
+    Up to half are those of the first steps in `pinned`.
+    """
     if len(steps) <= limit:
         return np.arange(len(steps))
-    targets = np.linspace(steps[-1], steps[0], limit)
-    return np.unique(np.searchsorted(steps, targets))
+    kept = np.array(pinned_among(steps.tolist() if pinned else (), limit, pinned), np.int64)
+    targets = np.linspace(steps[-1], steps[0], limit - len(kept))
+    return np.unique(np.searchsorted(steps, np.concatenate([targets, kept])))
+
+
+def pinned_among(steps: Iterable[int], limit: int, pinned: Sequence[int]) -> list[int]:
+    """The first of `pinned` that are in `steps`: as many as may stay where `limit` steps do."""
+    present = set(steps)
+    return [step for step in pinned if step in present][: limit // 2]
 
 
 def _ends(keys: Ints) -> NDArray[np.bool_]:

@@ -45,6 +45,8 @@ class Dashboard(anywidget.AnyWidget):
     # The frames of feed.py.
     _base = traitlets.Bytes().tag(sync=True)
     _tail = traitlets.Bytes().tag(sync=True)
+    _norms = traitlets.Bytes().tag(sync=True)
+    _norms_tail = traitlets.Bytes().tag(sync=True)
     _structure = traitlets.Bytes().tag(sync=True)
     _notes = traitlets.Bytes().tag(sync=True)
     _latest = traitlets.Bytes().tag(sync=True)
@@ -85,8 +87,8 @@ class Dashboard(anywidget.AnyWidget):
             # JupyterLab keeps a closed widget's last state, and notebook runners save it.
             with self.hold_sync():
                 self._script = ""
-                self._base = self._tail = self._structure = b""
-                self._notes = self._latest = self._past = b""
+                self._base = self._tail = self._norms = self._norms_tail = b""
+                self._structure = self._notes = self._latest = self._past = b""
             # It also keeps the state before the last.
             self.send_state("_script")
         super().close()
