@@ -31,6 +31,7 @@ Row = Sequence[str | float | None]
 _SERIES_COLUMNS = ("name", "step", "time", "epoch", "value")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ROWS_AT_ONCE = 10_000
+_INCIDENTS_SHOWN = 10
 # As a shell reports a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -78,10 +79,16 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("--json", action="store_true", help="print one JSON object")
     info.set_defaults(command=_info)
 
-    export = commands.add_parser("export", help="write series or tensor statistics as a table")
+    export = commands.add_parser(
+        "export", help="write series, statistics or layer norms as a table"
+    )
     export.add_argument("run", help="a run file")
     export.add_argument("names", nargs="*", help="names or glob patterns (default: all)")
-    export.add_argument(
+    instead = export.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--layers", action="store_true", help="export each parameter's gradient norm at every step"
+    )
+    instead.add_argument(
         "--kind",
         choices=KINDS,
         metavar="KIND",
@@ -114,6 +121,7 @@ def _info(options: argparse.Namespace) -> None:
             "series": run.names,
             "tensors": {kind: run.tensor_names(kind) for kind in KINDS},
             "findings": run.findings,
+            "incidents": [{"step": each.step, **each.to_entry().data} for each in run.incidents],
             "gaps": run.gaps,
         }
         print(json.dumps({key: to_json(value) for key, value in summary.items()}, indent=2))
@@ -128,6 +136,7 @@ def _info(options: argparse.Namespace) -> None:
             if (names := run.tensor_names(kind))
         ),
         "Findings": ((f"{f.severity} at step {f.step:,}", f.message) for f in run.findings),
+        "Incidents": _incident_lines(run),
         "Gaps": ((f"{g.get('what')} from step {g['step']:,}", g.get("reason")) for g in run.gaps),
     }
     for title, pairs in sections.items():
@@ -155,6 +164,16 @@ def _facts(run: Run, reader: RunReader) -> Iterator[tuple[str, object]]:
     yield from ((key, info[key]) for key in ("host", "torch", "run_id") if key in info)
 
 
+def _incident_lines(run: Run) -> Iterator[tuple[str, object]]:
+    incidents = run.incidents
+    # A NaN often ends a run, after many spikes.
+    shown = sorted(incidents, key=lambda each: each.kind != "non_finite")[:_INCIDENTS_SHOWN]
+    for each in sorted(shown, key=lambda each: each.step):
+        yield f"{each.kind} at step {each.step:,}", each.subject or "-"
+    if more := len(incidents) - len(shown):
+        yield f"and {more:,} more", "--json lists them all"
+
+
 def _latest_point(reader: RunReader, name: str) -> str:
     steps, values = reader.series(name)
     if not len(steps):
@@ -170,6 +189,10 @@ def _export(options: argparse.Namespace) -> None:
         names = _chosen(options.names, known, f"name among the {options.kind}")
         columns = ("name", "step", *STATISTICS[options.kind])
         rows = _tensor_rows(reader, options.kind, names, options.superseded)
+    elif options.layers:
+        names = _chosen(options.names, reader.layer_names(), "parameter with layer norms")
+        columns = ("name", "step", "gradient_norm")
+        rows = _layer_rows(reader, names, options.superseded)
     else:
         names = _chosen(options.names, reader.series_names(), "series")
         columns = _SERIES_COLUMNS
@@ -217,6 +240,17 @@ def _tensor_rows(
     for name, (steps, values) in zip(names, tables, strict=True):
         for step, statistics in zip(steps.tolist(), values.tolist(), strict=True):
             yield name, step, *statistics
+
+
+def _layer_rows(reader: RunReader, names: Sequence[str], superseded: bool) -> Iterator[Row]:
+    """In step order. A parameter without a gradient has no row, so NaN is the gradient's own."""
+    wanted = set(names)
+    for block in reader.layer_norms(superseded=superseded):
+        columns = [column for column, name in enumerate(block.names) if name in wanted]
+        for step, norms in zip(block.steps.tolist(), block.values[:, columns], strict=True):
+            for column, norm in zip(columns, norms.tolist(), strict=True):
+                if not norm < 0:
+                    yield block.names[column], step, norm
 
 
 def _write_csv(stream: TextIO, columns: Sequence[str], rows: Iterable[Row]) -> None:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypedDict
 
+from nbmonitor.records import Entry
 from nbmonitor.schema import Kind
 
 IncidentKind = Literal["non_finite", "loss_spike", "gradient_spike"]
+_STORED = ("kind", "subject", "message", "micro_batch", "metadata", "rank", "evidence")
 
 
 class Origin(TypedDict, total=False):
@@ -75,6 +77,17 @@ class Incident:
     rank: int | None = None
     evidence: Mapping[str, Any] = field(default_factory=dict)
     kept: KeptStep | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def from_entry(cls, entry: Entry) -> "Incident":
+        """What an "incident" entry holds. Keys that this version does not know are left out."""
+        known = {key: value for key in _STORED if (value := entry.data.get(key)) is not None}
+        blank: dict[str, Any] = {"kind": "", "subject": None, "message": ""}
+        return cls(entry.step, **(blank | known))
+
+    def to_entry(self) -> Entry:
+        """The record of it, which has none of the batch."""
+        return Entry(self.step, "incident", {key: getattr(self, key) for key in _STORED})
 
     @property
     def batch(self) -> Any:

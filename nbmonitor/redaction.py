@@ -111,7 +111,13 @@ _NUMBER = re.compile(r"[-+]?\d{1,9}(?:\.\d*)?\.?")
 _LONGEST_NESTING = 200
 
 # By topic, the field with text of our own collecting. A batch's metadata is what the user logged.
-_COLLECTED = {"session": "config", "model": "optimizers", "status": "error", "gap": "reason"}
+_COLLECTED = {
+    "session": "config",
+    "model": "optimizers",
+    "status": "error",
+    "gap": "reason",
+    "incident": "message",
+}
 
 
 class Redactor:
@@ -136,6 +142,12 @@ class Redactor:
             field = record.data[key]
             field = self.text(field) if isinstance(field, str) else self.value(field)
             return dataclasses.replace(record, data={**record.data, key: field})
+        if isinstance(record, Entry) and record.topic == "evidence" and "trouble" in record.data:
+            trouble = record.data["trouble"]
+            # Why a step could not be run again may quote an error.
+            if reason := trouble.get("origin", {}).get("reason"):
+                trouble = {**trouble, "origin": {**trouble["origin"], "reason": self.text(reason)}}
+                return dataclasses.replace(record, data={**record.data, "trouble": trouble})
         if isinstance(record, Finding):
             return dataclasses.replace(record, message=self.text(record.message))
         return record

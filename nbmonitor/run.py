@@ -13,9 +13,20 @@ import numpy as np
 
 from nbmonitor import signals
 from nbmonitor.errors import RunFileError, unknown_name, warn
-from nbmonitor.records import NO_EPOCH, Finding, Ints, Status, Topic
+from nbmonitor.incidents import Incident
+from nbmonitor.records import (
+    FROZEN,
+    NO_EPOCH,
+    NO_GRADIENT,
+    UNMEASURED,
+    Finding,
+    Ints,
+    LayerNorms,
+    Status,
+    Topic,
+)
 from nbmonitor.redaction import without_home
-from nbmonitor.schema import STATISTICS, Kind
+from nbmonitor.schema import CLIPPED, STATISTICS, Kind
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import ConfusionLabel, Histograms, RunReader
 from nbmonitor.store.snapshot import NotARunError
@@ -30,6 +41,7 @@ if TYPE_CHECKING:
     from nbmonitor.view.widget import Dashboard
 
 PathArgument = str | os.PathLike[str]
+LAYER_QUANTITIES = ("gradient_norm",)
 
 
 def open_run(path: PathArgument) -> Run:
@@ -131,6 +143,52 @@ class Run:
     def histograms(self, kind: Kind, name: str, superseded: bool = False) -> Histograms:
         """One tensor's histograms: `.steps`, `.edges` and `.counts`, with a row for each sample."""
         return self._reader.histograms(kind, name, superseded=superseded)
+
+    def layers(self, quantity: str, superseded: bool = False) -> pd.DataFrame:
+        """Each parameter's "gradient_norm", unscaled and before clipping, with a row for each step.
+
+        A parameter that had no gradient at a step has NaN there, as has one whose gradient did.
+        """
+        with signals.deferred():
+            import pandas as pd
+
+        if not isinstance(quantity, str) or quantity not in LAYER_QUANTITIES:
+            raise KeyError(unknown_name("quantity of layers", quantity, LAYER_QUANTITIES))
+        blocks = list(self._reader.layer_norms(superseded=superseded))
+        names = pd.Index(dict.fromkeys(name for block in blocks for name in block.names))
+        steps = np.concatenate([np.empty(0, np.int64), *(block.steps for block in blocks)])
+        values, stop = np.full((len(steps), len(names)), np.nan, np.float32), len(steps)
+        while blocks:
+            block = blocks.pop()
+            rows = slice(stop - len(block.steps), stop)
+            columns = names.get_indexer(pd.Index(block.names))
+            values[rows, columns] = np.where(block.values < 0, np.nan, block.values)
+            stop = rows.start
+        return pd.DataFrame(values, index=_step_index(steps), columns=names, copy=False)
+
+    @property
+    def layer_changes(self) -> pd.DataFrame:
+        """The `step` from which the parameter `name` was in a new `state`.
+
+        That is "frozen", "unfrozen", "no_gradient", or "gradient" once it gets one again.
+        """
+        with signals.deferred():
+            import pandas as pd
+
+        changes = list(_layer_changes(self._reader.layer_norms()))
+        return pd.DataFrame(changes, columns=["step", "name", "state"]).astype({"step": np.int64})
+
+    @property
+    def clipped_share(self) -> float | None:
+        """The share of updates whose gradients were clipped, or None if that was not recorded."""
+        clipped = self._reader.series(CLIPPED).values if CLIPPED in self.names else ()
+        return float(np.mean(clipped)) if len(clipped) else None
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """The run's NaNs, loss spikes and gradient spikes, in step order."""
+        incidents = map(Incident.from_entry, self._reader.entries("incident"))
+        return sorted(incidents, key=lambda incident: incident.step)
 
     @property
     def findings(self) -> list[Finding]:
@@ -258,6 +316,26 @@ def _step_index(steps: Ints) -> pd.Index[int]:
         import pandas as pd
 
     return pd.Index(steps, name="step", copy=False)
+
+
+def _layer_changes(blocks: Iterable[LayerNorms]) -> Iterator[tuple[int, str, str]]:
+    """A state is a norm's sentinel, or 0 for a gradient, with which every parameter begins."""
+    latest = np.zeros(0, np.int8)
+    for block in blocks:
+        latest = np.pad(latest, (0, len(block.names) - len(latest)))
+        states = np.vstack([latest, np.where(block.values < 0, block.values, 0).astype(np.int8)])
+        measured = np.where(states == UNMEASURED, 0, np.arange(len(states))[:, None])
+        states = np.take_along_axis(states, np.maximum.accumulate(measured), axis=0)
+        for row, column in np.argwhere(states[1:] != states[:-1]).tolist():
+            before, after = states[row : row + 2, column]
+            step, name = int(block.steps[row]), block.names[column]
+            if FROZEN in (before, after):
+                yield step, name, "frozen" if after == FROZEN else "unfrozen"
+            if after == NO_GRADIENT:
+                yield step, name, "no_gradient"
+            elif (before, after) == (NO_GRADIENT, 0):
+                yield step, name, "gradient"
+        latest = states[-1]
 
 
 def _unused(name: str, taken: Iterable[str]) -> str:

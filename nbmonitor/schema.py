@@ -128,6 +128,13 @@ def group_series(role: Role, group: str) -> SeriesInfo:
     return SeriesInfo(f"{role}/{group}", role, role, _GROUPS[role])
 
 
+def clipping_series(name: str) -> SeriesInfo:
+    """`CLIPPED`, or `UNCLIPPED_NORM`, which an optimizer's key may follow after a slash."""
+    if name == CLIPPED:
+        return SeriesInfo(name, "other", name, "Clipped steps")
+    return group_series("gradient_norm", name.removeprefix("gradient_norm/"))
+
+
 def amp_series(name: str) -> SeriesInfo:
     """`LOSS_SCALE` or `SKIPPED_STEPS`."""
     return SeriesInfo(name, "loss_scale", name, _AMP_TITLES[name])
@@ -207,6 +214,8 @@ def _by_convention(name: str, passes: Collection[str]) -> SeriesInfo:
     prefix, _, rest = name.partition("/")
     if rest and prefix == "loss":
         return loss_series(TRAIN, rest)
+    if name == CLIPPED:
+        return clipping_series(name)
     for role in _GROUPS:
         if rest and prefix == role:
             return group_series(role, rest)

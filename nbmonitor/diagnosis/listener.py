@@ -14,7 +14,7 @@ from nbmonitor.diagnosis.non_finite import NonFinite
 from nbmonitor.diagnosis.registry import RULE_CLASSES
 from nbmonitor.diagnosis.run_state import ModelInfo, RunState, TensorSample
 from nbmonitor.listener import Listener, RecordEvent
-from nbmonitor.records import Clock, Entry, Finding, Record, Scalars, TensorStats
+from nbmonitor.records import Clock, Entry, Finding, LayerNorms, Record, Scalars, TensorStats
 from nbmonitor.schema import LOSS_SCALE, TRAIN, TRAINING_LOSS, SeriesInfo
 
 # Checks begin every 10 steps, and thin out as the run grows.
@@ -67,6 +67,8 @@ class Diagnosis(Listener):
                 self._add_scalars(record)
             case TensorStats():
                 self._pending_at(record.step)[0].records.append(record)
+            case LayerNorms():
+                pass
             case Finding():
                 self._filter.remember(record)
             case _:

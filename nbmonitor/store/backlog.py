@@ -10,7 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from nbmonitor.json_values import to_json
-from nbmonitor.records import MAX_BINS, Clock, Entry, Finding, Record, Scalars, TensorStats
+from nbmonitor.records import (
+    MAX_BINS,
+    Clock,
+    Entry,
+    Finding,
+    LayerNorms,
+    Record,
+    Scalars,
+    TensorStats,
+)
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.store import layout
@@ -18,8 +27,8 @@ from nbmonitor.store.layout import EntryLine, Section
 from nbmonitor.store.tables import File, Rows, TableType
 
 MAX_BACKLOG_BYTES = 256_000_000
-# How full the backlog may be when a record joins it. Tensors are large, and give way first. What
-# says how the run went is rare, and gives way last.
+# How full the backlog may be when a record joins it. Tensors and layer norms are large, and give
+# way first. What says how the run went is rare, and gives way last.
 _TENSOR_SHARE, _STEP_SHARE, _RARE_SHARE = 0.6, 0.95, 1.0
 _FREQUENT_TOPICS = ("batch", "confusion", "profile", "progress", "evidence")
 _OBJECT_BYTES = 250
@@ -34,6 +43,7 @@ class PendingRecord(NamedTuple):
     series: dict[str, bytes] | None = None
     tensors: TensorStats | None = None
     entry: tuple[str, EntryLine] | None = None
+    layer_norms: LayerNorms | None = None
 
 
 class Backlog:
@@ -118,6 +128,8 @@ def store(items: Sequence[PendingRecord], file: File) -> None:
     layout.add_points(file, series)
     for kind, records in tensors.items():
         run.tensors(kind).add(records)
+    if norms := [item.layer_norms for item in items if item.layer_norms]:
+        run.layer_norms().add(norms)
     for topic, lines in entries.items():
         run.entries(topic).add(lines)
 
@@ -139,6 +151,8 @@ def _prepare(record: Record) -> PendingRecord | None:
             return _points(record)
         case TensorStats():
             return _tensors(record) if record.names else None
+        case LayerNorms():
+            return _layer_norms(record) if record.names and len(record.steps) else None
         case Entry():
             return _entry(record.step, layout.escape(record.topic), record.data)
         case Finding():
@@ -180,6 +194,17 @@ def _tensors(record: TensorStats) -> PendingRecord:
     return PendingRecord(values.nbytes + counts.nbytes + 8 * rows + 2 * _OBJECT_BYTES, tensors=copy)
 
 
+def _layer_norms(record: LayerNorms) -> PendingRecord:
+    steps, values = np.array(record.steps, np.int64), np.array(record.values, np.float32)
+    names = tuple(map(str, record.names))
+    if steps.ndim != 1 or values.shape != (len(steps), len(names)):
+        raise ValueError(f"{len(steps)} steps and {len(names)} names came with {values.shape}")
+    if (steps[1:] <= steps[:-1]).any() or len(set(names)) < len(names):
+        raise ValueError("the steps of layer norms must ascend, and their names must differ")
+    size = values.nbytes + steps.nbytes + 8 * len(names) + 2 * _OBJECT_BYTES
+    return PendingRecord(size, layer_norms=LayerNorms(steps, names, values))
+
+
 def _entry(step: int, topic: str, data: object) -> PendingRecord:
     try:
         line = layout.encode_line(step, data)
@@ -189,7 +214,7 @@ def _entry(step: int, topic: str, data: object) -> PendingRecord:
 
 
 def _share(item: PendingRecord) -> float:
-    if item.tensors:
+    if item.tensors or item.layer_norms:
         return _TENSOR_SHARE
     return _RARE_SHARE if item.entry and item.entry[0] not in _FREQUENT_TOPICS else _STEP_SHARE
 
@@ -198,6 +223,8 @@ def _extent(item: PendingRecord) -> tuple[str, int, int]:
     """What a gap calls the item, and its first and last step."""
     if item.tensors:
         return item.tensors.kind, item.tensors.step, item.tensors.step
+    if norms := item.layer_norms:
+        return "layer norms", int(norms.steps[0]), int(norms.steps[-1])
     if item.entry:
         topic, line = item.entry
         return f"{topic} entries", line.step, line.step

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbmonitor.records import MAX_SERIES
 from nbmonitor.schema import KINDS, Kind
+from nbmonitor.store.layer_norms import LayerNormTables
 from nbmonitor.store.tables import File, Hdf5Table, Rows, TableType
 from nbmonitor.store.tensors import STEPS, TEXT, TensorTables
 
@@ -46,7 +47,7 @@ def unescape(name: str) -> str:
 
 
 def create(file: File, run_id: str) -> None:
-    """Fill in a new file. Its root group never changes after this."""
+    """Fill in a new file. Its attributes, and the place of its revision, never change."""
     file.root.attrs["format"] = np.bytes_(FORMAT)
     file.root.attrs["format_version"] = np.int64(FORMAT_VERSION)
     file.root.attrs["run_id"] = np.bytes_(run_id)
@@ -83,6 +84,9 @@ class Section:
 
     def tensors(self, kind: Kind) -> TensorTables:
         return TensorTables(self.file, f"{self._prefix}tensors/{kind}", kind)
+
+    def layer_norms(self) -> LayerNormTables:
+        return LayerNormTables(self.file, f"{self._prefix}layers/gradient_norm")
 
     def topics(self) -> list[str]:
         return self.file.names(f"{self._prefix}entries")
@@ -133,6 +137,7 @@ def supersede_after(file: File, step: int, *, resuming: bool) -> None:
         moved |= _move_rows(run.series(name), aside.series(name), step)
     for kind in KINDS:
         moved |= run.tensors(kind).move_after(step, aside.tensors(kind))
+    moved |= run.layer_norms().move_after(step, aside.layer_norms())
     for topic in run.topics():
         if topic in _SORTED_TOPICS or (resuming and topic != "session"):
             moved |= run.entries(topic).move_after(step, aside.entries(topic))

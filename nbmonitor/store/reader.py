@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import json
 import math
 import os
@@ -23,6 +24,7 @@ from nbmonitor.records import (
     Finding,
     Floats,
     Ints,
+    LayerNorms,
     Points,
     Status,
     TensorStats,
@@ -216,6 +218,28 @@ class RunReader:
             return lambda span: tables.histograms(name, *span)
 
         return Histograms.join(self._read_parts(spans, reader))
+
+    def layer_names(self) -> list[str]:
+        """The parameters that have a column of layer norms, in the order of their appearance."""
+        return list(self._read(lambda file: Section(file).layer_norms().names))
+
+    def layer_norms(
+        self, first: int | None = None, last: int | None = None, *, superseded: bool = False
+    ) -> Iterator[LayerNorms]:
+        """From step `first` to step `last`, in blocks of about 4 MB that are each a read.
+
+        A block has every name so far, with `UNMEASURED` at the steps that lacked one.
+        """
+        first, last = _whole_steps(first, last)
+
+        def read(section: int | None, start: int | None, file: File) -> LayerNorms | None:
+            return Section(file, section).layer_norms().block(start, last)
+
+        for section in range(1, len(self.resumes()) + 1) if superseded else [None]:
+            start = first
+            while block := self._read(functools.partial(read, section, start)):
+                yield block
+                start = int(block.steps[-1]) + 1
 
     def entries(
         self,

@@ -11,6 +11,7 @@ from nbmonitor.records import (
     Finding,
     Floats,
     Ints,
+    LayerNorms,
     Points,
     Record,
     Scalars,
@@ -62,6 +63,8 @@ class History:
                 self.series.add_clock(record)
             case TensorStats():
                 self.tensors.add(record)
+            case LayerNorms():
+                pass
             case Entry(topic="series"):
                 self.series.describe(from_entry(record.data))
             case Entry():
