@@ -33,7 +33,7 @@ class IncidentLog:
             "step": entry.step,
             "kind": kind,
             **{key: data.get(key) for key in ("subject", "micro_batch", "rank")},
-            "message": redactor.text(str(data.get("message", ""))),
+            "message": str(data.get("message", "")),
             "metadata": None if metadata is None else describe_metadata(metadata, redactor),
             "evidence": _shown(evidence if isinstance(evidence, Mapping) else {}, redactor),
         }

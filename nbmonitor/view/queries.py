@@ -8,9 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbmonitor.records import Ints
+from nbmonitor.redaction import Redactor
 from nbmonitor.schema import KINDS, STATISTICS, Kind
 from nbmonitor.view import wire
 from nbmonitor.view.histograms import WireHistograms, exact_histograms
+from nbmonitor.view.incident_log import IncidentLog
+from nbmonitor.view.layer_history import CELLS, LayerHistory
+from nbmonitor.view.replay import notable_steps
 from nbmonitor.view.series_history import TOTAL_POINTS
 from nbmonitor.view.spikes import describe_batch
 from nbmonitor.view.tensor_frames import pack_samples
@@ -24,6 +28,7 @@ _TENSOR_SAMPLES = 1_000
 _TENSOR_BINS = 25_000
 _HEATMAP_SAMPLES = 300
 _HEATMAP_CELLS = 150_000
+_NORM_CELLS = 2 * CELLS
 
 
 def answer(reader: RunReader, query: Mapping[str, Any]) -> bytes:
@@ -38,6 +43,8 @@ def answer(reader: RunReader, query: Mapping[str, Any]) -> bytes:
             return wire.nest(None, frames)
         case "heatmap":
             return _heatmap(reader, query["kind"], query["statistic"], first, last)
+        case "norms":
+            return _norms(reader, first, last)
         case "batch":
             entries = reader.entries("batch", first=first, last=last)
             return wire.pack([{"step": at.step, "text": describe_batch(at)} for at in entries[:1]])
@@ -52,20 +59,33 @@ def _series(reader: RunReader, names: list[str], first: int | None, last: int | 
     return pack_table(thin(merge(list(tables)), TOTAL_POINTS), names)
 
 
-def _chosen(steps: Ints, first: int | None, last: int | None, limit: int) -> Ints:
+def _norms(reader: RunReader, first: int | None, last: int | None) -> bytes:
+    incidents, redactor = IncidentLog(), Redactor()
+    for entry in reader.entries("incident", first=first, last=last):
+        incidents.add(entry, redactor)
+    layers = LayerHistory(incidents, _NORM_CELLS)
+    for block in reader.layer_norms(first, last):
+        layers.add(block)
+    return layers.pack()
+
+
+def _chosen(
+    steps: Ints, first: int | None, last: int | None, limit: int, notable: list[int]
+) -> Ints:
     """Positions of evenly spaced steps from `first` to `last`, and of one beyond each."""
     start = 0 if first is None else max(int(np.searchsorted(steps, first)) - 1, 0)
     stop = len(steps) if last is None else int(np.searchsorted(steps, last, "right")) + 1
-    return start + spread_evenly(steps[start:stop], limit)
+    return start + spread_evenly(steps[start:stop], limit, notable)
 
 
 def _tensor(reader: RunReader, kind: Kind, name: str, first: int | None, last: int | None) -> bytes:
     steps, values = reader.tensor_stats(kind, name)
     recorded = reader.histograms(kind, name)
     bins = max(recorded.counts.shape[1], 1)
-    shown = _chosen(recorded.steps, first, last, _TENSOR_BINS // bins)
+    notable = notable_steps(reader)
+    shown = _chosen(recorded.steps, first, last, _TENSOR_BINS // bins, notable)
     at_histograms = np.searchsorted(steps, recorded.steps[shown]).clip(max=len(steps) - 1)
-    rows = np.union1d(_chosen(steps, first, last, _TENSOR_SAMPLES), at_histograms)
+    rows = np.union1d(_chosen(steps, first, last, _TENSOR_SAMPLES, notable), at_histograms)
     only = np.zeros(1, np.int64)
     lows, highs = (values[at_histograms, STATISTICS[kind].index(end)] for end in ("min", "max"))
     histograms: list[WireHistograms] = []
@@ -83,7 +103,8 @@ def _heatmap(
     numbers = {name: number for number, name in enumerate(reader.tensor_names(kind))}
     limit = min(max(_HEATMAP_CELLS // max(len(numbers), 1), 4), _HEATMAP_SAMPLES)
     samples: dict[int, list[Any]] = {}
-    for sample in reader.samples(kind, steps[_chosen(steps, first, last, limit)], histograms=False):
+    shown = steps[_chosen(steps, first, last, limit, notable_steps(reader))]
+    for sample in reader.samples(kind, shown, histograms=False):
         rows = np.array([numbers.setdefault(name, len(numbers)) for name in sample.names], np.int64)
         samples.setdefault(sample.step, []).append((rows, sample.values))
     return pack_samples(kind, list(numbers), samples, [statistic])

@@ -17,8 +17,13 @@ from nbmonitor.view.thinning import spread_evenly
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
 
-# The samples at the first few findings are loaded too, so that a click on one has them to show.
-_FINDING_SAMPLES = 8
+
+def notable_steps(reader: RunReader) -> list[int]:
+    """Where incidents and findings lead, so that thinning should spare the samples. NaNs first."""
+    found = [(each.data.get("kind"), each.step) for each in reader.entries("incident")]
+    found += [(finding.rule, finding.step) for finding in reader.findings()]
+    found.sort(key=lambda pair: pair[0] != "non_finite")
+    return list(dict.fromkeys(step for _, step in found))
 
 
 class Replay:
@@ -31,7 +36,7 @@ class Replay:
         self._schema: dict[str, SeriesInfo] = {}
         self._series_steps: dict[str, int] = {}
         self._tensor_steps: dict[Kind, int] = {}
-        self._clock_step = 0
+        self._clock_step = self._norms_step = 0
         self._finding_count = 0
 
     def read(self) -> Iterator[Record]:
@@ -50,10 +55,13 @@ class Replay:
             if len(points.steps):
                 self._series_steps[name] = int(points.steps[-1])
                 yield Scalars({name: points})
+        for block in self._reader.layer_norms(self._norms_step + 1):
+            self._norms_step = int(block.steps[-1])
+            yield block
         findings = self._reader.findings()[self._finding_count :]
         self._finding_count += len(findings)
         yield from findings
-        yield from self._tensors([finding.step for finding in findings[:_FINDING_SAMPLES]])
+        yield from self._tensors(notable_steps(self._reader))
         yield status
 
     def _status(self) -> Entry:
@@ -71,7 +79,7 @@ class Replay:
             yield Entry(0, "series", schema.to_entry(changed))
 
     def _entries(self) -> Iterator[Entry]:
-        few: tuple[Topic, ...] = ("session", "status", "gap", "label")
+        few: tuple[Topic, ...] = ("session", "status", "gap", "label", "incident")
         for topic in few:
             entries = self._reader.entries(topic)
             yield from entries[self._entry_counts.get(topic, 0) :]
@@ -116,9 +124,8 @@ class Replay:
         if kind == "updates" and len(steps) > max(allowed.histogram_samples, 4):
             # Update ratios may be sampled more often than histograms are.
             candidates = np.intersect1d(steps, reader.histograms(kind, names[0]).steps)
-        full = candidates[spread_evenly(candidates, max(allowed.histogram_samples, 2))]
-        at_findings = steps[np.minimum(np.searchsorted(steps, notable), len(steps) - 1)]
-        plain = np.union1d(steps[spread_evenly(steps, allowed.samples)], at_findings)
+        full = candidates[spread_evenly(candidates, max(allowed.histogram_samples, 2), notable)]
+        plain = steps[spread_evenly(steps, allowed.samples, notable)]
         samples = [
             *reader.samples(kind, full),
             *reader.samples(kind, np.setdiff1d(plain, full), histograms=False),
