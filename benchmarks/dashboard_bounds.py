@@ -17,7 +17,7 @@ from unittest import mock
 
 import numpy as np
 
-from nbmonitor.records import Clock, Entry, Points, Record, Scalars, TensorStats
+from nbmonitor.records import Clock, Entry, LayerNorms, Points, Record, Scalars, TensorStats
 from nbmonitor.schema import KINDS, STATISTICS, completed, to_entry
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.history import History
@@ -47,6 +47,8 @@ def simulate(steps: int, per_refresh: int, per_kind: int) -> Iterator[list[Recor
     ]
     bell = np.exp(-(np.linspace(-4, 4, 64) ** 2) / 2)
     counts = [random.poisson(3_000 * bell, (per_kind, 64)) for _ in range(7)]
+    levels = random.lognormal(-3, 2, per_kind)
+    norms = (levels * random.lognormal(0, 0.3, (7 * per_refresh, per_kind))).astype(np.float32)
     for refresh, first in enumerate(range(1, steps + 1, per_refresh)):
         at = np.arange(first, min(first + per_refresh, steps + 1))
         noise = 1 + random.random((len(SERIES), len(at)))
@@ -55,6 +57,7 @@ def simulate(steps: int, per_refresh: int, per_kind: int) -> Iterator[list[Recor
             Scalars(
                 {name: Points(at, row / at**0.2) for name, row in zip(SERIES, noise, strict=True)}
             ),
+            LayerNorms(at, names, norms[random.integers(len(norms), size=len(at))] / first**0.2),
             Entry(int(at[-1]), "progress", {"fraction": at[-1] / steps}),
         ]
         if refresh % 4 == 0:

@@ -63,6 +63,17 @@ export function literal(value: unknown): string {
   return typeof value === "object" ? JSON.stringify(value) : String(value);
 }
 
+/** A part as a percentage, which is 100% only if it is all. */
+export function share(part: number, whole: number): string {
+  const percent = Number(((100 * part) / whole || 0).toPrecision(3));
+  return percent === 100 && part < whole ? "over 99.9%" : `${percent}%`;
+}
+
+/** A factor, to two digits. */
+export function times(factor: number): string {
+  return `${number(Number(factor.toPrecision(2)))}×`;
+}
+
 export function plural(count: number, noun: string): string {
   return `${integer(count)} ${noun}${count === 1 ? "" : "s"}`;
 }

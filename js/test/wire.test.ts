@@ -1,11 +1,11 @@
 import { readFileSync } from "node:fs";
 import { deflateSync } from "node:zlib";
 import { expect, test, vi } from "vitest";
+import { ABSENT, FINITE, NON_FINITE } from "../src/data/cells";
 import { groupSeries } from "../src/data/grouping";
 import { Kernel, type Query } from "../src/data/kernel";
 import { Run } from "../src/data/run";
 import { smooth } from "../src/data/series";
-import { ABSENT, FINITE, NON_FINITE } from "../src/data/tensors";
 import { decode, inflate } from "../src/wire";
 
 // Written by tests/view/wire_fixture.py.

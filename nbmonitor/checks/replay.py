@@ -72,7 +72,11 @@ class Replay:
             return None
         # A model that returns its own loss beside finite predictions.
         is_loss = len(bad) < len(outputs) and not any(outputs[name].ndim for name in bad)
-        if is_loss and found.origin["where"] == "forward" and found.origin["name"] == self._call.name:
+        if (
+            is_loss
+            and found.origin["where"] == "forward"
+            and found.origin["name"] == self._call.name
+        ):
             return {**found.origin, "where": "loss"}
         return found.origin
 
@@ -94,7 +98,11 @@ class Replay:
         # A NaN that the forward pass has made and masked comes back in the gradient.
         if found.origin["where"] == "forward":
             return {**found.origin, "where": "backward"}
-        return {**found.origin, "in_backward": True} if found.origin["where"] == "loss" else found.origin
+        return (
+            {**found.origin, "in_backward": True}
+            if found.origin["where"] == "loss"
+            else found.origin
+        )
 
     @contextlib.contextmanager
     def _outputs(self) -> Iterator[dict[str, Tensor]]:
@@ -134,7 +142,9 @@ class Replay:
             if not isinstance(number, Tensor):
                 names[key] = number
         args = [map_leaves(each, str(at), self._argument) for at, each in enumerate(call.args)]
-        return args, {key: map_leaves(each, key, self._argument) for key, each in call.kwargs.items()}
+        return args, {
+            key: map_leaves(each, key, self._argument) for key, each in call.kwargs.items()
+        }
 
     def _copy_buffer(self, name: str, buffer: Tensor) -> None:
         """In eval mode, the call that is repeated has not changed it."""
@@ -172,14 +182,18 @@ class Replay:
             if is_computed and self._call.follows_others:
                 reason = f"it arises between modules, in the code that leads to {self._call.name}"
                 origin = {"where": "unknown", "reason": reason}
-            self._tracer.adopt(other, MASK if is_mask(other) else MADE, origin | bad_examples(other))
+            self._tracer.adopt(
+                other, MASK if is_mask(other) else MADE, origin | bad_examples(other)
+            )
         return other
 
     @contextlib.contextmanager
     def _only_our_hooks(self) -> Iterator[None]:
         """torch's own, such as that of `weight_norm`, are part of the model."""
         shared = internals.global_hooks()
-        tables = shared + [t for each in self._call.module.modules() for t in internals.own_hooks(each)]
+        tables = shared + [
+            t for each in self._call.module.modules() for t in internals.own_hooks(each)
+        ]
         saved = [dict(table) for table in tables]
         try:
             for table in tables:

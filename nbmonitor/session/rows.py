@@ -86,7 +86,9 @@ class RecordRow(NamedTuple):
     private: bool = False
 
 
-Row = StepRow | BatchesRow | ValuesRow | MetricsRow | NormsRow | ThroughputRow | EpochRow | RecordRow
+Row = (
+    StepRow | BatchesRow | ValuesRow | MetricsRow | NormsRow | ThroughputRow | EpochRow | RecordRow
+)
 
 
 class Totals(NamedTuple):

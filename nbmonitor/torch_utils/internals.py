@@ -104,7 +104,9 @@ def written_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     """Those that an operator changes in place."""
     declared = function._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    return [
+        given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write
+    ]
 
 
 def ignored_label(loss: Tensor) -> int | None:

@@ -7,8 +7,8 @@ from nbmonitor.records import UNMEASURED, Ints, LayerNorms
 from nbmonitor.view.incident_log import REACH, IncidentLog
 from nbmonitor.view.layer_columns import NO_COLUMNS, Columns, join, pack_columns, thin
 
-# At two bytes each, a frame of the whole run stays under 500 kB.
-CELLS = 240_000
+# At two bytes each, a frame of the whole run takes about 400 kB.
+CELLS = 200_000
 _MAX_COLUMNS, _MIN_COLUMNS = 2_000, 12
 # At most these shares of the columns go to the steps around incidents, and to changes of state.
 _INCIDENT_SHARE, _CHANGE_SHARE = 0.35, 0.25
@@ -51,7 +51,10 @@ class StateChanges:
         return self._longest([self._since], [now + 1 - self._since])[0]
 
     def _longest(self, steps: list[Ints], lengths: list[Ints]) -> tuple[Ints, Ints]:
-        at, length = np.concatenate([self._steps, *steps]), np.concatenate([self._lengths, *lengths])
+        at, length = (
+            np.concatenate([self._steps, *steps]),
+            np.concatenate([self._lengths, *lengths]),
+        )
         order = np.argsort(-length, kind="stable")
         kept = order[np.sort(np.unique(at[order], return_index=True)[1])[:_MAX_CHANGES]]
         return at[kept], length[kept]

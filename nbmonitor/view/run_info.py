@@ -95,6 +95,7 @@ class RunInfo:
             "findings": self._findings,
             "finding_count": self._finding_count,
             "incidents": self.incidents.to_json(),
+            "incident_count": self.incidents.count,
             "batches": self.spikes.to_json(),
         }
 

@@ -12,7 +12,7 @@ from nbmonitor.view.histograms import ROW_BYTES, WireHistograms, exact_histogram
 from nbmonitor.view.thinning import pinned_among, spread_evenly
 
 # The history's frame is shared between the two, by the number of tensors of all kinds.
-_STATISTICS_BYTES = 750_000
+_STATISTICS_BYTES = 650_000
 _HISTOGRAMS_BYTES = 600_000
 _MAX_SAMPLES = 128
 _MAX_HISTOGRAM_SAMPLES = 32
@@ -162,7 +162,7 @@ class TensorHistory:
         return sum(len(history.numbers) for history in self.kinds.values())
 
     def pin(self, step: int, *, urgent: bool) -> None:
-        """Keep the sample of `step`, if there is one, since a finding or an incident leads to it."""
+        """Keep any sample of `step`, since a finding or an incident leads to it."""
         if step in self._pinned[: self._urgent if urgent else None]:
             return
         if step in self._pinned:

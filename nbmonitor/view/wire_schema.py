@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from nbmonitor.schema import METRICS, SeriesInfo
+from nbmonitor.schema import CLIPPED, METRICS, SeriesInfo
 
 # The kinds of chart, in order. The metrics' charts have the order of `METRICS` among themselves.
 _CHARTS = (
@@ -12,6 +12,7 @@ _CHARTS = (
     "learning_rate",
     "other",
     "gradient_norm",
+    CLIPPED,
     "loss_scale",
     "system",
 )
@@ -43,7 +44,8 @@ def to_json(described: Iterable[tuple[str, Fields]]) -> list[dict[str, object]]:
 
 def _chart_order(info: SeriesInfo) -> int:
     """Charts with a lower number come first. Those of the role "other" have 0."""
-    chart = "named loss" if info.role == "loss" and not info.is_total_loss else info.role
+    chart: str = "named loss" if info.role == "loss" and not info.is_total_loss else info.role
+    chart = CLIPPED if info.name == CLIPPED else chart
     order = (_CHARTS.index(chart) - _CHARTS.index("other")) * (len(METRICS) + 1)
     if info.role != "metric":
         return order

@@ -4,10 +4,11 @@ import csv
 
 import numpy as np
 
-from nbmonitor.records import Entry, Finding
+from nbmonitor.records import FROZEN, NO_GRADIENT, Entry, Finding
+from nbmonitor.schema import CLIPPED, UNCLIPPED_NORM
 from tests.browser.lab_dashboard import Dashboard
 from tests.store.helpers import status
-from tests.view.frames import clock, scalars, tensor_stats
+from tests.view.frames import clock, incident, layer_norms, scalars, tensor_stats
 
 STEPS = np.arange(1, 1_001)
 LOSS = 2 * np.exp(-STEPS / 300) + 0.1 + 0.05 * np.sin(STEPS)
@@ -71,6 +72,41 @@ def full_run():
     yield Entry(5, "profile", {"seconds": 0.01, "operators": [operator]})
     yield Finding("loss_spike", "note", 700, "loss/total", "The loss jumped.", "See the batch.")
     yield Finding("not_updating", "warning", 600, "blocks.1.fc2", "It is stuck.", "Unstick it.")
+    yield status(1_000)
+
+
+def troubled_run(count=582):
+    """A clipped spike at step 450 and a NaN from 913, in layers whose norms differ a millionfold.
+
+    Five scattered layers are frozen from the start, and blocks.40 from step 300. blocks.100 gets no
+    gradient from step 600. Tensors are sampled at four steps.
+    """
+    modules, random = layers(count), np.random.default_rng(0)
+    names = [f"{name}.weight" for name in modules]
+    norms = 10 ** random.uniform(-6, 0, count) * random.uniform(0.8, 1.25, (len(STEPS), count))
+    norms[:, 301] /= 1e3
+    norms[449, 301] *= 100
+    norms[912:] = np.nan
+    norms[:, 20::125], norms[299:, 160:164], norms[599:, 400:404] = FROZEN, FROZEN, NO_GRADIENT
+    yield from (model_entry(modules), clock(STEPS), layer_norms(STEPS, names, norms))
+    loss = np.where(STEPS < 913, LOSS, np.nan)
+    clipped = (STEPS <= 124) | (STEPS == 450)
+    yield scalars(STEPS, **{"loss/total": loss, UNCLIPPED_NORM: 0.5 + clipped, CLIPPED: clipped})
+    for step in (1, 70, 500, 913):
+        yield tensor_stats(step, "parameters", dict.fromkeys(names, NOISE))
+        live = [name for name, norm in zip(names, norms[step - 1], strict=True) if not norm < 0]
+        ratios = np.full(len(live), -3)
+        yield tensor_stats(step, "updates", dict.fromkeys(live, NOISE), log_ratio=ratios)
+        outputs = {"blocks.2.fc1": NOISE * (np.nan if step == 913 else 1)}
+        yield tensor_stats(step, "activations", dict.fromkeys(modules, NOISE) | outputs)
+    spiked = modules[301]
+    yield incident(
+        450, subject=spiked, evidence={"value": 1.5, "usual": 0.5, "layers": {spiked: 100}}
+    )
+    origin = {"where": "forward", "name": "blocks.2.fc1", "operator": "aten::log"}
+    origin |= {"kind": "activations", "tensor": "blocks.2.fc1"}
+    yield incident(913, "non_finite", "blocks.2.fc1", origin, micro_batch=2, metadata={"ids": [41]})
+    yield Finding("non_finite", "error", 913, "blocks.2.fc1", "It is NaN.", "Add an epsilon.")
     yield status(1_000)
 
 

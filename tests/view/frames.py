@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 
-from nbmonitor.records import Clock, Entry, Points, Scalars, TensorStats
+from nbmonitor.records import Clock, Entry, LayerNorms, Points, Scalars, TensorStats
 from nbmonitor.schema import STATISTICS, logged_series, to_entry
 from nbmonitor.store.reader import RunReader
 from tests.store.helpers import writer_at
@@ -93,3 +93,27 @@ def write_run(path, records):
         writer.write(record)
     writer.close()
     return RunReader(path)
+
+
+def layer_norms(steps, names, values):
+    return LayerNorms(np.asarray(steps, np.int64), tuple(names), np.asarray(values, np.float32))
+
+
+def incident(step, kind="gradient_spike", subject=None, evidence=(), **fields):
+    data = {"step": step, "kind": kind, "subject": subject, "message": f"Trouble at {step}."}
+    return Entry(step, "incident", data | fields | {"evidence": dict(evidence)})
+
+
+def unpack_norms(*frames):
+    """The names, first steps, last steps and norms of a base and its tail."""
+    names, parts = [], []
+    for data, arrays in map(unpack, frames):
+        names += data["names"]
+        values = arrays.get("values")
+        if values is None:
+            codes = arrays["high_bytes"].astype(np.uint32) << 8 | arrays["low_bytes"]
+            values = np.where(codes > 0xFFF0, codes - 65_536.0, (codes << 15).view(np.float32))
+        parts.append((arrays["firsts"], arrays["lasts"], values.reshape(-1, len(names))))
+    firsts, lasts, values = zip(*parts, strict=True)
+    wide = [np.pad(v, [(0, 0), (0, len(names) - v.shape[1])], constant_values=-3) for v in values]
+    return names, *(np.concatenate(each).astype(int) for each in (firsts, lasts)), np.vstack(wide)

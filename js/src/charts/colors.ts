@@ -52,11 +52,3 @@ export class Raster {
     return canvas;
   }
 }
-
-/** The edges of columns that meet halfway between the ascending `centres`. */
-export function columnEdges(centres: number[]): number[] {
-  const [first, last] = [at(centres, 0), at(centres, centres.length - 1)];
-  const middles = centres.slice(1).map((centre, i) => (centre + at(centres, i)) / 2);
-  if (!middles.length) return [first - 0.1, first + 0.1];
-  return [2 * first - at(middles, 0), ...middles, 2 * last - at(middles, middles.length - 1)];
-}

@@ -129,7 +129,7 @@ export class Gestures {
   }
 
   #pan(share: number): void {
-    const { zoom } = this.stage.state;
+    const { zoom } = this.stage;
     if (!zoom || !this.scene()?.shared) return;
     const shift = share * (zoom[1] - zoom[0]);
     this.stage.zoomTo([zoom[0] + shift, zoom[1] + shift]);

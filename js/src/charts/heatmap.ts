@@ -1,212 +1,246 @@
 /** One statistic of every tensor over time: a row for each tensor. */
 
+import { ABSENT, type Cells, describeState, FINITE, isThinned, NON_FINITE } from "../data/cells";
 import type { Statistic } from "../data/statistics";
-import { ABSENT, type Grid, NON_FINITE, type Tensors } from "../data/tensors";
 import type { Timeline } from "../data/timeline";
-import { inUnit } from "../format";
-import { at, clamp, last, nearest, quantile, type Range } from "../numbers";
-import { changeDetector, el, fill } from "../ui/dom";
+import { integer, inUnit, number, times } from "../format";
+import { at, clamp, last, type Range } from "../numbers";
+import { changeDetector, el, refill } from "../ui/dom";
 import type { Stage } from "../ui/stage";
+import type { Tip } from "../ui/tooltip";
 import { Card, type Heading } from "./card";
-import { columnEdges, RAMP, Raster, rampColor, rgb } from "./colors";
+import { columnSpans, nearestSpan } from "./columns";
+import { colorScale, keyElements, keyEntries, paintPixels } from "./heatmap-colors";
+import { isIdle, type Looks, layOut, looksOf, overIdle, type Pixels } from "./heatmap-pixels";
 import { type Block, blocksOf, labelled } from "./heatmap-rows";
 import { describeStep, type Mark, marksNear, paintMarks } from "./marks";
-import type { Scene, Size } from "./plot";
-import { axisScale, linearScale, logScale, type Scale } from "./scales";
+import type { Painter } from "./painter";
+import { AXIS_HEIGHT, type Scene, type Size } from "./plot";
+import { axisScale, linearScale, type Scale } from "./scales";
 import { shorten, textWidth } from "./text";
 
 export interface HeatmapSpec extends Heading {
-  tensors: Tensors;
-  grid: Grid;
+  cells: Cells;
+  /** Cells of every step. Their idle layers show between the columns of `cells`. */
+  between?: Cells;
   statistic: Statistic;
   /** From top to bottom. */
   names: string[];
-  chosen: string | undefined;
+  /** Rows to outline, from the first of them to the last. */
+  chosen: string[];
   timeline: Timeline;
   marks: Mark[];
+  /** The width left of the plotting area, where it must line up with another chart's. */
+  gutter?: number;
   onPick: (name: string, step: number) => void;
 }
 
-interface Picture {
-  image: HTMLCanvasElement;
-  /** For each pixel, the position in `names` of the tensor that it shows. */
-  shown: Uint32Array;
+/** Cells, and what they look like. */
+interface Layer {
+  cells: Cells;
+  looks: Looks;
 }
 
-const AXIS_HEIGHT = 30;
+interface Drawn {
+  cells: Cells;
+  spans: Range[];
+  pixels: Pixels;
+}
+
+interface Found {
+  cells: Cells;
+  name: string;
+  column: number;
+}
+
 const LABEL_HEIGHT = 12;
+const [USUAL_LABELS, WIDEST] = [18, 150];
 
 export class Heatmap {
   readonly card: Card;
-  readonly #changed = changeDetector();
-  #picture: Picture | undefined;
+  readonly #image = el("canvas");
+  readonly #looksChanged = changeDetector();
+  readonly #blocksChanged = changeDetector();
+  readonly #pixelsChanged = changeDetector();
+  readonly #gutterChanged = changeDetector();
+  #gutter = 0;
+  #colored: { colors: Scale; layers: Layer[]; used: Uint8Array } | undefined;
+  #drawn: Drawn[] = [];
   #blocks: Block[] = [];
 
-  constructor(private readonly stage: Stage) {
-    this.card = new Card(stage, "heatmap");
+  constructor(
+    private readonly stage: Stage,
+    id: string,
+  ) {
+    this.card = new Card(stage, id);
+    this.card.element.classList.add("nbm-heatmap");
   }
 
   show(spec: HeatmapSpec): void {
-    const { grid, names, statistic, tensors } = spec;
+    const { cells, between, names, statistic } = spec;
+    const { theme } = this.stage;
     const log = statistic.magnitude ? this.card.isLog(true) : undefined;
+    if (this.#looksChanged(cells, between, names, statistic.title, log, theme) || !this.#colored) {
+      const colors = colorScale(cells, statistic, log ?? false);
+      const looks = looksOf(cells, names, colors.position, statistic.spike);
+      const layers = [{ cells, looks }];
+      if (between) layers.push({ cells: between, looks: looksOf(between, names, () => 0) });
+      const behind = layers[1]?.looks.used;
+      const used = looks.used.map((is, look) => is || Number(isIdle(look) && behind?.[look]));
+      this.#colored = { colors, layers, used };
+      refill(this.card.foot, ...keyElements(colors, used, theme));
+    }
+    const { colors, layers, used } = this.#colored;
+    const label = cells.ratios ? times : (value: number) => inUnit(value, statistic.unit);
     this.card.show({
       ...spec,
       log,
-      compose: (size) => this.#compose(spec, log ?? false, size),
-      key: () => {
-        const colors = colorScale(spec, log ?? false);
-        const label = (i: number) => inUnit(colors.value(i / (RAMP.length - 1)), statistic.unit);
-        return RAMP.map((color, i) => ({ color, label: label(i) })).filter((_, i) => i % 2 === 0);
-      },
-      rows: () => [
-        ["tensor", ...grid.steps],
-        ...names.map((name) => {
-          const start = (tensors.index.get(name) ?? 0) * grid.steps.length;
-          const cell = (i: number) => (grid.states[i] === ABSENT ? null : grid.values[i]);
-          return [name, ...grid.steps.map((_, sample) => cell(start + sample))];
-        }),
-      ],
+      thinned: isThinned(cells),
+      compose: (size) => this.#compose(spec, layers, size),
+      key: () => keyEntries(colors, label, used, theme),
+      rows: () => tableOf(cells, names),
     });
   }
 
-  #compose(spec: HeatmapSpec, log: boolean, size: Size): Scene {
-    const { grid, names, timeline, statistic, marks } = spec;
-    const { axis, domain, theme } = this.stage;
+  /** A gutter that holds the labels of `names`, whatever the height. */
+  gutterFor(names: string[]): number {
+    if (this.#gutterChanged(names)) this.#gutter = gutterOf(blocksOf(names, USUAL_LABELS), WIDEST);
+    return this.#gutter;
+  }
+
+  #compose(spec: HeatmapSpec, layers: Layer[], size: Size): Scene {
+    const { cells, names, timeline, marks } = spec;
+    const { axis, domain } = this.stage;
     const height = size.height - AXIS_HEIGHT;
-    const rows = clamp(height, 1, names.length);
-    if (this.#changed(grid, names, log, height, theme) || !this.#picture) {
-      const colors = colorScale(spec, log);
-      this.#picture = paint(spec, colors, rows, theme.error);
-      this.#blocks = blocksOf(names, height / LABEL_HEIGHT);
-      this.#showKey(colors, spec);
-    }
-    const { image, shown } = this.#picture;
+    if (this.#blocksChanged(names, height)) this.#blocks = blocksOf(names, height / LABEL_HEIGHT);
     const x = axisScale(axis, domain);
-    const centres = grid.steps.map((step) => x.position(timeline.position(axis, step)));
-    const cellAt = (across: number, up: number) => {
-      const sample = nearest(centres, across);
-      const row = clamp(Math.floor((1 - up) * rows), 0, rows - 1);
-      const name = names[at(shown, row * centres.length + sample)] ?? "";
-      const cell = (spec.tensors.index.get(name) ?? 0) * centres.length + sample;
-      return { name, step: at(grid.steps, sample), cell };
-    };
+    const place = (step: number) => x.position(timeline.position(axis, step));
     const edge = (row: number) => 1 - row / names.length;
     const named = labelled(this.#blocks, (LABEL_HEIGHT / height) * names.length);
-    const widest = Math.max(...named.map(({ name }) => textWidth(name)));
-    const gutter = Math.round(clamp(widest + 18, 52, size.width * 0.3));
+    const gutter = spec.gutter ?? gutterOf(named, size.width * 0.3);
     const labels = named.map(({ name, from, to }) => {
       return { position: edge((from + to) / 2), label: shorten(name, gutter - 12) };
     });
-    const chosen = names.indexOf(spec.chosen ?? "");
-    const edges = columnEdges(centres);
-    const [left, right] = [Math.max(at(edges, 0), 0), Math.min(last(edges), 1)];
+    const chosen = spec.chosen.map((name) => names.indexOf(name)).filter((row) => row >= 0);
     return {
       x,
       y: { ...linearScale([0, 1]), ticks: () => labels },
       shared: true,
       grid: false,
       gutter,
-
-      rowHeight: 1 / rows,
+      marks,
+      rowHeight: 1 / clamp(height, 1, names.length),
       over: (painter) => {
-        painter.rectangle(left, right, 0, 1, theme.grid);
-        painter.columns(image, edges);
-        for (const { from, to } of this.#blocks) {
-          if (((to - from) / names.length) * height < 8) continue;
-          for (const row of [from, to]) painter.rectangle(0, 1, edge(row), edge(row), theme.card);
+        this.#paintCells(painter, spec, layers, place);
+        const [left, right] = [place(at(cells.firsts, 0) - 0.5), place(last(cells.lasts) + 0.5)];
+        if (chosen.length) {
+          const [top, bottom] = [edge(Math.min(...chosen)), edge(Math.max(...chosen) + 1)];
+          painter.outline(Math.max(left, 0), Math.min(right, 1), bottom, top);
         }
-        if (chosen >= 0) painter.outline(left, right, edge(chosen + 1), edge(chosen));
-        paintMarks(painter, x, marks, true);
+        paintMarks(painter, x, marks, { captions: true, dense: true });
       },
       probe: (across, up) => {
-        const { name, step, cell } = cellAt(across, up);
-        const state = grid.states[cell];
-        const value = state === ABSENT ? "not recorded" : inUnit(grid.values[cell], statistic.unit);
-        const notes = state === NON_FINITE ? ["Holds NaN or infinity."] : [];
-        return {
-          title: name,
-          rows: [{ label: describeStep(this.stage, timeline, step), value }],
-          notes: [...notes, ...marksNear(x, marks, across)],
-        };
+        const found = this.#cellAt(spec, across, up);
+        const tip = found && this.#tip(spec, found);
+        return tip && { ...tip, notes: [...(tip.notes ?? []), ...marksNear(x, marks, across)] };
       },
       pick: (across, up) => {
-        const { name, step } = cellAt(across, up);
-        spec.onPick(name, step);
+        const found = this.#cellAt(spec, across, up);
+        if (!found) return;
+        const [first, final] = stepsOf(found);
+        spec.onPick(
+          found.name,
+          clamp(Math.round(timeline.step(axis, x.value(across))), first, final),
+        );
       },
     };
   }
 
-  #showKey(colors: Scale, { grid }: HeatmapSpec): void {
-    const { theme } = this.stage;
-    const labels = colors.ticks(6).map(({ position, label }) => {
-      const element = el("span", "", label);
-      element.style.left = `${position * 100}%`;
-      return element;
-    });
-    const ramp = el("div", "ramp", ...labels);
-    ramp.style.setProperty("--nbm-ramp", `linear-gradient(to right, ${RAMP.join()})`);
-    const special = (color: string, text: string) => {
-      const chip = el("span", "chip");
-      chip.style.background = color;
-      return el("span", "key-item", chip, text);
-    };
-    const undefinedAt = (value: number, i: number) =>
-      Number.isNaN(value) && grid.states[i] !== NON_FINITE;
-    fill(
-      this.card.foot,
-      ramp,
-      grid.states.includes(NON_FINITE) && special(theme.error, "NaN or ∞"),
-      grid.values.some(undefinedAt) && special(theme.grid, "no value"),
-    );
-  }
-}
-
-/** Colours span all but the outermost values, so that one outlier does not flatten the rest. */
-function colorScale({ grid, statistic }: HeatmapSpec, log: boolean): Scale {
-  if (statistic.colors) return linearScale(statistic.colors, statistic.unit);
-  const sample: number[] = [];
-  // An odd stride, so that it seldom falls in step with the rows.
-  const stride = Math.floor(grid.values.length / 4000) | 1;
-  for (let i = 0; i < grid.values.length; i += stride) {
-    const value = at(grid.values, i);
-    if (Number.isFinite(value) && (!log || value > 0)) sample.push(value);
-  }
-  const sorted = new Float64Array(sample).sort();
-  let range: Range = sorted.length ? [quantile(sorted, 0.02), quantile(sorted, 0.98)] : [1, 1];
-  const [low] = range;
-  if (low === range[1]) range = log ? [low / 10, low * 10] : [low, low + (Math.abs(low) || 1)];
-  return (log ? logScale : linearScale)(range, statistic.unit);
-}
-
-/** Where tensors must share a row of pixels, it shows the one that stands out most. */
-function paint(spec: HeatmapSpec, colors: Scale, rows: number, alarm: string): Picture {
-  const { grid, names, tensors } = spec;
-  const columns = grid.steps.length;
-  const starts = names.map((name) => (tensors.index.get(name) ?? 0) * columns);
-  const raster = new Raster(columns, rows);
-  const shown = new Uint32Array(rows * columns);
-  const positions = new Float64Array(names.length);
-  const alarmColor = rgb(alarm);
-  for (let column = 0; column < columns; column++) {
-    let [sum, count] = [0, 0];
-    starts.forEach((start, tensor) => {
-      const position = clamp(colors.position(at(grid.values, start + column)), 0, 1);
-      const broken = grid.states[start + column] === NON_FINITE;
-      positions[tensor] = broken ? Number.POSITIVE_INFINITY : position;
-      if (!Number.isNaN(position)) [sum, count] = [sum + position, count + 1];
-    });
-    const usual = count ? sum / count : 0;
-    for (let row = 0; row < rows; row++) {
-      const first = Math.floor((row * names.length) / rows);
-      let [best, furthest] = [first, -1];
-      for (let tensor = first; tensor < Math.floor(((row + 1) * names.length) / rows); tensor++) {
-        const distance = Math.abs(at(positions, tensor) - usual);
-        if (distance > furthest) [best, furthest] = [tensor, distance];
-      }
-      shown[row * columns + column] = best;
-      const position = at(positions, best);
-      if (furthest >= 0) raster.put(column, row, position > 1 ? alarmColor : rampColor(position));
+  #paintCells(
+    painter: Painter,
+    spec: HeatmapSpec,
+    layers: Layer[],
+    place: (step: number) => number,
+  ) {
+    const { axis, domain, theme } = this.stage;
+    const [width, height] = painter.pixels;
+    if (this.#pixelsChanged(layers, width, height, axis, ...domain, spec.timeline.lastStep)) {
+      this.#drawn = layers.map(({ cells, looks }) => {
+        const spans = columnSpans(cells.firsts, cells.lasts, (step) => place(step) * width);
+        return { cells, spans, pixels: layOut(looks, spans, width, height) };
+      });
+      const pixels = this.#drawn.map((each) => each.pixels).reduce(overIdle);
+      const toPixel = (row: number) => Math.round((row / spec.names.length) * height);
+      const tall = this.#blocks.filter(({ from, to }) => toPixel(to) - toPixel(from) >= 8);
+      const rules = new Set(tall.flatMap(({ from, to }) => [toPixel(from), toPixel(to)]));
+      paintPixels(this.#image, pixels, height, rules, theme);
     }
+    painter.image(this.#image);
   }
-  return { image: raster.toCanvas(), shown };
+
+  /** The cell that a pixel shows, or else the nearest one in its row. */
+  #cellAt({ names }: HeatmapSpec, across: number, up: number): Found | undefined {
+    const [front, behind] = this.#drawn;
+    if (!front) return undefined;
+    const { width, height } = front.pixels;
+    const y = clamp(Math.floor((1 - up) * height), 0, height - 1);
+    const pixelAt = (x: number) => clamp(x, 0, width - 1) * height + y;
+    const x = Math.floor(across * width);
+    const [left, right] = front.spans[nearestSpan(front.spans, x)] ?? [0, 0];
+    const isBehind = (x < left || x >= right) && isIdle(at(behind?.pixels.looks ?? [], pixelAt(x)));
+    const { cells, pixels } = isBehind && behind ? behind : front;
+    const cell = at(pixels.cells, pixelAt(isBehind ? x : clamp(x, left, right - 1)));
+    const name = names[cell % names.length];
+    return name === undefined ? name : { cells, name, column: Math.floor(cell / names.length) };
+  }
+
+  #tip({ statistic, timeline }: HeatmapSpec, found: Found): Tip {
+    const { cells, name, column } = found;
+    const [first, final] = stepsOf(found);
+    const [state, value, ratio] = cellOf(cells, name, column);
+    const label =
+      first === final
+        ? describeStep(this.stage, timeline, first)
+        : `Steps ${integer(first)} to ${integer(final)}${state === FINITE ? ", highest" : ""}`;
+    const rounded = cells.rounded && state === FINITE;
+    const text = rounded ? `≈ ${number(value, 3)}` : inUnit(value, statistic.unit);
+    const aside = state === FINITE && ratio > 0 ? `${times(ratio)} its usual` : undefined;
+    return {
+      title: name,
+      rows: [{ label, value: describeState(state) ?? text, aside }],
+      notes: state === NON_FINITE && Number.isFinite(value) ? ["Holds NaN or infinity."] : [],
+    };
+  }
+}
+
+function gutterOf(labels: Block[], most: number): number {
+  return Math.round(clamp(Math.max(...labels.map(({ name }) => textWidth(name))) + 18, 52, most));
+}
+
+function stepsOf({ cells, column }: Found): Range {
+  return [at(cells.firsts, column), at(cells.lasts, column)];
+}
+
+function cellOf(cells: Cells, name: string, column: number) {
+  const cell = column * cells.index.size + (cells.index.get(name) ?? Number.NaN);
+  return [
+    cells.states[cell] ?? ABSENT,
+    at(cells.values, cell),
+    at(cells.ratios ?? [], cell),
+  ] as const;
+}
+
+function tableOf(cells: Cells, names: string[]) {
+  const heads = Array.from(cells.firsts, (first, column) =>
+    first === cells.lasts[column] ? first : `${first} to ${cells.lasts[column]}`,
+  );
+  const entry = (name: string, column: number) => {
+    const [state, value] = cellOf(cells, name, column);
+    if (state === ABSENT) return null;
+    return describeState(state) ?? (cells.rounded ? Number(value.toPrecision(3)) : value);
+  };
+  return [
+    ["tensor", ...heads],
+    ...names.map((name) => [name, ...heads.map((_, i) => entry(name, i))]),
+  ];
 }

@@ -8,7 +8,8 @@ import type { Stage } from "../ui/stage";
 import { faded, type Theme } from "../ui/theme";
 import type { Tip } from "../ui/tooltip";
 import type { Chart } from "./card";
-import { columnEdges, Raster, rgb } from "./colors";
+import { Raster, rgb } from "./colors";
+import { columnSpans } from "./columns";
 import { describeStep, type Mark, paintMarks } from "./marks";
 import { axisScale, fittedScale, linearScale, logScale, type Scale } from "./scales";
 
@@ -112,9 +113,12 @@ export function distributionChart(
   const compose: HistogramContent["compose"] = (size) => {
     const { axis, domain, theme } = stage;
     const x = axisScale(axis, domain);
-    const centres = histograms.map(({ step }) => x.position(timeline.position(axis, step)));
-    const edges = columnEdges(centres);
-    const y = valueScale(histograms.filter((_, i) => at(edges, i + 1) > 0 && at(edges, i) < 1));
+    const place = (step: number) => x.position(timeline.position(axis, step));
+    const steps = histograms.map(({ step }) => step);
+    const centres = steps.map(place);
+    const y = valueScale(
+      histograms.filter(({ step }) => place(step + 0.5) > 0 && place(step - 0.5) < 1),
+    );
     const look = [y.value(0), y.value(1), size.height, log, theme.name].join();
     let picture = pictures.get(histograms);
     if (picture?.look !== look) {
@@ -128,9 +132,16 @@ export function distributionChart(
       shared: true,
       grid: true,
       over: (painter) => {
-        painter.columns(image, edges);
-        const broken = histograms.findIndex(({ low }) => !Number.isFinite(low));
-        if (at(edges, broken) < 1) painter.caption(at(edges, broken), "NaN", theme.error);
+        const [width] = painter.pixels;
+        painter.columns(
+          image,
+          columnSpans(steps, steps, (step) => place(step) * width),
+        );
+        const broken = at(
+          centres,
+          histograms.findIndex(({ low }) => !Number.isFinite(low)),
+        );
+        if (broken < 1) painter.caption(broken, "NaN", theme.error);
         paintMarks(painter, x, marks);
       },
       probe: (across, up) => {

@@ -56,6 +56,8 @@ export interface LineSpec extends Heading {
   captions?: boolean;
   /** "shared" where the lines are runs, whose key stands elsewhere. */
   legend?: "none" | "shared";
+  /** The width left of the plotting area, where it must line up with another chart's. */
+  gutter?: number;
   onPick?: (step: number) => void;
 }
 
@@ -148,6 +150,8 @@ export class LineChart {
       y,
       shared: true,
       grid: true,
+      gutter: spec.gutter,
+      marks,
       strokes: [...faint, ...strong].filter(({ xs }) => xs.length > 1),
       under: (painter) => {
         if (spec.band) {
@@ -159,7 +163,7 @@ export class LineChart {
       },
       over: (painter) => {
         for (const { points, color } of dots) painter.dots(points, color, 2.4);
-        paintMarks(painter, x, marks, spec.captions);
+        paintMarks(painter, x, marks, spec);
       },
       trace: (cursor) => {
         const found = cursor === undefined ? [] : pointsAt(drawn, cursor, domain);

@@ -1,4 +1,4 @@
-/** Events drawn across a chart: findings, continuations, gaps and the picked step. */
+/** Events drawn across a chart: findings, incidents, continuations, gaps and the picked step. */
 
 import type { Severity } from "../data/run-info";
 import type { Timeline } from "../data/timeline";
@@ -15,39 +15,56 @@ export interface Mark {
   from: number;
   to?: number;
   text?: string;
+  /** What a gap is called, if not that. */
+  caption?: string;
+  /** A mark that leads somewhere is not painted: its plot gives it a button. */
+  open?: () => void;
 }
 
-export function paintMarks(painter: Painter, x: Scale, marks: Mark[], captions = false): void {
+/** On a `dense` chart, a line would hide the very step that it marks. */
+export function paintMarks(
+  painter: Painter,
+  x: Scale,
+  marks: Mark[],
+  { captions = false, dense = false } = {},
+): void {
   const { theme } = painter;
-  for (const [left, right] of gapsAmong(marks, x)) {
-    if (right < 0 || left > 1) continue;
-    painter.rectangle(left, right, 0, 1, faded(theme.muted, 0.18), 2);
-    painter.caption(left, "gap", theme.muted);
-  }
-  for (const { style, from, to = from } of marks) {
+  for (const { from, to = from, caption = "gap" } of joinedGaps(marks)) {
     const [left, right] = [x.position(from), x.position(to)];
     if (right < 0 || left > 1) continue;
+    painter.rectangle(left, right, 0, 1, faded(theme.muted, 0.18), 2);
+    painter.caption(left, caption, theme.muted);
+  }
+  for (const { style, from, to = from, open } of marks) {
+    const [left, right] = [x.position(from), x.position(to)];
+    if (right < 0 || left > 1 || open) continue;
     if (style === "continued") {
       painter.rule(left, theme.muted, true);
       if (captions) painter.caption(left, "continued", theme.muted);
     } else if (style === "picked") {
-      painter.rule(left, theme.text);
+      if (dense) painter.flag(left, theme.text, 0);
+      else painter.rule(left, theme.text);
     } else if (style !== "batch" && style !== "gap") {
       painter.flag(left, style === "note" ? theme.muted : theme[style]);
     }
   }
 }
 
-/** Where the gaps lie, with those that touch joined. */
-export function gapsAmong(marks: Mark[], x: Scale): Range[] {
-  const joined: [number, number][] = [];
+/** The gaps, with those that touch joined. */
+function joinedGaps(marks: Mark[]): Mark[] {
+  const joined: (Mark & { to: number })[] = [];
   const gaps = marks.filter(({ style }) => style === "gap").sort((a, b) => a.from - b.from);
-  for (const { from, to = from } of gaps) {
-    const last = joined.at(-1);
-    if (last && from <= last[1]) last[1] = Math.max(last[1], to);
-    else joined.push([from, to]);
+  for (const gap of gaps) {
+    const [last, to] = [joined.at(-1), gap.to ?? gap.from];
+    if (last && gap.from <= last.to) last.to = Math.max(last.to, to);
+    else joined.push({ ...gap, to });
   }
-  return joined.map(([from, to]) => [x.position(from), x.position(to)]);
+  return joined;
+}
+
+/** Where the gaps lie. */
+export function gapsAmong(marks: Mark[], x: Scale): Range[] {
+  return joinedGaps(marks).map(({ from, to = from }) => [x.position(from), x.position(to)]);
 }
 
 /** The texts of the marks near a position. */

@@ -1,7 +1,7 @@
 /** Draws on a plot's canvas in the plot's own terms: 0..1 across, and 0..1 upwards. */
 
 import type uPlot from "uplot";
-import { clamp } from "../numbers";
+import { clamp, type Range } from "../numbers";
 import { FONT, type Theme } from "../ui/theme";
 
 export class Painter {
@@ -72,19 +72,36 @@ export class Painter {
     context.setLineDash([]);
   }
 
-  /** A frame around a row, which shows on any colour. */
+  /** A frame around rows, which shows on any colour. Thin rows it would hide, so they get arrows. */
   outline(x0: number, x1: number, y0: number, y1: number): void {
     const { context, ratio, theme } = this;
     const [left, right] = [Math.round(this.x(x0)), Math.round(this.x(x1))];
-    const grow = Math.max(5 * ratio - (this.y(y0) - this.y(y1)), 0) / 2;
-    const [top, bottom] = [Math.round(this.y(y1) - grow), Math.round(this.y(y0) + grow)];
-    for (const [strokeStyle, inset] of [
-      [theme.card, -0.5],
-      [theme.text, 0.5],
+    const [top, bottom] = [Math.round(this.y(y1)), Math.round(this.y(y0))];
+    Object.assign(context, { strokeStyle: theme.card, fillStyle: theme.text, lineWidth: ratio });
+    if (bottom - top >= 6 * ratio) {
+      const frame = (edge: number) =>
+        context.strokeRect(
+          left + edge,
+          top + edge,
+          right - left - 2 * edge,
+          bottom - top - 2 * edge,
+        );
+      frame(1.5 * ratio);
+      context.strokeStyle = theme.text;
+      frame(0.5 * ratio);
+      return;
+    }
+    const middle = (top + bottom) / 2;
+    for (const [end, inwards] of [
+      [this.x(0), ratio],
+      [this.x(1), -ratio],
     ] as const) {
-      const edge = inset * ratio;
-      Object.assign(context, { strokeStyle, lineWidth: ratio });
-      context.strokeRect(left + edge, top + edge, right - left - 2 * edge, bottom - top - 2 * edge);
+      context.beginPath();
+      context.lineTo(end, middle - 5 * ratio);
+      context.lineTo(end + 8 * inwards, middle);
+      context.lineTo(end, middle + 5 * ratio);
+      context.fill();
+      context.stroke();
     }
   }
 
@@ -106,10 +123,10 @@ export class Painter {
     context.fill();
   }
 
-  /** A small triangle that hangs from the top edge. */
-  flag(x: number, color: string): void {
+  /** A small triangle that points inwards from the top edge, or the bottom one. */
+  flag(x: number, color: string, edge: 0 | 1 = 1): void {
     const [half, drop] = [(4.5 * this.ratio) / this.width, (7 * this.ratio) / this.height];
-    this.polygon([x - half, x + half, x], [1, 1, 1 - drop], color);
+    this.polygon([x - half, x + half, x], [edge, edge, edge ? 1 - drop : drop], color);
   }
 
   /** Words near the top edge beside `x`, unless others are there already. */
@@ -131,15 +148,28 @@ export class Painter {
     context.fillText(text, left, this.y(1) + 9 * ratio);
   }
 
-  /** Stretches each column of `image` between two of `edges`, over the whole height. */
-  columns(image: HTMLCanvasElement, edges: number[]): void {
+  /** The plotting area's size in whole CSS pixels, or in the canvas's where those are fewer. */
+  get pixels(): [width: number, height: number] {
+    const ratio = Math.max(this.ratio, 1);
+    return [Math.floor(this.width / ratio), Math.floor(this.height / ratio)];
+  }
+
+  /** Stretches `image` over the plotting area. */
+  image(image: HTMLCanvasElement): void {
     this.context.imageSmoothingEnabled = false;
-    const pixels = edges.map((edge) => Math.round(this.x(clamp(edge, 0, 1))));
-    for (let column = 0; column < image.width; column++) {
-      const [left = 0, right = 0] = [pixels[column], pixels[column + 1]];
-      if (right <= left) continue;
+    this.context.drawImage(image, this.x(0), this.y(1), this.width, this.height);
+  }
+
+  /** Draws each column of `image` over its span of `pixels`, and the whole height. */
+  columns(image: HTMLCanvasElement, spans: Range[]): void {
+    this.context.imageSmoothingEnabled = false;
+    const [width] = this.pixels;
+    const edge = (pixel: number) => Math.round(this.x(clamp(pixel / width, 0, 1)));
+    spans.forEach(([from, to], column) => {
+      const [left, right] = [edge(from), edge(to)];
       const source = [column, 0, 1, image.height] as const;
-      this.context.drawImage(image, ...source, left, this.y(1), right - left, this.height);
-    }
+      if (right > left)
+        this.context.drawImage(image, ...source, left, this.y(1), right - left, this.height);
+    });
   }
 }

@@ -9,7 +9,9 @@ import { el, fill, set } from "../ui/dom";
 import type { Drawable, Stage } from "../ui/stage";
 import type { Tip } from "../ui/tooltip";
 import { Gestures } from "./gestures";
+import type { Mark } from "./marks";
 import { Painter } from "./painter";
+import { Pins } from "./pins";
 import type { Scale, Tick } from "./scales";
 import { LABEL_FONT, textWidth } from "./text";
 
@@ -42,6 +44,8 @@ export interface Scene {
   /** How far one press of the up or down key moves, from 0 to 1. */
   rowHeight?: number;
   strokes?: Stroke[];
+  /** Those that lead somewhere get a button. */
+  marks?: Mark[];
   under?: (painter: Painter) => void;
   over?: (painter: Painter) => void;
   /** Follows the shared cursor, and returns the points to mark. */
@@ -58,6 +62,7 @@ export interface Size {
 // One gutter for all, so that charts above one another line up.
 const GUTTER = 52;
 const [TOP, RIGHT, BOTTOM] = [6, 14, 24];
+export const AXIS_HEIGHT = TOP + BOTTOM;
 // A plot this near to being scrolled into view gets its first drawing, so that it never shows blank.
 const LOOKAHEAD = 120;
 
@@ -69,6 +74,7 @@ export class Plot implements Drawable {
   readonly #area = el("div", "area");
   readonly #rule = set(el("div", "cursor"), { hidden: "" });
   readonly #dots = el("div");
+  readonly #pins = new Pins();
   readonly #gestures: Gestures;
   #compose: ((size: Size) => Scene) | undefined;
   #size: Size = { width: 0, height: 0 };
@@ -79,7 +85,7 @@ export class Plot implements Drawable {
 
   constructor(private readonly stage: Stage) {
     this.#area.append(this.#rule, this.#dots);
-    this.element.append(this.#area);
+    this.element.append(this.#area, this.#pins.element);
     this.#gestures = new Gestures(stage, this.element, this.#area, () => this.scene);
     // Until it is destroyed, a uPlot listens to the window, which keeps the whole view alive.
     stage.closing.addEventListener("abort", () => this.#uplot?.destroy());
@@ -126,7 +132,10 @@ export class Plot implements Drawable {
   }
 
   settle(): void {
-    this.#area.style.inset = `${TOP}px ${RIGHT}px ${BOTTOM}px ${this.#gutter}px`;
+    const inset = `${TOP}px ${RIGHT}px ${BOTTOM}px ${this.#gutter}px`;
+    this.#area.style.inset = this.#pins.element.style.inset = inset;
+    const width = this.#size.width - this.#gutter - RIGHT;
+    if (this.scene) this.#pins.update(this.scene.marks ?? [], this.scene.x, width);
     this.#gestures.refresh();
   }
 
@@ -148,7 +157,7 @@ export class Plot implements Drawable {
   #layOut({ x, y, tickSpace, gutter }: Scene): void {
     const { width, height } = this.#size;
     const widest = (ticks: Tick[]) => Math.max(0, ...ticks.map(({ label }) => textWidth(label)));
-    const yTicks = y.ticks((height - TOP - BOTTOM) / (tickSpace?.y ?? 24));
+    const yTicks = y.ticks((height - TOP - BOTTOM) / (tickSpace?.y ?? clamp(height / 6, 15, 24)));
     this.#gutter = gutter ?? Math.max(GUTTER, Math.ceil(widest(yTicks)) + 10);
     const across = width - this.#gutter - RIGHT;
     let xTicks = x.ticks(across / (tickSpace?.x ?? clamp(across / 7, 40, 80)));

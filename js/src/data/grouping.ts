@@ -1,6 +1,6 @@
 /** Which series share a chart, and in what order the charts come. */
 
-import { isPass, type SeriesInfo, withoutPrefix } from "./schema";
+import { isPass, type SeriesInfo, UNCLIPPED_NORM, withoutPrefix } from "./schema";
 
 export interface Member {
   name: string;
@@ -36,19 +36,22 @@ export function groupSeries(series: SeriesInfo[]): Group[] {
     const taken = group.members.some(({ label }) => label === member.label);
     group.members.push(taken ? { name, label: name } : member);
   }
-  const position = ({ phase }: Member) => phases.indexOf(phase ?? "train");
+  const position = ({ name, phase }: Member) =>
+    name === UNCLIPPED_NORM ? -1 : phases.indexOf(phase ?? "train");
   for (const group of groups.values()) {
     group.members.sort((a, b) => position(a) - position(b));
     // A series of the user's that stands alone keeps its full name.
     const [only, other] = group.members;
-    if (group.role === "other" && only && !other) group.title = only.label = only.name;
+    const isPlain = group.role === "other" && group.title === group.quantity;
+    if (isPlain && only && !other) group.title = only.label = only.name;
   }
   return [...groups.values()].sort((a, b) => a.order - b.order);
 }
 
 function memberOf({ name, role, quantity, phase }: SeriesInfo): Member {
   if (phase === undefined && role !== "other") {
-    return { name, label: withoutPrefix(name, quantity).replace(/^\d+$/, "group $&") };
+    const label = withoutPrefix(name, quantity).replace(/^before_clipping/, "before clipping");
+    return { name, label: label.replace(/^\d+$/, "group $&") };
   }
   // A value that is logged outside any phase is drawn as the training's.
   const drawnAs = phase ?? "train";

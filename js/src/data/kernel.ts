@@ -1,7 +1,7 @@
 /** Questions to the kernel, which nbmonitor/view/queries.py answers when it is idle. */
 
 export interface Query {
-  about: "series" | "tensor" | "heatmap" | "batch" | "news";
+  about: "series" | "tensor" | "heatmap" | "norms" | "batch" | "news";
   [key: string]: unknown;
 }
 

@@ -1,5 +1,7 @@
 /** The JSON of nbmonitor/view/run_info.py. A run file may lack any key of its entries. */
 
+import type { Kind } from "./tensors";
+
 type Maybe<T> = { [Key in keyof T]?: T[Key] | null };
 
 export type Status = "running" | "finished" | "interrupted" | "failed" | "killed";
@@ -69,6 +71,30 @@ export interface Finding {
   advice: string;
 }
 
+/** nbmonitor/incidents.py describes the fields. The metadata is text here. */
+export type Incident = {
+  step: number;
+  kind: string;
+  subject: string | null;
+  message: string;
+  evidence: Maybe<{
+    where: string;
+    name: string;
+    argument: string;
+    example: number;
+    examples: number;
+    operator: string;
+    in_backward: boolean;
+    update_step: number;
+    reason: string;
+    kind: Kind;
+    tensor: string;
+    value: unknown;
+    usual: unknown;
+    layers: Record<string, unknown>;
+  }>;
+} & Maybe<{ micro_batch: number; rank: number; metadata: string }>;
+
 export type Gap = { step: number } & Maybe<{ what: string; reason: string; last_step: number }>;
 
 export type Confusion = { step: number } & Maybe<{
@@ -99,6 +125,8 @@ export interface Notes {
   profiles: ({ step: number } & Maybe<{ seconds: number; operators: Operator[] }>)[];
   findings: Finding[];
   finding_count: number;
+  incidents: Incident[];
+  incident_count: number;
   batches: Batch[];
 }
 
@@ -117,6 +145,17 @@ export interface Summary {
     fraction: number;
     seconds_left: number;
   }>;
+}
+
+export function incidentKey({ kind, step }: Incident): string {
+  return `${kind} ${step}`;
+}
+
+/** The incident that a finding tells of, if there is one. */
+export function incidentOf({ incidents }: Notes, { rule, step }: Finding): Incident | undefined {
+  const alike = incidents.filter((incident) => incident.step === step);
+  const same = alike.find(({ kind }) => kind === rule);
+  return same ?? (rule.endsWith("_spike") ? alike[0] : undefined);
 }
 
 /** `about` is a name, a prefix of series' names, or a noun such as "the loss". */

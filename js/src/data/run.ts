@@ -2,15 +2,30 @@
 
 import type { Range } from "../numbers";
 import { decode } from "../wire";
+import { ABSENT } from "./cells";
 import type { Kernel } from "./kernel";
+import { LayerNorms } from "./layer-norms";
 import type { Batch, Notes, Structure, Summary } from "./run-info";
+import { frozenIn } from "./sampled-cells";
 import { Schema, type SentSchema, type SeriesInfo } from "./schema";
 import { extendLazily, readTable, refine, type Series, type TableHeader } from "./series";
+import { chartable, NORM, NORM_RATIO, usualStatistic } from "./statistics";
 import { KINDS, type Kind, readKinds, type Samples, Tensors } from "./tensors";
 import { Timeline } from "./timeline";
 
-export const FRAMES = ["base", "tail", "structure", "notes", "latest", "past"] as const;
+export const FRAMES = [
+  "base",
+  "tail",
+  "norms",
+  "norms_tail",
+  "structure",
+  "notes",
+  "latest",
+  "past",
+] as const;
 export type FrameName = (typeof FRAMES)[number];
+
+const NEED_GRADIENTS: Kind[] = ["gradients", "updates"];
 
 type SeriesHeader = TableHeader & { schema: SentSchema };
 
@@ -26,6 +41,7 @@ export class Run {
   /** What each of `series` is, in their order. */
   seriesInfo: SeriesInfo[] = [];
   tensors = new Map<Kind, Tensors>();
+  norms: LayerNorms | undefined;
   timeline = new Timeline(new Map());
   summary: Summary = { step: 0, status: "running", error: null, progress: {} };
   structure: Structure = { name: "", session: {}, sessions: [], model: {} };
@@ -36,6 +52,8 @@ export class Run {
     profiles: [],
     findings: [],
     finding_count: 0,
+    incidents: [],
+    incident_count: 0,
     batches: [],
   };
   kernel: Kernel | undefined;
@@ -46,6 +64,9 @@ export class Run {
   #tail = new Map<string, Series>();
   #baseSchema: SentSchema = [];
   #tailSchema: SentSchema = [];
+  #normsBase: LayerNorms | undefined;
+  #detailedNorms: [from: LayerNorms, detail: LayerNorms, joined: LayerNorms] | undefined;
+  readonly #names = new Map<Kind, { from: unknown[]; names: Set<string> }>();
   #latest = new Map<string, Samples>();
   #past = new Map<string, Samples>();
 
@@ -65,10 +86,74 @@ export class Run {
     this.summary = tail?.data.summary ?? this.summary;
     if (base || tail) this.#joinSeries();
 
+    const [norms, normsTail] = [read("norms", LayerNorms.read), read("norms_tail", (it) => it)];
+    this.#normsBase = norms ?? this.#normsBase;
+    // A new base holds all that the tail before it did.
+    if (norms || normsTail) this.#joinNorms(normsTail);
+
     const [latest, past] = [read("latest", readKinds), read("past", readKinds)];
     this.#latest = latest ?? this.#latest;
     this.#past = past ?? this.#past;
     if (latest || past) this.#joinTensors();
+  }
+
+  has(kind: Kind): boolean {
+    return this.tensors.has(kind) || (kind === "gradients" && this.norms !== undefined);
+  }
+
+  /** A kind's statistics, in the order of the menu. */
+  statistics(kind: Kind): string[] {
+    const everyStep = kind === "gradients" && this.norms ? [NORM_RATIO, NORM] : [];
+    return chartable([...everyStep, ...(this.tensors.get(kind)?.statistics ?? [])]);
+  }
+
+  /** The `chosen` statistic if the kind has it, or else the one to open on. */
+  statistic(kind: Kind, chosen: string | undefined): string {
+    const wanted = [chosen, NORM_RATIO].find(
+      (name) => name && this.statistics(kind).includes(name),
+    );
+    return wanted ?? usualStatistic(kind);
+  }
+
+  /** A kind's tensors, and the parameters that have none of that kind, such as frozen ones. */
+  names(kind: Kind): ReadonlySet<string> {
+    const [own, all] = [this.tensors.get(kind)?.names, this.tensors.get("parameters")?.names];
+    // Tensors are only ever added, so their number says whether the names have changed.
+    const from = [own?.length, all?.length, this.norms?.names.length, this.structure];
+    const known = this.#names.get(kind);
+    if (known?.from.every((each, i) => each === from[i])) return known.names;
+    const ofParameters = this.has(kind) && NEED_GRADIENTS.includes(kind);
+    const others = all ?? frozenIn(this.structure.model);
+    const measured = kind === "gradients" || !all ? (this.norms?.names ?? []) : [];
+    const names = new Set([...(own ?? []), ...(ofParameters ? [...others, ...measured] : [])]);
+    this.#names.set(kind, { from, names });
+    return names;
+  }
+
+  /** Whether a tensor was measured at `step`, and was finite. */
+  stateAt(kind: Kind, name: string, step: number): number {
+    const sampled = this.tensors.get(kind)?.stateAt(name, step) ?? ABSENT;
+    const norms = kind === "gradients" && sampled === ABSENT ? this.norms : undefined;
+    return norms?.state(name, norms.columnAt(step)) ?? sampled;
+  }
+
+  /** The layer norms, with what the kernel can add between the `zoom` steps. */
+  layerNorms(zoom: Range | undefined): LayerNorms | undefined {
+    const { norms } = this;
+    if (!zoom || !norms?.lacksDetail(zoom)) return norms;
+    const query = { about: "norms", ...this.#scope(zoom) } as const;
+    const version = Math.min(this.summary.step, query.last ?? 0);
+    const detail = this.kernel?.ask(query, version, LayerNorms.read);
+    if (!detail) return norms;
+    if (this.#detailedNorms?.[0] !== norms || this.#detailedNorms[1] !== detail) {
+      this.#detailedNorms = [norms, detail, norms.with(detail)];
+    }
+    return this.#detailedNorms[2];
+  }
+
+  /** The same, for a kind whose samples leave out the parameters without a gradient. */
+  normsBehind(kind: Kind, zoom: Range | undefined): LayerNorms | undefined {
+    return NEED_GRADIENTS.includes(kind) ? this.layerNorms(zoom) : undefined;
   }
 
   /** The named series, with what the kernel can add between the `zoom` steps. */
@@ -133,6 +218,11 @@ export class Run {
     this.series = recorded(table);
     this.schema = new Schema([...this.#baseSchema, ...this.#tailSchema]);
     this.seriesInfo = this.schema.all(this.series.keys());
+  }
+
+  #joinNorms(tail: ArrayBufferView | undefined): void {
+    const base = this.#normsBase;
+    this.norms = base && tail ? base.with(LayerNorms.read(tail, base.names)) : base;
   }
 
   #joinTensors(): void {

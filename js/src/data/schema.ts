@@ -4,6 +4,8 @@ export type Role =
   "loss" | "metric" | "learning_rate" | "gradient_norm" | "loss_scale" | "system" | "other";
 
 export const TRAINING_LOSS = "loss/total";
+export const UNCLIPPED_NORM = "gradient_norm/before_clipping";
+export const CLIPPED = "gradient_norm/clipped";
 export const SKIPPED_STEPS = "amp/skipped";
 
 export interface SeriesInfo {

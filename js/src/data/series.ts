@@ -104,6 +104,26 @@ export function refine(coarse: Series, detail: Series): Series {
   return concatenate(stretches, true);
 }
 
+/** How many of a series' flags are set, and how many there are. Thinning changes neither. */
+export function countFlags({ means, weights }: Series): [set: number, all: number] {
+  const set = weights.reduce((sum, weight, i) => sum + (weight && weight * at(means, i)), 0);
+  return [Math.round(set), weights.reduce((sum, weight) => sum + weight, 0)];
+}
+
+/** The mean of about every `length` recorded values, at the last of their steps. */
+export function blockMeans({ steps, means, weights }: Series, length: number): Series {
+  const [ends, results]: [number[], number[]] = [[], []];
+  let [sum, count] = [0, 0];
+  weights.forEach((weight, i) => {
+    if (weight) [sum, count] = [sum + weight * at(means, i), count + weight];
+    if (!count || (count < length && i < weights.length - 1)) return;
+    ends.push(at(steps, i));
+    results.push(sum / count);
+    [sum, count] = [0, 0];
+  });
+  return { ...makeSeries(ends, results), thinned: ends.length < steps.length };
+}
+
 /**
  * At each point, the mean of the finite values so far, each weighted by exp(-age / span) with its
  * age in steps. Dividing by the weights leaves no start-up bias. Non-finite points give NaN.

@@ -11,11 +11,23 @@ export interface Statistic {
   magnitude?: boolean;
   /** A fixed range of colours, so that a colour means the same in every run. */
   colors?: Range;
+  /** A value from this up is a spike, which no other may hide. */
+  spike?: number;
+}
+
+/** The gradients' two statistics that are not sampled, but taken at every step. */
+export const NORM_RATIO = "every_step_ratio";
+export const NORM = "every_step_norm";
+
+export function isEveryStep(statistic: string): boolean {
+  return statistic === NORM_RATIO || statistic === NORM;
 }
 
 const FRACTION = { unit: "percent", colors: [0, 1] } as const;
 
 const APPEARANCE: Record<string, Statistic> = {
+  [NORM_RATIO]: { title: "Norm against its usual", colors: [0.2, 30], spike: 6 },
+  [NORM]: { title: "Norm", magnitude: true },
   log_ratio: { title: "Update ratio (log10)", colors: [-7, -1] },
   mean: { title: "Mean" },
   std: { title: "Standard deviation", magnitude: true },

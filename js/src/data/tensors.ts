@@ -2,6 +2,7 @@
 
 import { at, last, lowerBound } from "../numbers";
 import { column, decode, type Frame } from "../wire";
+import { ABSENT, FINITE, NON_FINITE } from "./cells";
 import { makeSeries, type Series } from "./series";
 
 export const KINDS = [
@@ -12,10 +13,6 @@ export const KINDS = [
   "activation_gradients",
 ] as const;
 export type Kind = (typeof KINDS)[number];
-
-export const ABSENT = 0;
-export const FINITE = 1;
-export const NON_FINITE = 2;
 
 export type Samples = Frame<{ names: string[]; statistics: string[] }>;
 
@@ -74,8 +71,13 @@ export class Tensors {
 
   /** The steps at which a tensor was sampled. */
   steps(name: string): number[] {
-    const { steps, states } = this.#buildGrid(this.past?.data.statistics[0] ?? "count", [name]);
+    const { steps, states } = this.#statesOf(name);
     return steps.filter((_, i) => states[i] !== ABSENT);
+  }
+
+  stateAt(name: string, step: number): number {
+    const { steps, states } = this.#statesOf(name);
+    return states[steps.indexOf(step)] ?? ABSENT;
   }
 
   /**
@@ -98,6 +100,10 @@ export class Tensors {
         (a, b) => a.step - b.step,
       );
     });
+  }
+
+  #statesOf(name: string): Grid {
+    return this.#buildGrid(this.past?.data.statistics[0] ?? "count", [name]);
   }
 
   #buildGrid(statistic: string, names: string[]): Grid {

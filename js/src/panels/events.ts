@@ -2,10 +2,13 @@
 
 import type { Mark } from "../charts/marks";
 import type { Run } from "../data/run";
-import { type Finding, gapsIn } from "../data/run-info";
+import { type Finding, gapsIn, incidentOf } from "../data/run-info";
 import type { Kind } from "../data/tensors";
+import { integer } from "../format";
 import { at, lowerBound } from "../numbers";
 import type { Stage } from "../ui/stage";
+import { originOf, severityOf, titleOf } from "./incident-facts";
+import { openIncident } from "./navigation";
 
 /** Continuations, the gaps in `subjects`, and the findings that `concern` a chart. */
 export function marksFor(
@@ -34,6 +37,25 @@ export function marksFor(
     .filter(concern)
     .map(({ severity, step, message }) => ({ style: severity, from: place(step), text: message }));
   return [...gaps, ...continued, ...findings];
+}
+
+/** The incidents, each of which leads to its own view. */
+export function incidentMarks(run: Run, stage: Stage): Mark[] {
+  return run.notes.incidents.map((incident) => {
+    const what = `${titleOf(incident)} at step ${integer(incident.step)}`;
+    return {
+      style: severityOf(incident),
+      from: run.timeline.position(stage.axis, incident.step),
+      text: [what, originOf(incident)].filter(Boolean).join(": "),
+      open: () => openIncident(stage, incident),
+    };
+  });
+}
+
+/** For a chart of the whole run: also every incident, and every finding that is not of one. */
+export function allMarks(run: Run, stage: Stage, subjects: string[]): Mark[] {
+  const others = marksFor(run, stage, subjects, (finding) => !incidentOf(run.notes, finding));
+  return [...incidentMarks(run, stage), ...others, ...pickedMark(run, stage)];
 }
 
 export function pickedMark(run: Run, stage: Stage): Mark[] {

@@ -1,8 +1,7 @@
 /** What is wrong with the training, and what could not be recorded. */
 
 import type { Run } from "../data/run";
-import type { Finding, Gap } from "../data/run-info";
-import type { Kind } from "../data/tensors";
+import { type Finding, type Gap, incidentOf } from "../data/run-info";
 import { integer, sentence } from "../format";
 import { button } from "../ui/controls";
 import { changeDetector, clipped, el, fill, hint, set } from "../ui/dom";
@@ -10,19 +9,7 @@ import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { pairs, table, tableCard } from "../ui/table";
 import { SEVERITIES } from "./header";
-import { zoomAround } from "./overview";
-
-/** Where in the Layers tab each rule's evidence shows best. */
-const EVIDENCE = new Map<string, [Kind, string]>([
-  ["dead_units", ["activations", "dead_fraction"]],
-  ["saturated_units", ["activations", "saturated_fraction"]],
-  ["exploding_gradients", ["gradients", "std"]],
-  ["vanishing_gradients", ["gradients", "std"]],
-  ["gradients_not_zeroed", ["gradients", "std"]],
-  ["learning_rate_high", ["updates", "log_ratio"]],
-  ["learning_rate_low", ["updates", "log_ratio"]],
-  ["not_updating", ["updates", "log_ratio"]],
-]);
+import { openIncident, showFinding } from "./navigation";
 
 const WATCHED = "NaN, divergence, dead units, a poor learning rate and the like are reported here.";
 
@@ -36,9 +23,10 @@ export class Findings implements Part {
   ) {}
 
   update(): void {
-    const { findings, finding_count: count, gaps, labels } = this.run.notes;
+    const { findings, finding_count: count, gaps, labels, incident_count } = this.run.notes;
     const { error, status } = this.run.summary;
-    if (!this.#changed(count, JSON.stringify([gaps, labels]), error, status)) return;
+    if (!this.#changed(count, incident_count, JSON.stringify([gaps, labels]), error, status))
+      return;
     const rank = ({ severity }: Finding) => SEVERITIES.indexOf(severity);
     const ordered = [...findings].sort((a, b) => rank(a) - rank(b) || a.step - b.step);
     const calm = status === "running" ? "No findings so far" : "No findings";
@@ -58,44 +46,23 @@ export class Findings implements Part {
   #card(finding: Finding): HTMLElement {
     const { severity, rule, step, subject, message, advice } = finding;
     const where = [step > 0 ? `Step ${integer(step)}` : "Before training", subject];
-    const show = button("button", () => this.#goTo(finding), "Show");
+    const { run, stage } = this;
+    const incident = incidentOf(run.notes, finding);
+    const show = () => showFinding(run, stage, finding);
     const head = el(
       "div",
       "finding-head",
       set(el("span", "badge", sentence(severity)), { "data-severity": severity }),
       set(el("h3", "", sentence(rule).replace("Non finite", "Not finite")), { title: rule }),
       el("span", "remark clip", where.filter(Boolean).join(" · ")),
-      show,
+      incident && button("button", () => openIncident(stage, incident), "Incident"),
+      button("button", show, "Show"),
     );
     const card = el("article", "finding", head, el("p", "", message), el("p", "advice", advice));
     card.addEventListener("click", ({ target }) => {
-      if (target !== show && getSelection()?.isCollapsed) this.#goTo(finding);
+      if (!(target instanceof HTMLButtonElement) && getSelection()?.isCollapsed) show();
     });
     return set(card, { "data-rule": rule, "data-severity": severity });
-  }
-
-  #goTo({ rule, step, subject }: Finding): void {
-    const { run, stage } = this;
-    const [usual, statistic] = EVIDENCE.get(rule) ?? [];
-    const within = (kind: Kind | undefined) => {
-      const names = (kind && run.tensors.get(kind)?.names) || [];
-      return names.includes(subject ?? "")
-        ? subject
-        : names.find((n) => n.startsWith(`${subject}.`));
-    };
-    const kind = [usual, ...run.tensors.keys()].find(within) ?? usual;
-    if (kind && run.tensors.has(kind)) {
-      const statistics = {
-        ...stage.state.statistics,
-        ...(kind === usual && { [kind]: statistic }),
-      };
-      const tensor = within(kind) ?? stage.state.tensor;
-      stage.change({ tab: "layers", kind, statistics, tensor, step, search: "", zoom: undefined });
-    } else {
-      const system = subject !== null && run.schema.of(subject).role === "system";
-      stage.change({ tab: system ? "system" : "overview", filter: "" });
-      zoomAround(run, stage, step);
-    }
   }
 }
 

@@ -11,6 +11,7 @@ import { el, refill, set, setText } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { tile } from "../ui/table";
+import { severityOf } from "./incident-facts";
 
 const MAX_TILES = 6;
 export const SEVERITIES: Severity[] = ["error", "warning", "note"];
@@ -20,6 +21,7 @@ export class Header implements Part {
   readonly #name = el("h2", "clip");
   readonly #status = el("span", "status");
   readonly #findings: HTMLElement;
+  readonly #incidents: HTMLElement;
   readonly #gaps: HTMLElement;
   readonly #position = el("div", "position clip");
   readonly #tiles = el("div", "tiles");
@@ -31,8 +33,10 @@ export class Header implements Part {
     private readonly root: HTMLElement,
   ) {
     this.#findings = button("badge", () => stage.change({ tab: "findings" }));
+    this.#incidents = button("badge", () => stage.change({ tab: "incidents" }));
     this.#gaps = button("badge", () => stage.change({ tab: "findings" }));
-    const title = el("div", "title", this.#name, this.#status, this.#findings, this.#gaps);
+    const badges = [this.#status, this.#findings, this.#incidents, this.#gaps];
+    const title = el("div", "title", this.#name, ...badges);
     const identity = el("div", "identity", title, this.#position);
     this.element = el("header", "header", identity, this.#tiles, this.#bar);
   }
@@ -47,6 +51,11 @@ export class Header implements Part {
     const worst = SEVERITIES.find((level) => notes.findings.some((f) => f.severity === level));
     set(this.#findings, { "data-severity": worst, hidden: worst ? undefined : "" });
     setText(this.#findings, plural(notes.finding_count, "finding"));
+    const gravest = SEVERITIES.find((level) =>
+      notes.incidents.some((i) => severityOf(i) === level),
+    );
+    set(this.#incidents, { "data-severity": gravest, hidden: gravest ? undefined : "" });
+    setText(this.#incidents, plural(notes.incident_count, "incident"));
     this.#gaps.hidden = !notes.gaps.length;
     setText(this.#gaps, plural(notes.gaps.length, "gap"));
 

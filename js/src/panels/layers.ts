@@ -1,10 +1,12 @@
 /** The whole network as a heatmap, a tree of its tensors, and the chosen one in detail. */
 
 import { Heatmap } from "../charts/heatmap";
+import type { Cells } from "../data/cells";
 import type { Run } from "../data/run";
 import { remarksOn } from "../data/run-info";
-import { chartable, describeStatistic, usualStatistic } from "../data/statistics";
-import { KINDS, type Kind, type Tensors } from "../data/tensors";
+import { sampledCells } from "../data/sampled-cells";
+import { describeStatistic, isEveryStep, NORM } from "../data/statistics";
+import { KINDS, type Kind } from "../data/tensors";
 import { buildTree, flatten, matcher, type TreeNode } from "../data/tree";
 import { plural, sentence } from "../format";
 import { Menu, searchBox } from "../ui/controls";
@@ -12,7 +14,7 @@ import { arrange, changeDetector, el, hint } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { TreeList } from "../ui/tree-list";
-import { marksFor, pickedMark } from "./events";
+import { allMarks } from "./events";
 import { TensorDetail } from "./tensor-detail";
 
 /** The kind to show for a tensor, where the present one does not have it. */
@@ -36,6 +38,8 @@ export class Layers implements Part {
   readonly #detail: TensorDetail;
   readonly #treeChanged = changeDetector();
   readonly #rowsChanged = changeDetector();
+  readonly #cellsChanged = changeDetector();
+  #sampled: Cells | undefined;
   #roots: TreeNode[] = [];
   #rows: string[] = [];
 
@@ -48,7 +52,7 @@ export class Layers implements Part {
       stage.change({ tensor, kind: this.#kindOf(tensor) }),
     );
     this.#side = el("div", "side", this.#search, this.#tree.element);
-    this.#heatmap = new Heatmap(stage);
+    this.#heatmap = new Heatmap(stage, "heatmap");
     this.#kinds = new Menu("Kind of tensor", (kind) => stage.change({ kind }));
     this.#statistics = new Menu("Statistic", (statistic) => {
       const kind = this.#kindOf(undefined);
@@ -62,8 +66,7 @@ export class Layers implements Part {
     const { run, stage } = this;
     const { state } = stage;
     const kind = this.#kindOf(undefined);
-    const local = kind && run.tensors.get(kind);
-    if (!kind || !local) {
+    if (!kind) {
       const reason =
         remarksOn(run.notes, [...PREFERRED, "tensors"]) || "No tensors have been sampled.";
       const code =
@@ -72,8 +75,8 @@ export class Layers implements Part {
       return;
     }
     if (this.#search.value !== state.search) this.#search.value = state.search;
-    this.#arrangeNames(local);
-    const chosen = this.#chosenIn(local);
+    this.#arrangeNames(kind);
+    const chosen = this.#chosenIn(run.names(kind));
     this.#tree.update({
       roots: this.#roots,
       unfolded: state.search.trim() !== "",
@@ -83,84 +86,103 @@ export class Layers implements Part {
     });
     arrange(this.element, [this.#side, this.#main]);
     arrange(this.#main, [this.#heatmap.card.element, this.#detail.element]);
-    this.#showHeatmap(kind, local, chosen);
+    this.#showHeatmap(kind, chosen);
     if (chosen !== undefined) this.#detail.update(chosen, kind);
   }
 
   /** The chosen kind if it has the tensor `name`, or else the first that does. */
   #kindOf(name: string | undefined): Kind | undefined {
-    return [this.stage.state.kind, ...PREFERRED].find((kind) => {
-      const tensors = kind && this.run.tensors.get(kind);
-      return tensors && (name === undefined || tensors.index.has(name));
-    });
+    const { run } = this;
+    const everyStep = run.norms && ("gradients" as const);
+    return [this.stage.state.kind, everyStep, ...PREFERRED].find(
+      (kind) => kind && (name === undefined ? run.has(kind) : run.names(kind).has(name)),
+    );
   }
 
   /** The chosen tensor or, in a kind that lacks it, its closest relative. */
-  #chosenIn(tensors: Tensors): string | undefined {
-    const { tensor = "" } = this.stage.state;
-    if (tensors.index.has(tensor)) return tensor;
+  #chosenIn(names: ReadonlySet<string>): string | undefined {
+    const { tensor } = this.stage.state;
+    if (tensor === undefined) return this.#rows[0] ?? [...names][0];
+    if (names.has(tensor)) return tensor;
     const parent = tensor.slice(0, Math.max(tensor.lastIndexOf("."), 0));
-    if (tensors.index.has(parent)) return parent;
-    const inside = tensors.names.find((name) => name.startsWith(`${tensor}.`));
-    return inside ?? this.#rows[0] ?? tensors.names[0];
+    if (names.has(parent)) return parent;
+    const inside = [...names].find((name) => name.startsWith(`${tensor}.`));
+    return inside ?? this.#rows[0] ?? [...names][0];
   }
 
-  #arrangeNames(shown: Tensors): void {
+  #arrangeNames(kind: Kind): void {
     const { run, stage } = this;
-    const all = [...run.tensors.values()];
+    const all = KINDS.map((each) => run.names(each));
     const { search } = stage.state;
     const matches = matcher(search);
-    // Tensors are only ever added, so their number says whether the names have changed.
-    const count = all.reduce((sum, { names }) => sum + names.length, 0);
-    if (this.#treeChanged(run.structure, search, count)) {
-      const names = all.flatMap((tensors) => tensors.names).filter(matches);
+    if (this.#treeChanged(run.structure, search, ...all)) {
+      const names = all.flatMap((each) => [...each]).filter(matches);
       this.#roots = buildTree(names, run.structure.model);
     }
-    if (this.#rowsChanged(this.#roots, this.#kindOf(undefined))) {
+    if (this.#rowsChanged(this.#roots, kind)) {
       const names = flatten(this.#roots).map(({ name }) => name);
-      this.#rows = names.filter((name) => shown.index.has(name) && matches(name));
+      this.#rows = names.filter((name) => run.names(kind).has(name) && matches(name));
     }
   }
 
-  #showHeatmap(kind: Kind, local: Tensors, chosen: string | undefined): void {
+  #showHeatmap(kind: Kind, chosen: string | undefined): void {
     const { run, stage } = this;
-    const statistic = stage.state.statistics[kind] ?? usualStatistic(kind);
-    const tensors = run.heatmap(kind, statistic, stage.zoomSteps) ?? local;
+    const statistic = run.statistic(kind, stage.state.statistics[kind]);
     const kinds = KINDS.map((value) => ({
       value,
       label: sentence(value),
-      disabled: !run.tensors.has(value),
+      disabled: !run.has(value),
     }));
     this.#kinds.update(kinds, kind);
-    const options = chartable(local.statistics).map((value) => ({
+    const options = run.statistics(kind).map((value) => ({
       value,
       label: describeStatistic(value).title,
+      group: isEveryStep(value) ? "At every step" : "At sampled steps",
     }));
     this.#statistics.update(options, statistic);
 
     const title = `${sentence(kind)}: ${describeStatistic(statistic).title}`;
     const { card } = this.#heatmap;
+    const cells = this.#cells(kind, statistic);
     if (!this.#rows.length) {
       card.showHint({ title }, "No tensor of this kind matches the search.");
-    } else if (!tensors.holds(statistic)) {
+    } else if (!cells) {
       const text = "For a model of this size, the past of this statistic is read from the file";
       if (run.kernel) card.showHint({ title }, `${text} when the kernel is idle.`);
       else card.showHint({ title }, `${text}:`, "nbmonitor.open_run(path).dashboard()");
     } else {
+      const steps = isEveryStep(statistic) ? "every step" : plural(cells.firsts.length, "sample");
+      const remarks = remarksOn(run.notes, [kind, "tensors"]);
       this.#heatmap.show({
         title,
-        remark: [plural(this.#rows.length, "tensor"), remarksOn(run.notes, [kind, "tensors"])]
-          .filter(Boolean)
-          .join(" · "),
-        tensors,
-        grid: tensors.grid(statistic),
+        remark: [plural(this.#rows.length, "tensor"), steps, remarks].filter(Boolean).join(" · "),
+        cells,
+        between: isEveryStep(statistic)
+          ? undefined
+          : run.normsBehind(kind, stage.zoomSteps)?.cellsIfIdle,
         statistic: describeStatistic(statistic),
         names: this.#rows,
-        chosen,
+        chosen: chosen === undefined ? [] : [chosen],
         timeline: run.timeline,
-        marks: [...marksFor(run, stage, [kind, "tensors"], () => true), ...pickedMark(run, stage)],
+        marks: allMarks(run, stage, [kind, "tensors"]),
         onPick: (tensor, step) => stage.change({ tensor, step }),
       });
     }
+  }
+
+  /** Undefined where the view lacks the statistic's past. */
+  #cells(kind: Kind, statistic: string): Cells | undefined {
+    const { run, stage } = this;
+    if (isEveryStep(statistic)) {
+      const norms = run.layerNorms(stage.zoomSteps);
+      return statistic === NORM ? norms?.cells : norms?.relative;
+    }
+    const tensors = run.heatmap(kind, statistic, stage.zoomSteps);
+    if (!tensors?.holds(statistic)) return undefined;
+    const norms = run.normsBehind(kind, stage.zoomSteps);
+    if (this.#cellsChanged(tensors, statistic, this.#rows, norms)) {
+      this.#sampled = sampledCells(tensors, statistic, this.#rows, norms, run.structure.model);
+    }
+    return this.#sampled;
   }
 }

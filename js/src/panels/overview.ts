@@ -7,21 +7,23 @@ import type { Mark } from "../charts/marks";
 import { type Group, groupSeries, isTotalLoss, passesAmong } from "../data/grouping";
 import type { Run } from "../data/run";
 import { type Batch, type Confusion, remarksOn } from "../data/run-info";
-import { type Role, SKIPPED_STEPS, TRAINING_LOSS } from "../data/schema";
-import type { Series } from "../data/series";
+import { CLIPPED, type Role, SKIPPED_STEPS, TRAINING_LOSS } from "../data/schema";
+import { blockMeans, countFlags, type Series } from "../data/series";
 import { USUAL_RATIOS } from "../data/statistics";
-import { integer, inUnit, plural } from "../format";
+import { integer, inUnit, plural, share } from "../format";
 import { lowerBound } from "../numbers";
 import { button, Menu } from "../ui/controls";
 import { changeDetector, el, fill } from "../ui/dom";
 import type { Part } from "../ui/shell";
-import type { Stage } from "../ui/stage";
+import { SPANS, type Stage } from "../ui/stage";
 import { table, tableCard } from "../ui/table";
-import { marksFor, pickedMark } from "./events";
+import { allMarks, incidentMarks, marksFor } from "./events";
+import { zoomAround } from "./navigation";
 import { isNoisy, scaleOf } from "./series-style";
 import { ratioLines } from "./update-ratios";
 
 const BY_EPOCH_COLOR = 4;
+const CLIPPED_POINTS = 25;
 /** What a gap calls the series of these charts. */
 const NOUNS = new Map<Role, string>([
   ["metric", "metrics"],
@@ -111,6 +113,7 @@ export class Overview implements Part {
   #item(group: Group): GridItem {
     const { run, stage } = this;
     const names = group.members.map(({ name }) => name);
+    if (group.quantity === CLIPPED) return this.#clipped(group);
     return this.#grid.lines(group.quantity, group.title, names, () => {
       const phases = ["train", ...passesAmong(run.seriesInfo)];
       const lines = group.members.flatMap((member, index) => {
@@ -128,15 +131,16 @@ export class Overview implements Part {
       });
       const noun = NOUNS.get(group.role);
       const subjects = noun ? [...names, noun] : names;
-      const remark = [this.#skipped(group), remarksOn(run.notes, subjects)]
+      const remark = [this.#flagged(group), remarksOn(run.notes, subjects)]
         .filter(Boolean)
         .join(" · ");
       const spec = { lines, remark, marks: marksFor(run, stage, subjects), ...scaleOf(group) };
+      if (group.role === "gradient_norm") spec.marks.unshift(...incidentMarks(run, stage));
       if (!isTotalLoss(group)) return spec;
-      const marks = [...marksFor(run, stage, names, () => true), ...this.#batchMarks()];
+      const marks = [...allMarks(run, stage, names), ...this.#batchMarks()];
       const onPick = (step: number) =>
         stage.change({ step: this.#isPicked(step) ? undefined : step });
-      return { ...spec, marks: [...marks, ...pickedMark(run, stage)], onPick, captions: true };
+      return { ...spec, marks, onPick, captions: true };
     });
   }
 
@@ -146,11 +150,35 @@ export class Overview implements Part {
     return Math.abs(step - (this.stage.state.step ?? Number.NaN)) <= (last - first) / 200;
   }
 
-  #skipped(group: Group): string {
-    const flags = group.quantity === SKIPPED_STEPS && this.run.series.get(SKIPPED_STEPS);
+  /** How many of the whole run's steps were skipped or clipped, for the charts that tell of it. */
+  #flagged({ quantity, role }: Group): string {
+    const name = role === "gradient_norm" ? CLIPPED : quantity;
+    const flags = (name === CLIPPED || name === SKIPPED_STEPS) && this.run.series.get(name);
     if (!flags) return "";
-    const count = flags.means.reduce((sum, mean, i) => sum + mean * (flags.weights[i] ?? 0), 0);
-    return `${plural(Math.round(count), "step")} skipped`;
+    const [count, all] = countFlags(flags);
+    if (name === SKIPPED_STEPS) return `${plural(count, "step")} skipped`;
+    if (quantity === CLIPPED) return `${integer(count)} of ${integer(all)}`;
+    return `${share(count, all)} of steps clipped`;
+  }
+
+  /** The share over time. The flags themselves would be a block of colour. */
+  #clipped(group: Group): GridItem {
+    const { run, stage } = this;
+    return this.#grid.lines(CLIPPED, group.title, [CLIPPED], () => {
+      const flags = this.#series.get(CLIPPED);
+      const [first, last] = stage.zoomSteps ?? [0, run.timeline.lastStep];
+      const length = SPANS.findLast((span) => span <= (last - first) / CLIPPED_POINTS) || 1;
+      const label = length > 1 ? `share of about ${plural(length, "step")}` : "each step";
+      const line = { name: CLIPPED, label, color: 0, timeline: run.timeline };
+      return {
+        lines: flags ? [{ ...line, series: blockMeans(flags, length) }] : [],
+        remark: this.#flagged(group),
+        marks: marksFor(run, stage, [CLIPPED]),
+        unit: "percent",
+        scale: "linear",
+        include: [0, 1],
+      };
+    });
   }
 
   #ratios(): GridItem {
@@ -233,12 +261,4 @@ export class Overview implements Part {
     };
     return [{ text: title, show }];
   }
-}
-
-/** Picks `step`, and zooms in on it. */
-export function zoomAround(run: Run, stage: Stage, step: number): void {
-  const reach = Math.max(run.timeline.lastStep / 20, 25);
-  const place = (at: number) => run.timeline.position(stage.axis, at);
-  stage.change({ step });
-  stage.zoomTo([place(step - reach), place(step + reach)]);
 }

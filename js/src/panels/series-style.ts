@@ -2,11 +2,15 @@
 
 import type { LineSpec } from "../charts/line-chart";
 import type { Group, Member } from "../data/grouping";
-import { SKIPPED_STEPS } from "../data/schema";
+import { SKIPPED_STEPS, UNCLIPPED_NORM } from "../data/schema";
 
-/** Only what is noisy from step to step is smoothed: never a schedule, a flag or a pass's result. */
+/**
+ * Only what is noisy from step to step is smoothed: never a schedule, a flag, a pass's result, or
+ * the norm whose spikes are what one looks for.
+ */
 export function isNoisy({ role }: Group, member: Member): boolean {
   if (role === "learning_rate" || role === "loss_scale") return false;
+  if (member.name.startsWith(UNCLIPPED_NORM)) return false;
   return (member.phase ?? "train") === "train";
 }
 

@@ -3,9 +3,18 @@
 import { Card } from "../charts/card";
 import { distributionChart, histogramChart } from "../charts/histogram";
 import { LineChart } from "../charts/line-chart";
+import type { Mark } from "../charts/marks";
+import { ABSENT, describeState } from "../data/cells";
+import type { LayerNorms } from "../data/layer-norms";
 import type { Run } from "../data/run";
 import { remarksOn } from "../data/run-info";
-import { describeStatistic, USUAL_RATIOS, unstyled, usualStatistic } from "../data/statistics";
+import {
+  describeStatistic,
+  isEveryStep,
+  USUAL_RATIOS,
+  unstyled,
+  usualStatistic,
+} from "../data/statistics";
 import type { Kind, Tensors } from "../data/tensors";
 import { integer, inUnit, plural, sentence } from "../format";
 import { last, nearest } from "../numbers";
@@ -54,12 +63,15 @@ export class TensorDetail {
   /** The kind `first` comes first. */
   update(name: string, first: Kind): void {
     const { run, stage } = this;
-    const kinds = [...run.tensor(name, stage.zoomSteps)];
-    kinds.sort(([a], [b]) => Number(b === first) - Number(a === first));
-    const leading = kinds[0]?.[1];
-    if (!leading) return;
-    const withHistograms = leading.histograms(name).map(({ step }) => step);
-    const sampled = leading.steps(name);
+    const found = new Map<Kind, Tensors | undefined>(run.tensor(name, stage.zoomSteps));
+    // A frozen parameter has no sample of these, which its row should say.
+    for (const kind of new Set([first, "gradients" as const])) {
+      if (run.names(kind).has(name)) found.set(kind, found.get(kind));
+    }
+    const kinds = [...found].sort(([a], [b]) => Number(b === first) - Number(a === first));
+    const leading = kinds.find(([, tensors]) => tensors)?.[1];
+    const withHistograms = leading?.histograms(name).map(({ step }) => step) ?? [];
+    const sampled = leading?.steps(name) ?? [run.summary.step];
     this.#steps = withHistograms.length > 1 ? withHistograms : sampled;
     const step = stage.state.step ?? last(sampled);
     this.#slider.max = String(this.#steps.length - 1);
@@ -80,14 +92,15 @@ export class TensorDetail {
     arrange(this.element, [this.#head, ...rows]);
   }
 
-  #describe(name: string, tensors: Tensors): string {
+  #describe(name: string, tensors: Tensors | undefined): string {
     const { model } = this.run.structure;
     const parameter = model.parameters?.find((each) => each.name === name);
-    const count = column(tensors.latest, "count")[tensors.index.get(name) ?? 0] ?? 0;
+    const sampled = tensors && column(tensors.latest, "count")[tensors.index.get(name) ?? 0];
+    const count = sampled ?? parameter?.count;
     return [
       model.modules?.find((each) => each.name === name)?.type,
       (parameter?.shape?.length ?? 0) > 1 && parameter?.shape?.join(" × "),
-      plural(count, "value"),
+      typeof count === "number" && plural(count, "value"),
       parameter?.trainable === false && "frozen",
       remarksOn(this.run.notes, [name]),
     ]
@@ -116,7 +129,7 @@ class KindRow {
     this.element = set(el("div", "kind", this.#summary, charts), { "data-kind": kind });
   }
 
-  update(name: string, tensors: Tensors, step: number): void {
+  update(name: string, tensors: Tensors | undefined, step: number): void {
     const { run, stage, kind } = this;
     const { timeline } = run;
 
@@ -124,7 +137,7 @@ class KindRow {
     const onPick = (step: number) => stage.change({ step });
     this.#summarise(name, tensors, step);
 
-    const histograms = tensors.histograms(name);
+    const histograms = tensors?.histograms(name) ?? [];
     const histogram =
       histograms[
         nearest(
@@ -135,7 +148,10 @@ class KindRow {
     const log = this.#histogram.isLog();
     const heading = { title: "Histogram", remark: histogram && `step ${integer(histogram.step)}` };
     const overTime = { title: "Distribution", remark: "over time" };
-    if (!histogram) {
+    if (!tensors) {
+      this.#histogram.showHint(heading, "No sample has this tensor.");
+      this.#distribution.showHint(overTime, "No sample has this tensor.");
+    } else if (!histogram) {
       const code = "nbmonitor.watch(..., bins=64)";
       this.#histogram.showHint(heading, "No histograms.", code);
       this.#distribution.showHint(overTime, "No histograms.", code);
@@ -149,9 +165,42 @@ class KindRow {
       }
     }
 
-    const chosen = stage.state.statistics[kind];
-    const statistic = chosen && tensors.holds(chosen) ? chosen : usualStatistic(kind);
+    const chosen = run.statistic(kind, stage.state.statistics[kind]);
+    const norms = isEveryStep(chosen) ? run.layerNorms(stage.zoomSteps) : undefined;
+    if (norms) this.#showNorm(name, norms, marks);
+    else this.#showStatistic(name, tensors, chosen, marks);
+  }
+
+  #showNorm(name: string, norms: LayerNorms, marks: Mark[]): void {
+    const { stage } = this;
+    const { timeline } = this.run;
+    const idle = norms.idleStretches(name).map(({ steps, state }): Mark => {
+      const from = timeline.position(stage.axis, steps[0] - 0.5);
+      const to = timeline.position(stage.axis, steps[1] + 0.5);
+      const text = `Steps ${integer(steps[0])} to ${integer(steps[1])}: ${describeState(state)}`;
+      return { style: "gap", from, to, text, caption: describeState(state) };
+    });
+    const series = norms.track(name);
+    this.#statistic.show({
+      title: "Norm",
+      remark: series.thinned ? "highest of each stretch" : "at every step",
+      marks: [...idle, ...marks],
+      onPick: (step) => stage.change({ step }),
+      legend: "none",
+      lines: [{ name: `${name} norm`, label: "Norm", color: 0, series, timeline }],
+      scale: "wide",
+    });
+  }
+
+  #showStatistic(name: string, tensors: Tensors | undefined, chosen: string, marks: Mark[]): void {
+    const { timeline } = this.run;
+    const onPick = (step: number) => this.stage.change({ step });
+    const statistic = tensors?.holds(chosen) === false ? usualStatistic(this.kind) : chosen;
     const { title, unit, magnitude } = describeStatistic(statistic);
+    if (!tensors) {
+      this.#statistic.card.showHint({ title }, "No sample has this tensor.");
+      return;
+    }
     const series = tensors.track(name, statistic);
     const ratio = statistic === "log_ratio";
     if (unit === "percent" && series.values.every(Number.isNaN)) {
@@ -171,18 +220,19 @@ class KindRow {
   }
 
   /** The statistics of the sample nearest to `step`. */
-  #summarise(name: string, tensors: Tensors, step: number): void {
-    const steps = tensors.steps(name);
+  #summarise(name: string, tensors: Tensors | undefined, step: number): void {
+    const steps = tensors?.steps(name) ?? [];
     const sample = steps[nearest(steps, step)];
+    const statistics = tensors?.statistics ?? [];
     const sampled = (statistic: string) => {
-      const track = tensors.track(name, statistic);
-      return track.values[track.steps.indexOf(sample ?? -1)];
+      const track = tensors?.track(name, statistic);
+      return track?.values[track.steps.indexOf(sample ?? -1)];
     };
     const figure = (label: string, text: string, classes = "") =>
       el("span", classes, el("span", "remark", `${label} `), text);
-    const others = unstyled(tensors.statistics).map((statistic) => [statistic, statistic] as const);
+    const others = unstyled(statistics).map((statistic) => [statistic, statistic] as const);
     const figures = [...SUMMARY, ...others].flatMap(([statistic, label]) => {
-      const value = tensors.statistics.includes(statistic) ? sampled(statistic) : undefined;
+      const value = statistics.includes(statistic) ? sampled(statistic) : undefined;
       const { unit } = describeStatistic(statistic);
       const applies = !(unit === "percent" && Number.isNaN(value));
       const text = inUnit(value, unit);
@@ -190,10 +240,14 @@ class KindRow {
     });
     const broken = sampled("non_finite");
     const remark = remarksOn(this.run.notes, [this.kind]);
+    const norms = this.run.normsBehind(this.kind, this.stage.zoomSteps);
+    const state = norms?.state(name, norms.columnAt(step)) ?? ABSENT;
+    const idle = state !== ABSENT && describeState(state);
     refill(
       this.#summary,
       el("h4", "", sentence(this.kind)),
-      sample !== step && figure("at step", inUnit(sample)),
+      idle && el("span", "badge", `${idle} at step ${integer(step)}`),
+      sample !== undefined && sample !== step && figure("at step", inUnit(sample)),
       remark && set(el("span", "remark clip qualifier", remark), { title: remark }),
       Boolean(broken) && figure("NaN or ∞", integer(broken ?? 0), "alarm"),
       ...figures,

@@ -1,9 +1,10 @@
 /** The lines of the update-ratio chart. */
 
 import type { Line } from "../charts/line-chart";
+import { NON_FINITE } from "../data/cells";
 import type { Run } from "../data/run";
 import { makeSeries } from "../data/series";
-import { NON_FINITE, type Tensors } from "../data/tensors";
+import type { Tensors } from "../data/tensors";
 import { at, quantile } from "../numbers";
 
 // With more tensors than this, their range is easier to read than their lines.

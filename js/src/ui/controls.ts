@@ -29,6 +29,8 @@ export interface Option<Value> {
   value: Value;
   label: string;
   disabled?: boolean;
+  /** In a menu, the heading that it stands under. */
+  group?: string;
 }
 
 /** A row of buttons of which one is pressed. */
@@ -64,10 +66,16 @@ export class Menu<Value extends string> {
 
   update(options: Option<Value>[], chosen: Value): void {
     if (!this.#changed(JSON.stringify(options), chosen)) return;
-    const items = options.map(({ value, label, disabled }) =>
-      set(el("option", "", label), { value, disabled: disabled ? "" : undefined }),
+    const items = (group: string | undefined) =>
+      options
+        .filter((option) => option.group === group)
+        .map(({ value, label, disabled }) =>
+          set(el("option", "", label), { value, disabled: disabled ? "" : undefined }),
+        );
+    const groups = [...new Set(options.map(({ group }) => group))].flatMap((label): Child[] =>
+      label ? [set(el("optgroup", "", ...items(label)), { label })] : items(label),
     );
-    fill(this.element, ...items);
+    fill(this.element, ...groups);
     this.element.value = chosen;
   }
 }

@@ -1,6 +1,7 @@
 /** The frame around the panels: header, tabs, chart controls and the redraw loop. */
 
 import type { Timeline } from "../data/timeline";
+import type { Range } from "../numbers";
 import { button } from "./controls";
 import { arrange, el, onKeys, set } from "./dom";
 import { Stage } from "./stage";
@@ -15,6 +16,8 @@ declare const STYLES: string;
 export interface Part {
   element: HTMLElement;
   update(): void;
+  /** The steps to show, for a panel that does not share the others' zoom. */
+  focus?(): Range | undefined;
 }
 
 export interface Tab {
@@ -23,6 +26,8 @@ export interface Tab {
   /** Which of the shared chart controls apply. */
   controls: "all" | "filter" | "axis" | "none";
   panel: Part;
+  /** Whether the run has anything for it. Otherwise it is left out. */
+  applies?: () => boolean;
 }
 
 export interface Content {
@@ -91,28 +96,32 @@ export class Shell {
     this.host.replaceChildren();
   }
 
+  get #tabs(): Tab[] {
+    return this.#content.tabs.filter(({ applies }) => applies?.() ?? true);
+  }
+
   get #tab(): Tab | undefined {
-    const { tabs } = this.#content;
+    const tabs = this.#tabs;
     return tabs.find(({ name }) => name === this.#stage.state.tab) ?? tabs[0];
   }
 
   #buildTabs(): HTMLElement {
-    const { tabs } = this.#content;
     const open = (tab: Tab | undefined) => {
       if (!tab) return;
       this.#stage.change({ tab: tab.name });
       this.#tabButtons.get(tab)?.focus({ preventScroll: true });
     };
-    tabs.forEach((tab, index) => {
+    for (const tab of this.#content.tabs) {
       const element = button("tab", () => open(tab), tab.title);
       this.#tabButtons.set(tab, set(element, { role: "tab", "data-tab": tab.name }));
+      const beside = (offset: number) => (this.#tabs.indexOf(tab) + offset) % this.#tabs.length;
       onKeys(element, {
-        ArrowLeft: () => open(tabs.at(index - 1)),
-        ArrowRight: () => open(tabs[(index + 1) % tabs.length]),
-        Home: () => open(tabs[0]),
-        End: () => open(tabs.at(-1)),
+        ArrowLeft: () => open(this.#tabs.at(beside(-1))),
+        ArrowRight: () => open(this.#tabs.at(beside(1))),
+        Home: () => open(this.#tabs[0]),
+        End: () => open(this.#tabs.at(-1)),
       });
-    });
+    }
     return set(el("div", "tabs", ...this.#tabButtons.values()), { role: "tablist" });
   }
 
@@ -132,7 +141,9 @@ export class Shell {
     }
     for (const [each, element] of this.#tabButtons) {
       set(element, { "aria-selected": each === tab, tabindex: each === tab ? 0 : -1 });
+      element.hidden = !this.#tabs.includes(each);
     }
+    stage.focus = tab.panel.focus?.();
     set(this.#body, { "aria-label": tab.title });
     this.#content.header.update();
     this.#toolbar.update(tab.controls);
@@ -146,7 +157,7 @@ export class Shell {
     set(root, {
       "data-tab": tab.name,
       "data-axis": stage.axis,
-      "data-zoom": stage.state.zoom?.join(),
+      "data-zoom": stage.zoom?.join(),
     });
   }
 }

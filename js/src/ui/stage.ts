@@ -29,6 +29,8 @@ export class Stage {
   cursor: number | undefined;
   /** A line to bring forward, by name. */
   spotlight: string | undefined;
+  /** The steps that the open tab shows, if it does not share the others' zoom. */
+  focus: Range | undefined;
   #queued: Drawable[] = [];
   #drawn: Drawable[] = [];
 
@@ -66,38 +68,33 @@ export class Stage {
   }
 
   setAxis(axis: Axis): void {
-    const steps = this.zoomSteps;
-    const timeline = this.#longest(axis);
-    this.change({ axis, zoom: undefined });
-    if (steps && timeline) {
-      this.zoomTo([timeline.position(axis, steps[0]), timeline.position(axis, steps[1])]);
-    }
+    const steps = this.#toSteps(this.state.zoom);
+    this.change({ axis });
+    this.change({ zoom: this.#fitted(this.#toPositions(steps)) });
   }
 
   /** The part of the shared axis that is shown. */
   get domain(): Range {
-    return this.state.zoom ?? this.#extent;
+    return this.zoom ?? this.#extent;
+  }
+
+  /** The same, unless that is all of it. */
+  get zoom(): Range | undefined {
+    return this.focus ? this.#toPositions(this.zoomSteps) : this.state.zoom;
   }
 
   get zoomSteps(): Range | undefined {
-    const { zoom } = this.state;
-    const timeline = this.#longest(this.axis);
-    return (
-      zoom && timeline && [timeline.step(this.axis, zoom[0]), timeline.step(this.axis, zoom[1])]
-    );
+    return this.focus ? (this.state.closeUp ?? this.focus) : this.#toSteps(this.state.zoom);
+  }
+
+  /** Whether the user has changed what the open tab shows. */
+  get isZoomed(): boolean {
+    return (this.focus ? this.state.closeUp : this.state.zoom) !== undefined;
   }
 
   zoomTo(range: Range | undefined): void {
-    const [first, last] = this.#extent;
-    const steps = this.#longest(this.axis)?.lastStep || 1;
-    const narrowest = this.axis === "step" ? NARROWEST_STEPS : (last - first) / steps;
-    const width = range ? Math.max(range[1] - range[0], narrowest) : Number.NaN;
-    if (range && width < last - first) {
-      const low = clamp((range[0] + range[1] - width) / 2, first, last - width);
-      this.change({ zoom: [low, low + width] });
-    } else {
-      this.change({ zoom: undefined });
-    }
+    const zoom = this.#fitted(range);
+    this.change(this.focus ? { closeUp: range && this.#toSteps(zoom ?? this.#extent) } : { zoom });
   }
 
   get smoothing(): number {
@@ -122,6 +119,27 @@ export class Stage {
     // Last, because a canvas cannot set a font until the page's styles are up to date.
     this.moveCursor(this.cursor);
     for (const drawable of this.#drawn) drawable.settle?.();
+  }
+
+  /** `range` within the run and not too narrow, or undefined if that is the whole run. */
+  #fitted(range: Range | undefined): Range | undefined {
+    if (!range) return undefined;
+    const [first, last] = this.#extent;
+    const steps = this.#longest(this.axis)?.lastStep || 1;
+    const narrowest = this.axis === "step" ? NARROWEST_STEPS : (last - first) / steps;
+    const width = Math.max(range[1] - range[0], narrowest);
+    const low = clamp((range[0] + range[1] - width) / 2, first, last - width);
+    return width < last - first ? [low, low + width] : undefined;
+  }
+
+  #toSteps(range: Range | undefined): Range | undefined {
+    const [{ axis }, timeline] = [this, this.#longest(this.axis)];
+    return range && timeline && [timeline.step(axis, range[0]), timeline.step(axis, range[1])];
+  }
+
+  #toPositions(steps: Range | undefined): Range | undefined {
+    const [{ axis }, line] = [this, this.#longest(this.axis)];
+    return steps && line && [line.position(axis, steps[0]), line.position(axis, steps[1])];
   }
 
   #longest(axis: Axis): Timeline | undefined {

@@ -9,6 +9,9 @@ export interface State {
   axis: Axis;
   /** In the units of `axis`. */
   zoom?: Range;
+  /** The zoom of a tab that has a focus of its own, in steps. */
+  closeUp?: Range;
+  incident?: string;
   /** In steps. Until it is chosen, it follows the length of the run. */
   smoothing?: number;
   filter: string;

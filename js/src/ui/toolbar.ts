@@ -41,6 +41,6 @@ export class Toolbar {
     set(this.#slider, { "aria-valuetext": span });
     setText(this.#span, span.replace(",000", "k"));
     if (this.#filter.value !== stage.state.filter) this.#filter.value = stage.state.filter;
-    this.#reset.disabled = !stage.state.zoom;
+    this.#reset.disabled = !stage.isZoomed;
   }
 }
