@@ -14,8 +14,8 @@ export function columnSpans(
   lasts: ArrayLike<number>,
   place: (step: number) => number,
 ): Range[] {
-  const lefts = Float64Array.from(firsts, (step) => place(step - 0.5));
-  const rights = Float64Array.from(lasts, (step) => place(step + 0.5));
+  const lefts = new Float64Array(firsts).map((step) => place(step - 0.5));
+  const rights = new Float64Array(lasts).map((step) => place(step + 0.5));
   return Array.from(lefts, (left, i) => {
     const right = at(rights, i);
     const grow = Math.max(LEAST_PIXELS - (right - left), 0) / 2;

@@ -8,7 +8,8 @@ import { el } from "../ui/dom";
 import type { Theme } from "../ui/theme";
 import { RAMP, type Rgb, rampColor, rgb } from "./colors";
 import type { KeyEntry } from "./download";
-import { BLANK, FROZEN, NO_GRADIENT, NON_FINITE, type Pixels, TOP } from "./heatmap-pixels";
+import { BLANK, FROZEN, NO_GRADIENT, NON_FINITE, TOP } from "./heatmap-looks";
+import type { Pixels } from "./heatmap-pixels";
 import { linearScale, logScale, type Scale } from "./scales";
 
 // These lie among the ramp's colours, which are the same in both themes.

@@ -11,7 +11,8 @@ import type { Tip } from "../ui/tooltip";
 import { Card, type Heading } from "./card";
 import { columnSpans, nearestSpan } from "./columns";
 import { colorScale, keyElements, keyEntries, paintPixels } from "./heatmap-colors";
-import { isIdle, type Looks, layOut, looksOf, overIdle, type Pixels } from "./heatmap-pixels";
+import { isIdle, type Looks, looksOf } from "./heatmap-looks";
+import { fitColumns, fitRows, overIdle, type Pixels, type Strips } from "./heatmap-pixels";
 import { type Block, blocksOf, labelled } from "./heatmap-rows";
 import { describeStep, type Mark, marksNear, paintMarks } from "./marks";
 import type { Painter } from "./painter";
@@ -43,6 +44,7 @@ interface Layer {
 
 interface Drawn {
   cells: Cells;
+  strips: Strips;
   spans: Range[];
   pixels: Pixels;
 }
@@ -61,6 +63,7 @@ export class Heatmap {
   readonly #image = el("canvas");
   readonly #looksChanged = changeDetector();
   readonly #blocksChanged = changeDetector();
+  readonly #stripsChanged = changeDetector();
   readonly #pixelsChanged = changeDetector();
   readonly #gutterChanged = changeDetector();
   #gutter = 0;
@@ -165,9 +168,11 @@ export class Heatmap {
     const { axis, domain, theme } = this.stage;
     const [width, height] = painter.pixels;
     if (this.#pixelsChanged(layers, width, height, axis, ...domain, spec.timeline.lastStep)) {
-      this.#drawn = layers.map(({ cells, looks }) => {
+      const areNew = this.#stripsChanged(layers, height);
+      this.#drawn = layers.map(({ cells, looks }, index) => {
+        const strips = (!areNew && this.#drawn[index]?.strips) || fitRows(looks, height);
         const spans = columnSpans(cells.firsts, cells.lasts, (step) => place(step) * width);
-        return { cells, spans, pixels: layOut(looks, spans, width, height) };
+        return { cells, strips, spans, pixels: fitColumns(strips, spans, width) };
       });
       const pixels = this.#drawn.map((each) => each.pixels).reduce(overIdle);
       const toPixel = (row: number) => Math.round((row / spec.names.length) * height);

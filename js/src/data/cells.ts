@@ -16,7 +16,7 @@ export interface Cells {
   values: ArrayLike<number>;
   states: Uint8Array;
   /** What the colours follow, if not the values: each one's ratio to its tensor's usual. */
-  ratios?: ArrayLike<number>;
+  ratios?: Float32Array;
   /** Whether some values are good to three digits only. */
   rounded?: boolean;
 }
