@@ -80,7 +80,7 @@ class Sandbox:
             # The model may write to its input, which autograd forbids for a leaf.
             return leaf if value.requires_grad else leaf.clone()
 
-        with torch.inference_mode(False), torch.enable_grad(), _uncompiled(), unobserved():
+        with torch.inference_mode(False), torch.enable_grad(), uncompiled(), unobserved():
             for name, parameter in self.inventory.parameters.items():
                 copies[id(parameter)] = make_leaf(name, parameter)
             arguments = map_leaves(self._inputs, "input", argument)
@@ -133,7 +133,7 @@ def _total(result: object) -> Tensor:
     return sum(sums[1:], start=sums[0])
 
 
-def _uncompiled() -> contextlib.AbstractContextManager[object]:
+def uncompiled() -> contextlib.AbstractContextManager[object]:
     """Keep compiled parts from compiling again for the copies."""
     if not internals.compiler_is_loaded():
         return contextlib.nullcontext()

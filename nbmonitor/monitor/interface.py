@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
     from torch.optim import Optimizer
 
+    from nbmonitor.incidents import Incident
     from nbmonitor.listener import Listener
     from nbmonitor.metrics.evaluation import Evaluation
     from nbmonitor.schedule import Every
@@ -259,6 +260,11 @@ class Monitor:
         """What has been found wrong so far."""
         self.flush()
         return list(self._session.findings)
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """The NaNs and spikes so far, with the batches that are still in memory."""
+        return self._recorder.kept.joined(self.run.incidents)
 
     def show(self) -> Dashboard:
         """The live dashboard, as a widget to display anywhere."""

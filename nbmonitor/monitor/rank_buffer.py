@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.monitor.batch_metrics import training_metrics
+from nbmonitor.monitor.step_norms import ArrivedNorms, StepNorms, over_shards
+from nbmonitor.records import Entry
 from nbmonitor.session.losses import Batch, as_floats
-from nbmonitor.session.rows import BatchesRow, Row
+from nbmonitor.session.rows import BatchesRow, RecordRow, Row
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils.ranks import Ranks
 
@@ -26,18 +28,23 @@ _FAILED, _COMMITTED = "failed", "committed"
 
 
 class RankStep(NamedTuple):
-    """What one rank observed in a step. It has `counts` where a metric point is due."""
+    """What one rank observed in a step. It has `counts` where a metric point is due.
+
+    `norms` are those of its shards of the gradients.
+    """
 
     step: int
     epoch: int
     batches: list[Batch]
     counts: Counts
     timed: bool
+    norms: StepNorms | ArrivedNorms | None
 
     def on_host(self) -> "RankStep":
         """The same, fit to send to another process."""
         counts = {head: each.cpu() for head, each in self.counts.items()}
-        return self._replace(batches=as_floats(self.batches), counts=counts)
+        norms = self.norms.arrived() if isinstance(self.norms, StepNorms) else self.norms
+        return self._replace(batches=as_floats(self.batches), counts=counts, norms=norms)
 
 
 def _merged(parts: Sequence[RankStep], heads: Heads) -> RankStep:
@@ -50,13 +57,17 @@ class _LastSteps(NamedTuple):
     rows: list[RankStep]
     is_last: bool
     failure: str | None
+    entries: list[Entry]
 
 
 class RankBuffer:
-    """The training thread adds steps. It, or the stand-by thread, records their sums."""
+    """The training thread adds steps. It, or the stand-by thread, records their sums.
 
-    def __init__(self, session: Session, ranks: Ranks, heads: Heads) -> None:
-        self._session, self._ranks, self._heads = session, ranks, heads
+    The entries in `outbox` are for rank 0 to record.
+    """
+
+    def __init__(self, session: Session, ranks: Ranks, heads: Heads, outbox: list[Entry]) -> None:
+        self._session, self._ranks, self._heads, self._outbox = session, ranks, heads, outbox
         # Each with the events after which its values have arrived from their device.
         self._rows: list[tuple[RankStep, list[Any]]] = []
         self._summed_step = -1
@@ -84,6 +95,15 @@ class RankBuffer:
                     rows.append(row.on_host())
         return rows
 
+    def take_entries(self) -> list[Entry]:
+        """Empty the outbox."""
+        return [self._outbox.pop(0) for _ in range(len(self._outbox))]
+
+    def record_entries(self, entries: Iterable[Entry]) -> None:
+        """Call before `record`, so that the diagnosis has them ahead of their steps' losses."""
+        redact = self._session.redactor.record
+        self._session.queue.put_first([RecordRow(redact(each)) for each in entries])
+
     def record(self, own: list[RankStep], others: Iterable[Sequence[RankStep]]) -> list[int]:
         """Add up rank 0's steps with those of the `others`. Returns the steps that any lacks."""
         by_step = [{row.step: row for row in rows} for rows in others]
@@ -92,7 +112,9 @@ class RankBuffer:
         with self._lock:
             for row in (row for row in own if row.step > self._summed_step):
                 parts = [row, *(rows[row.step] for rows in by_step if row.step in rows)]
-                step, epoch, batches, counts, timed = _merged(parts, self._heads)
+                step, epoch, batches, counts, timed, _ = _merged(parts, self._heads)
+                shares = [part.norms for part in parts if isinstance(part.norms, ArrivedNorms)]
+                summed += [over_shards(step, shares)] if len(shares) == self._ranks.size else []
                 summed.append(BatchesRow(step, epoch, batches, timed))
                 summed += [training_metrics(step, counts, self._heads)] * bool(counts)
                 partial += [step] * (len(parts) < self._ranks.size)
@@ -107,7 +129,7 @@ class RankBuffer:
         self._ended.set()
         self._thread.join(2 * _TROUBLE_SECONDS)
         if self._ranks.rank:
-            self._ranks.post(str(self._ranks.rank), _LastSteps(self.ready(), True, failure))
+            self._post(is_last=True, failure=failure)
         if failure is not None:
             self._ranks.post(_FAILED, True)
         # Whoever waits for this rank to synchronise hears at once.
@@ -120,13 +142,17 @@ class RankBuffer:
             self._wait(lambda: self._ranks.read(_COMMITTED), 2 * _TROUBLE_SECONDS)
         return None
 
+    def _post(self, *, is_last: bool, failure: str | None) -> None:
+        last = _LastSteps(self.ready(), is_last, failure, self._outbox[:])
+        self._ranks.post(str(self._ranks.rank), last)
+
     def _stand_by(self) -> None:
         seen = None
         while not self._ended.wait(_STALL_SECONDS):
             before, seen = seen, self._session.position.step
             if seen == before and self._rows and self._ranks.read(_FAILED):
                 if self._ranks.rank:
-                    self._ranks.post(str(self._ranks.rank), _LastSteps(self.ready(), False, None))
+                    self._post(is_last=False, failure=None)
                 else:
                     self._gather(_TROUBLE_SECONDS, until_last=False)
 
@@ -145,6 +171,7 @@ class RankBuffer:
             return bool(theirs.is_last or (has_all and not until_last))
 
         self._wait(lambda: sum(map(is_enough, others)) == len(others), seconds)
+        self.record_entries(entry for each in found.values() for entry in each.entries)
         if partial := self.record(own, (each.rows for each in found.values())):
             text = f"steps {partial[0]} to {partial[-1]}: only the ranks that got so far"
             self._session.guard.label("loss", text)

@@ -13,6 +13,7 @@ from nbmonitor.monitor.rank_buffer import RankBuffer, RankStep
 from nbmonitor.monitor.rank_passes import Parts, RankPasses
 from nbmonitor.monitor.sample_schedule import SampleSchedule
 from nbmonitor.monitor.system_sampler import SystemSampler
+from nbmonitor.records import Entry
 from nbmonitor.schedule import is_due, next_multiple
 from nbmonitor.session.losses import count_examples
 from nbmonitor.session.session import Session
@@ -40,6 +41,7 @@ class _Report(NamedTuple):
     system: dict[str, float]
     stop: bool
     plan: _Plan | None
+    entries: list[Entry]
 
 
 class RankSync:
@@ -55,11 +57,12 @@ class RankSync:
         schedule: SampleSchedule,
         system: SystemSampler,
         passes: RankPasses,
+        outbox: list[Entry],
     ) -> None:
         self._session, self._position, self._options = session, session.position, options
         self._ranks, self._heads, self._clock = ranks, heads, clock
         self._schedule, self._system, self._passes = schedule, system, passes
-        self.buffer = RankBuffer(session, ranks, heads)
+        self.buffer = RankBuffer(session, ranks, heads, outbox)
         self.stop_agreed = self._is_alone = False
         self._next_sync = session.position.step + 1
         self._last_step, self._last_time = session.position.step, time.perf_counter()
@@ -109,7 +112,15 @@ class RankSync:
         self._session.queue.drain(wait=True)
         steps, counts = self.buffer.ready(), {head: each.cpu() for head, each in counts.items()}
         self._examples += sum(count_examples(step.batches) for step in steps if step.timed)
-        own = _Report(steps, counts, self._passes.own, self._system_values(), stop, plan)
+        own = _Report(
+            steps,
+            counts,
+            self._passes.own,
+            self._system_values(),
+            stop,
+            plan,
+            self.buffer.take_entries(),
+        )
         reports: list[_Report] = ranks.exchange(occasion, own)
         if ranks.connected:
             self._passes.meet([report.passes for report in reports])
@@ -120,6 +131,7 @@ class RankSync:
             for about in ("loss", "train", "train_epoch", "system"):
                 guard.label(about, "rank 0 only, since the ranks parted")
         self.stop_agreed |= any(report.stop for report in reports)
+        self.buffer.record_entries(each for report in reports for each in report.entries)
         self.buffer.record(reports[0].steps, [report.steps for report in reports[1:]])
         return reports
 

@@ -8,6 +8,7 @@ from nbmonitor import exits, signals
 from nbmonitor.checks.model import setup_findings
 from nbmonitor.errors import warn
 from nbmonitor.listener import Event, PhaseEndEvent
+from nbmonitor.monitor.kept_steps import KeptSteps
 from nbmonitor.monitor.opening import describe_session, open_session
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.training_loop import TrainingLoop
@@ -49,6 +50,7 @@ class Recorder:
             self._ranks.disconnect()
             self.session.close()
             raise
+        self.kept = self.loop.every_step.kept if self.loop.every_step else KeptSteps()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.resume_point()
@@ -58,6 +60,7 @@ class Recorder:
         start = Start(settled(point["path"]), point["run_id"], point["step"])
         self.session, self.loop, self.outcome = Session(None, start), None, Outcome()
         self._link, self._process_id = point.get("link"), os.getpid()
+        self.kept = KeptSteps()
 
     @property
     def is_ours(self) -> bool:
@@ -125,8 +128,7 @@ class Recorder:
         if (loop := self.loop) is not None:
             self._step_at_cell_start = loop.position.step
             loop.clock.resume()
-            loop.sampler.activations.arm()
-            loop.sampler.hook_backward()
+            loop.sampler.resume()
 
     def pause(self, error: BaseException | None) -> None:
         """A notebook cell, or a worker's task, has ended. The run is at an end for now."""

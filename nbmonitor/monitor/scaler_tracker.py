@@ -22,7 +22,7 @@ class ScalerTracker:
         # For each update of the open step, the scale of the scaler that made it.
         self._updates: list[LossScale | None] = []
         # Whether the loop has gone on without the scaler.
-        self._is_idle = False
+        self._is_idle = self._has_updated = False
 
     def follow(self, scaler: GradScaler | None) -> LossScale | None:
         """Take the scale from this one, if it scales."""
@@ -36,9 +36,24 @@ class ScalerTracker:
             self._known.add(scaler)
         return self.scale
 
-    def before_update(self) -> None:
-        """From inside an optimizer's step."""
+    def before_update(self) -> bool:
+        """From inside an optimizer's step. Returns whether a scaler makes it."""
         self._updates.append(self.follow(calling_instance(GradScaler, "step")))
+        self._has_updated = True
+        return self._updates[-1] is not None
+
+    def scale_of_update(self, transfers: Transfers, *, has_stepped: bool) -> Value | None:
+        """What the gradients of the latest update, or of none, were multiplied by in backward."""
+        scale = (self._updates or [None])[-1] if has_stepped else self._in_use()
+        return scale.send(transfers) if scale else None
+
+    def is_hidden(self) -> bool:
+        """Whether no optimizer has stepped yet, and some scaler may have scaled the loss."""
+        return self.scale is None and not self._has_updated and bool(scalers_in_use())
+
+    def may_skip(self) -> bool:
+        """Whether a scaler would keep gradients that are not finite from being applied."""
+        return self.is_hidden() or (self.scale is not None and not self._is_idle)
 
     def gradient_scale(self) -> float | None:
         """What the open step's gradients have been multiplied by, if that can be known."""

@@ -13,10 +13,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from nbmonitor import signals
 from nbmonitor.listener import UpdateEvent
 from nbmonitor.monitor.activation_sampler import ActivationSampler
 from nbmonitor.monitor.backward_gradients import BackwardGradients
 from nbmonitor.monitor.description import ModelDescription
+from nbmonitor.monitor.every_step import EveryStep
 from nbmonitor.monitor.gradient_norms import global_norms, norm_values
 from nbmonitor.monitor.learning_rates import LearningRateReader
 from nbmonitor.monitor.optimizer_tracker import OptimizerTracker
@@ -44,6 +46,7 @@ from nbmonitor.torch_utils.scalars import Value
 _PATIENCE = 64
 # Until the first update shows how long gradients accumulate, this many steps sample activations.
 _FIRST_GUESSES = 8
+_FULL = SampleRequest(tensors=True)
 
 
 @dataclass
@@ -85,6 +88,10 @@ class TensorSampler:
             session, options, self.probes, announce_step, self._before_forward
         )
         self._scalers = ScalerTracker(session)
+        self.every_step: EveryStep | None = None
+        if "gradients" in options.kinds:
+            parts = transfers, self._scalers, lambda: self.activations.trace
+            self.every_step = EveryStep(session, options, ranks, *parts)
         self._request = self._newly_due = NOTHING
         self._next_due = 0.0
         # The numbers of steps between updates so far, which show how long gradients accumulate.
@@ -116,6 +123,15 @@ class TensorSampler:
         self._description.update(self._position.step, self._by_optimizer())
         self._parameters = None
         self._scalers.follow(self._options.scaler)
+        self.resume()
+
+    def resume(self) -> None:
+        """Put back the hooks that `suspend` has removed."""
+        self.activations.arm()
+        self.hook_backward()
+        if self.every_step is not None:
+            self.every_step.look_again()
+            self.every_step.arm()
 
     def stop(self) -> None:
         """Remove every hook."""
@@ -123,10 +139,14 @@ class TensorSampler:
         self.activations.stop()
         self.probes.stop()
         self.suspend()
+        if self.every_step is not None:
+            self.every_step.stop()
 
     def suspend(self) -> None:
         """Remove the hooks that would see the work of other notebook cells."""
         self.activations.suspend()
+        if self.every_step is not None:
+            self.every_step.settle()
         self._backward.clear()
         self._description.catch_up(self._position.step)
         with self._guard("findings"):
@@ -156,6 +176,8 @@ class TensorSampler:
             due, self._next_due = self._schedule.request(step), self._schedule.next_step(step)
             for state in self._states.values():
                 state.rates.begin_step(step)
+        if self.every_step is not None and self._trouble_wants_sample():
+            due = due.plus(_FULL)
         self._newly_due, is_first = due, step == self._schedule.first_step
         if due is not NOTHING:
             self._request = self._request.plus(due)
@@ -166,6 +188,8 @@ class TensorSampler:
             self._schedule.begin_step()
             self.probes.begin_step(sampled=tensors)
             self._optimizers.look_again()
+            if self.every_step is not None and due is not NOTHING:
+                self.every_step.look_again()
             self.hook_backward()
             if is_first or (tensors and self._update_is_likely(step, newly_due=due.tensors)):
                 self.activations.open(statistics=tensors)
@@ -190,10 +214,10 @@ class TensorSampler:
         if self._scalers.scale is not None:
             with self._guard("the loss scale"):
                 self._values.update(self._scalers.end_step(self._transfers))
-        self._scalers.forget_step()
 
     def end_step(self, step: int) -> dict[str, Value]:
         """The step's values."""
+        self._scalers.forget_step()
         if self.updated:
             self._update_intervals.add(step - self.last_update)
             self.last_update, self._held = step, []
@@ -211,20 +235,21 @@ class TensorSampler:
         try:
             if state.rates.due and not state.rates.sets_own_rate:
                 state.rates.read_into(self._values)
-            # Looking costs a walk up the stack, which a loop without a scaler is mostly spared.
+            # Looking costs a walk up the stack, which is spared where no gradient is read.
             if (
-                self._scalers.scale is not None
+                self.every_step is not None
+                or self._scalers.scale is not None
                 or state.request is not NOTHING
                 or state.found_at > position.step
                 or not self._update_intervals
-            ):
-                self._scalers.before_update()
+            ) and self._scalers.before_update():
+                self._schedule_step()
             if state.request is not NOTHING or listeners.want_updates:
                 return self._begin_sample(hooked, state)
         except Exception as error:
             self._guard.failed("the optimizer's step", error)
         self.updated, state.last_update = True, position.step + 1
-        return state.rates.sets_own_rate
+        return state.rates.sets_own_rate or self.every_step is not None
 
     def update_captured(self) -> None:
         """From the optimizer's hooks."""
@@ -233,8 +258,12 @@ class TensorSampler:
 
     def gradients_ready(self, hooked: OptimizerHooks) -> None:
         """From the optimizer's hooks."""
+        if self.every_step is not None:
+            self.every_step.before_update(hooked)
+            if self._trouble_wants_sample(again=True):
+                self._sample_now(hooked)
         # With several optimizers, the step's later calls may train another, as in a GAN.
-        if all(map(self.has_updated, self._states)):
+        if self.activations.sample is not None and all(map(self.has_updated, self._states)):
             self.activations.end_batch()
         if sample := self._states[hooked].sample:
             if self._states[hooked].request:
@@ -293,8 +322,27 @@ class TensorSampler:
         state.request = self._request.plus(state.request) or NOTHING
         state.found_at = step + 1
         state.rates.claim_names()
+        if self.every_step is not None:
+            self.every_step.look_again()
         state.rates.begin_step(step + 1)
         self._schedule_step()
+
+    def _trouble_wants_sample(self, *, again: bool = False) -> bool:
+        """Once, unless it is to be asked `again`. Shards cannot be read by one rank alone."""
+        trouble = self.every_step.trouble if self.every_step else None
+        if trouble is None or not trouble.wants_sample:
+            return False
+        trouble.wants_sample = again
+        return bool(self._options.every.tensors) and not self._options.models.sharded
+
+    def _sample_now(self, hooked: OptimizerHooks) -> None:
+        """The step's activations are past, so the next one is sampled as well."""
+        self._schedule_step()
+        if not (state := self._states[hooked]).request.tensors:
+            with signals.deferred(), self._guard("tensors"):
+                self._schedule.begin_step()
+                self._request, state.request = self._request.plus(_FULL), state.request.plus(_FULL)
+                self._begin_sample(hooked, state)
 
     def _before_forward(self) -> None:
         """The weights are about to be used, so any wrapper has finished moving them."""

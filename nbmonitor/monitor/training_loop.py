@@ -1,6 +1,7 @@
 """The state of the user's training loop: its steps, epochs and passes, and when it should stop."""
 
 import contextlib
+import functools
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from nbmonitor.monitor.rank_buffer import RankStep
 from nbmonitor.monitor.rank_passes import RankPasses
 from nbmonitor.monitor.rank_sync import RankSync
 from nbmonitor.monitor.sample_schedule import SampleSchedule
+from nbmonitor.monitor.suspects import ObservedBatch
 from nbmonitor.monitor.system_sampler import SystemSampler
 from nbmonitor.monitor.tensor_sampler import TensorSampler
 from nbmonitor.monitor.trained_weights import TrainedWeights
@@ -66,6 +68,9 @@ class TrainingLoop:
             self._schedule_step,
             self._doubt_model,
         )
+        self.every_step = self.sampler.every_step
+        if self.every_step is not None:
+            self.every_step.loaded = functools.partial(getattr, self.training, "batch")
         modules = (module for _, module, _ in options.models.modules())
         self.heads.examples.follow(modules, self.sampler.activations.take_batch)
         self.system = SystemSampler(session, options, self.clock)
@@ -79,7 +84,8 @@ class TrainingLoop:
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:
             parts = self.heads, self.clock, schedule, self.system, shared
-            self.rank_sync = RankSync(session, options, ranks, *parts)
+            outbox = self.every_step.outbox if self.every_step else []
+            self.rank_sync = RankSync(session, options, ranks, *parts, outbox)
         self._epoch_results = EpochResults(session, metrics, self.system)
         self.next_epoch = session.start.last_epoch + 1
         # When the epoch's loop was left: by a break, or by an error that is yet to be seen.
@@ -146,6 +152,7 @@ class TrainingLoop:
         if self._guard.annotation is not None:
             read = self._guard.annotation()(read)
         batch = read(loss, outputs, targets, batch_size, phase.batch, mask)
+        labels: list[Any] = []
         if not (metadata is outputs is targets is None):
             labels = self._read_metadata(metadata)
             if outputs is not None or targets is not None:
@@ -157,7 +164,10 @@ class TrainingLoop:
             if self._listeners.want_steps:
                 self._announce_end([batch])
             self.tick()
-        elif self.sampler.probes.is_active:
+            return
+        if self.every_step is not None:
+            self.every_step.observed(ObservedBatch(batch, targets, labels))
+        if self.sampler.probes.is_active:
             with self._guard("findings"):
                 self.sampler.probes.batch_observed(loss, outputs)
 
@@ -198,22 +208,24 @@ class TrainingLoop:
         position, phase, clock = self.position, self.training, self.clock
         step, batches, timed = position.step + 1, phase.batches, True
         epoch = NO_EPOCH if position.epoch is None else position.epoch
+        guarded = self._guard.seconds
         scheduled = signals.Deferral() if step >= self._due_step else None
         try:
             if scheduled:
                 scheduled.begin()
-                observed, timed, guarded = batches, self.system.profile is None, self._guard.seconds
+                observed, timed = batches, self.system.profile is None
                 batches = self._finish_scheduled(step, epoch, timed)
-                began += self._guard.seconds - guarded
                 if not timed:
                     clock.restart_step()
+            elif self.every_step is not None:
+                self.every_step.end_step(step)
             values = self.sampler.end_step(step) if scheduled or self.sampler.updated else {}
             now = time.perf_counter()
             row = (step, time.time(), epoch, values, batches, timed)
             # Python handles signals at calls, so there is none in these two lines.
             position.step, phase.batches, phase.fetched = step, [], False
             self._queue.rows += (row,)
-            clock.own_seconds += now - began
+            clock.own_seconds += now - began - (self._guard.seconds - guarded)
             clock.step_began = now
             if self.weights.snapshot is not None:
                 self.weights.snapshot.take()
@@ -222,6 +234,9 @@ class TrainingLoop:
                 self.session.emit(Entry(step, "batch", {"metadata": metadata}))
             if scheduled:
                 self._after_scheduled(step, observed)
+            elif self.every_step is not None and self.every_step.wants_sample:
+                with signals.deferred():
+                    self.plan_step()
             phase.batch = phase.data_wait = None
         finally:
             if scheduled:
@@ -261,6 +276,7 @@ class TrainingLoop:
         """Returns the batches that go in the step's own row."""
         self.system.end_profile()
         self.sampler.finish_sample(step)
+        shares = self.every_step.end_step(step) if self.every_step else None
         counts: Counts = {}
         if self._has_scored and is_due(self.options.every.metrics, step):
             # In an epoch, a point covers the epoch so far.
@@ -268,7 +284,7 @@ class TrainingLoop:
             with self._guard("metrics"):
                 counts = {head: self.transfers.send(each) for head, each in counts.items()}
         if self.rank_sync is not None:
-            pending = RankStep(step, epoch, self.training.batches, counts, timed)
+            pending = RankStep(step, epoch, self.training.batches, counts, timed, shares)
             self.rank_sync.buffer.add(pending, self.transfers.latest_events())
             return []
         if counts:
@@ -384,6 +400,8 @@ class TrainingLoop:
                     opened = self.passes.open(name, all_ranks, settled=not self.step_has_begun)
                     self.phase = stack.enter_context(opened)
                     self.position.phase, self._due_step = name, 0
+                    if self.every_step is not None:
+                        stack.enter_context(self.every_step.resting())
                     self._listeners.notify("on_phase_start", Event(*self._where()))
                 yield
                 if not self.closed and (event := self.passes.end(self.sync_ranks)):

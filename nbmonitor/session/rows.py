@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from nbmonitor.records import NO_EPOCH, Clock, Entry, Points, Record, Scalars
+from nbmonitor.records import NO_EPOCH, Clock, Entry, Floats, LayerNorms, Points, Record, Scalars
 from nbmonitor.schedule import is_due
 from nbmonitor.schema import TRAIN, loss_series
 from nbmonitor.session.losses import (
@@ -53,6 +53,17 @@ class MetricsRow(NamedTuple):
     compute: Callable[[], Iterable[tuple[str, float]]]
 
 
+class NormsRow(NamedTuple):
+    """A step's layer norms by `names`, and its points, which are computed once they have arrived.
+
+    There are none for a step that a GradScaler has skipped.
+    """
+
+    step: int
+    names: tuple[str, ...]
+    compute: Callable[[], tuple[Floats, Values] | None]
+
+
 class ThroughputRow(NamedTuple):
     """Asks for the totals, and the throughput over the training `seconds` since the last one."""
 
@@ -75,7 +86,9 @@ class RecordRow(NamedTuple):
     private: bool = False
 
 
-Row = StepRow | BatchesRow | ValuesRow | MetricsRow | ThroughputRow | EpochRow | RecordRow
+Row = (
+    StepRow | BatchesRow | ValuesRow | MetricsRow | NormsRow | ThroughputRow | EpochRow | RecordRow
+)
 
 
 class Totals(NamedTuple):
@@ -100,7 +113,16 @@ class Resolver:
 
     def add(self, rows: Iterable[Row]) -> None:
         """Resolve rows whose values have arrived."""
-        for kind, group in itertools.groupby(rows, type):
+        by_kind: defaultdict[bool, list[Any]] = defaultdict(list)
+        for each in rows:
+            by_kind[type(each) is NormsRow].append(each)
+        # Apart, so that they do not come between steps.
+        for names, same in itertools.groupby(by_kind[True], operator.attrgetter("names")):
+            try:
+                self._add_norms(names, same)
+            except Exception as error:
+                self.errors.append(("layer norms", error))
+        for kind, group in itertools.groupby(by_kind[False], type):
             # Steps go in column by column, as there may be thousands.
             for row in [list(group)] if kind is tuple else group:
                 try:
@@ -174,6 +196,18 @@ class Resolver:
         ]
         self._points.add(steps, losses, lambda part: loss_series(TRAIN, part).name)
 
+    def _add_norms(self, names: tuple[str, ...], rows: Iterable[NormsRow]) -> None:
+        found = {row.step: result for row in rows if (result := row.compute())}
+        if found:
+            layers, values = zip(*found.values(), strict=True)
+            self._points.add([*found], values)
+        if found and names:
+            table = np.array(layers)
+            # A finite norm beyond float32's range stays finite.
+            np.minimum(table, np.finfo(np.float32).max, out=table, where=np.isfinite(table))
+            record = LayerNorms(np.array([*found], np.int64), names, table.astype(np.float32))
+            self._finished.append(RecordRow(record))
+
     def _take_throughput(self, seconds: float) -> dict[str, float]:
         totals = self.totals
         self.totals = totals._replace(timed_examples=0.0, timed_batches=0.0)
@@ -245,7 +279,7 @@ def without_device_values(row: Any) -> Any:
         numbers = (each for losses, size in batches for each in (*losses.values(), size))
         whole = all(isinstance(each, float | int | None) for each in numbers)
         return step, time, epoch, plain(values), batches if whole else [], timed
-    if isinstance(row, ValuesRow | MetricsRow):
+    if isinstance(row, ValuesRow | MetricsRow | NormsRow):
         return ValuesRow(row.step, plain(getattr(row, "values", {})))
     return row
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import math
+from array import array
 from typing import Any
 
 import torch
@@ -35,6 +36,19 @@ def row(source: FlatValues, bins: int) -> bytes:
     return _kernel.reduce(  # type: ignore[no-any-return]
         values.data_ptr(), minus, values.numel(), _DTYPES[values.dtype], bins, low, high, USES_AVX2
     )
+
+
+def norms(tensors: list[Tensor]) -> bytes | None:
+    """The L2 norm of each, in float64. None unless all are plain and contiguous."""
+    table = array("q")
+    for each in tensors:
+        if type(each) is not Tensor or each.layout is not torch.strided or each.is_nested:
+            return None
+        dtype, address = _DTYPES.get(each.dtype), each.data_ptr()
+        if dtype is None or not (address and devices.on_host(each) and each.is_contiguous()):
+            return None
+        table.extend((address, each.numel(), dtype))
+    return _kernel.norms(table.tobytes(), USES_AVX2)  # type: ignore[no-any-return]
 
 
 def _is_plain(tensor: Tensor) -> bool:

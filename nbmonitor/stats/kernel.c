@@ -6,6 +6,7 @@
  */
 
 #define Py_LIMITED_API 0x030A0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <float.h>
 #include <math.h>
@@ -266,7 +267,22 @@ static void reduce_baseline(const Source *source, const double *range, int bins,
     reduce(source, range, bins, scratch);
 }
 
+/* In double, where no float's square overflows or vanishes. */
+INLINE double norm(const Source *source, Scratch *scratch) {
+    double squares = 0;
+    for (uint64_t start = 0; start < source->count; start += BLOCK) {
+        Block block = load(source, start, scratch);
+        squares += block.wide ? squares_wide(block.wide, block.count)
+                              : squares_narrow(block.narrow, block.count);
+    }
+    return sqrt(squares);
+}
+
+static double norm_baseline(const Source *source, Scratch *scratch) { return norm(source, scratch); }
+
 #if defined(__GNUC__) && defined(__x86_64__)
+__attribute__((target("avx2,fma")))
+static double norm_avx2(const Source *source, Scratch *scratch) { return norm(source, scratch); }
 __attribute__((target("avx2,fma")))
 static void reduce_avx2(const Source *source, const double *range, int bins, Scratch *scratch) {
     reduce(source, range, bins, scratch);
@@ -274,6 +290,7 @@ static void reduce_avx2(const Source *source, const double *range, int bins, Scr
 #define HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
 #else
 #define reduce_avx2 reduce_baseline
+#define norm_avx2 norm_baseline
 #define HAS_AVX2 0
 #endif
 
@@ -299,12 +316,34 @@ static PyObject *reduce_to_bytes(PyObject *Py_UNUSED(module), PyObject *argument
     return row;
 }
 
+/* Takes an address, a count and a dtype for each tensor, as 64-bit integers. Gives doubles. */
+static PyObject *norms_to_bytes(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *table;
+    Py_ssize_t bytes;
+    int wants_avx2;
+    uint64_t entry[3];
+    if (!PyArg_ParseTuple(arguments, "y#p", &table, &bytes, &wants_avx2)) return NULL;
+    Py_ssize_t tensors = bytes / (Py_ssize_t)sizeof entry;
+    Scratch *scratch = PyMem_Malloc(sizeof *scratch);
+    if (!scratch) return PyErr_NoMemory();
+    PyObject *result = PyBytes_FromStringAndSize(NULL, tensors * (Py_ssize_t)sizeof(double));
+    for (Py_ssize_t i = 0; result && i < tensors; i++) {
+        memcpy(entry, table + i * sizeof entry, sizeof entry);
+        Source source = {entry[0], 0, entry[1], (int)entry[2]};
+        double found = (wants_avx2 && HAS_AVX2 ? norm_avx2 : norm_baseline)(&source, scratch);
+        memcpy(PyBytes_AsString(result) + i * sizeof found, &found, sizeof found);
+    }
+    PyMem_Free(scratch);
+    return result;
+}
+
 static PyObject *has_avx2(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     return PyBool_FromLong(HAS_AVX2);
 }
 
 static PyMethodDef methods[] = {
     {"reduce", reduce_to_bytes, METH_VARARGS, NULL},
+    {"norms", norms_to_bytes, METH_VARARGS, NULL},
     {"has_avx2", has_avx2, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -33,6 +33,19 @@ INLINE Sums TYPED(scan)(const REAL *x, int count, double pivot) {
     return sums;
 }
 
+INLINE double TYPED(squares)(const REAL *x, int count) {
+    double lanes[2 * LANES] = {0}, total = 0;
+    int done = 0;
+    for (; done + 2 * LANES <= count; done += 2 * LANES) {
+        PREFETCH((const void *)((uintptr_t)(x + done) + AHEAD));
+#pragma omp simd
+        for (int j = 0; j < 2 * LANES; j++) lanes[j] += (double)x[done + j] * x[done + j];
+    }
+    for (int j = 0; j < 2 * LANES; j++) total += lanes[j];
+    for (; done < count; done++) total += (double)x[done] * x[done];
+    return total;
+}
+
 /* Returns how many there are. `finite` may be `x` itself. */
 INLINE int TYPED(keep_finite)(const REAL *x, int count, REAL *finite) {
     int kept = 0;

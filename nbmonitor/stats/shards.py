@@ -30,7 +30,7 @@ def summarise_shards(
     def local_ranges() -> Floats:
         tensors, minus = select()
         names.extend(tensors)
-        sources.extend(_own_share(*pair, ranks) for pair in with_minus([*tensors.values()], minus))
+        sources.extend(own_share(*pair, ranks) for pair in with_minus([*tensors.values()], minus))
         return reduced(sources, 0)
 
     def local_histograms() -> Floats:
@@ -72,7 +72,7 @@ def _from_every_rank(
     return np.stack([theirs for _, theirs in answers])
 
 
-def _own_share(tensor: Tensor, minus: Tensor | None, ranks: Ranks) -> FlatValues:
+def own_share(tensor: Tensor, minus: Tensor | None, ranks: Ranks) -> FlatValues:
     """This rank's values, or none of them where another rank counts the same copy."""
     source = flatten(tensor, minus)
     placements = getattr(tensor, "placements", None)

@@ -42,7 +42,8 @@ class _CompiledCalls:
 
     def follow(self, follower: Follower) -> None:
         """From now on, even if the compiler has yet to be loaded."""
-        self._followers.append(follower)
+        if follower not in self._followers:
+            self._followers.append(follower)
         if not internals.compiler_is_loaded():
             if self not in sys.meta_path:
                 sys.meta_path.insert(0, self)
@@ -65,40 +66,37 @@ class _CompiledCalls:
 
     def find_spec(self, *_: Any, **__: Any) -> None:
         """As an import finder, this only waits for the compiler, which takes seconds to load."""
-        if self._followers and not self._undo and internals.has_compiler_switch():
+        if self._followers and internals.has_compiler_switch():
             self._listen()
 
     def _listen(self) -> None:
         if self._undo:
             return
-        # A strict export traces without the switch, and fails if there is any global hook.
-        export = torch.export.export
+        # A strict export fails if there is any global hook.
+        export = CompiledCall(None, (), (), {}, ())
         self._undo = [
             internals.around_compiler_switch(self._switch),
-            functools.partial(setattr, torch.export, "export", export),
+            internals.around_strict_export(
+                functools.partial(self._started, export), functools.partial(self._ended, export)
+            ),
         ]
-        torch.export.export = functools.wraps(export)(functools.partial(self._export, export))
 
-    def _export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        followers, call = [*self._followers], CompiledCall(None, (), (), ())
-        for follower in followers:
+    def _started(self, call: CompiledCall) -> None:
+        for follower in [*self._followers]:
             follower.compiled_started(call)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            for follower in followers:
-                follower.compiled_ended(call)
+
+    def _ended(self, call: CompiledCall) -> None:
+        for follower in [*self._followers]:
+            follower.compiled_ended(call)
 
     def _switch(self, frame: FrameType, on: bool) -> None:
         thread = threading.get_ident()
         if self._running.get(thread) is frame:
             del self._running[thread]
-            for follower in [*self._followers]:
-                follower.compiled_ended(internals.compiled_call(frame))
+            self._ended(internals.compiled_call(frame))
         elif on and thread not in self._running and internals.is_compiled_call(frame):
             self._running[thread] = frame
-            for follower in [*self._followers]:
-                follower.compiled_started(internals.compiled_call(frame))
+            self._started(internals.compiled_call(frame))
 
 
 compiled_calls = _CompiledCalls()

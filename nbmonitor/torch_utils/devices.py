@@ -16,6 +16,7 @@ from torch import Tensor
 # Whether reading a tensor's values is free of any wait. A step asks this, so it is no Python call.
 on_host: Callable[[Tensor], bool] = operator.attrgetter("is_cpu")
 _RELAXED_CAPTURE_MODE = 2
+_CPU = torch.device("cpu")
 
 
 def is_capturing() -> bool:
@@ -39,6 +40,23 @@ def wait_for(tensors: Iterable[Tensor]) -> None:
     if torch.cuda.is_initialized():
         for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
+
+
+def random_states(device: torch.device) -> dict[torch.device, Tensor]:
+    """Those of the default generators of the CPU and of a device. It does not wait."""
+    states = {_CPU: torch.get_rng_state()}
+    if device.type != "cpu":
+        states[device] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def set_random_states(states: dict[torch.device, Tensor]) -> None:
+    """Go back to `random_states`."""
+    for device, state in states.items():
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 def local_part(tensor: Tensor) -> Tensor:

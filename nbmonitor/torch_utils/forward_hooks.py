@@ -26,6 +26,7 @@ _SCRIPTED = "the model is TorchScript, which runs no hooks"
 
 
 _unobserved: list[None] = []
+_hooks_filter: list[object] = [None]
 
 
 @contextlib.contextmanager
@@ -36,6 +37,13 @@ def unobserved() -> Iterator[None]:
         yield
     finally:
         _unobserved.pop()
+
+
+def silence_hooks_warning() -> None:
+    """A compiled module warns of global hooks, just before ours are removed."""
+    if warnings.filters[:1] != _hooks_filter:
+        warnings.filterwarnings("ignore", _HOOKS_WARNING)
+        _hooks_filter[:] = warnings.filters[:1]
 
 
 class ModuleObserver(Protocol):
@@ -68,7 +76,6 @@ class ForwardHooks:
         self._models, self._observer = models, observer
         self._modules: dict[int, _Watched] = {}
         self._handles: list[Any] = []
-        self._filter: object = None
         # A compiled module whose outputs only the hook of its wrapper will show.
         self._awaited: nn.Module | None = None
         self._fired = self.saw_transform = self.saw_compiled = False
@@ -80,10 +87,7 @@ class ForwardHooks:
         if all(isinstance(root, torch.jit.ScriptModule) for root in self._models.roots.values()):
             self.blocked = _SCRIPTED
             return
-        # A compiled module warns of our hooks, just before they are removed.
-        if not warnings.filters or warnings.filters[0] != self._filter:
-            warnings.filterwarnings("ignore", _HOOKS_WARNING)
-            self._filter = warnings.filters[0]
+        silence_hooks_warning()
         compiled_calls.follow(self)
         self._modules = {id(entry[1]): _Watched(*entry) for entry in self._models.modules()}
         self._fired = self.saw_compiled = False
@@ -104,18 +108,18 @@ class ForwardHooks:
         """Step aside."""
         self._remove()
         self.saw_compiled = True
-        modules = (_own(each) for each in call.arguments if isinstance(each, nn.Module))
+        modules = (own_module(each) for each in call.arguments if isinstance(each, nn.Module))
         if any(id(each) in self._modules and any(each.named_children()) for each in modules):
             self._observer.modules_hidden()
         if call.module is not None:
-            self._before(_own(call.module), call.inputs)
+            self._before(own_module(call.module), call.inputs)
 
     def compiled_ended(self, call: CompiledCall) -> None:
         """Come back."""
         self._insert()
         self._awaited = None if call.outputs else call.module
         if call.module is not None and call.outputs:
-            self._after(_own(call.module), call.inputs, *call.outputs)
+            self._after(own_module(call.module), call.inputs, *call.outputs)
 
     def _insert(self) -> None:
         if self._modules and not self._handles and not compiled_calls.any_running:
@@ -132,26 +136,27 @@ class ForwardHooks:
     def _before(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
             return
-        if (entry := self._modules.get(id(module))) and _may_observe():
+        if (entry := self._modules.get(id(module))) and may_observe():
             self._observer.module_started(entry.name, module, inputs)
 
     def _after(self, module: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
         if torch.compiler.is_compiling():
             return
         if self._awaited is not None and internals.is_compile_wrapper(module):
-            module, self._awaited = _own(self._awaited), None
-        if (entry := self._modules.get(id(module))) and _may_observe():
+            module, self._awaited = own_module(self._awaited), None
+        if (entry := self._modules.get(id(module))) and may_observe():
             self._fired = True
             self._observer.module_ended(entry.name, module, inputs, outputs, entry.root.training)
         elif entry:
             self.saw_transform |= internals.is_tracing()
 
 
-def _own(module: nn.Module) -> nn.Module:
+def own_module(module: nn.Module) -> nn.Module:
+    """The user's, inside any wrapper."""
     return internals.inside_checkpoint_wrapper(unwrap_model(module))
 
 
-def _may_observe() -> bool:
+def may_observe() -> bool:
     """Under tracing, vmap or CUDA graph capture, our operators would become the model's."""
     return not (_unobserved or internals.is_tracing() or devices.is_capturing())
 

@@ -8,7 +8,7 @@ import operator
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,8 +17,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd import profiler
+from torch.nn.modules import module as modules
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 T = TypeVar("T")
@@ -45,8 +47,19 @@ own_parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_pa
 own_buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 # Selective checkpointing matches operators between a forward pass and its repeat: hide ours.
 outside_dispatch_modes = _disable_current_modes
+DispatchMode = TorchDispatchMode
+# Where every `backward` and every clipping by norm ends up, however they were imported.
+RUN_BACKWARD = torch.autograd, "_engine_run_backward"
+CLIP_WITH_NORM = clip_grad, "_clip_grads_with_norm_"
+# Each one's norm; on a device, in a few launches for all.
+norms: Callable[..., list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
+# The number that autograd will give its next node, and the node that backward is running.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
-_EVAL_FRAME = "torch._dynamo.eval_frame"
+_EVAL_FRAME, _CONVERT_FRAME = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame"
+_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -70,6 +83,30 @@ def stepping_optimizers() -> list[Optimizer]:
 def after_backward(action: Callable[[], None]) -> None:
     """During a backward pass: call `action` when it has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def global_hooks() -> list[dict[Any, Any]]:
+    """The global hooks of modules: before forward, after it, before backward and after it."""
+    return [getattr(modules, f"_global_{name}") for name in _HOOKS]
+
+
+def own_hooks(module: nn.Module) -> list[dict[Any, Any]]:
+    """The same of one module."""
+    return [getattr(module, f"_{name}") for name in _HOOKS]
+
+
+def forward_hook_options() -> list[dict[Any, bool]]:
+    """By key, the global forward hooks that get keywords, and those called after an error too."""
+    return [modules._global_forward_hooks_with_kwargs, modules._global_forward_hooks_always_called]
+
+
+def written_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator changes in place."""
+    declared = function._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [
+        given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write
+    ]
 
 
 def ignored_label(loss: Tensor) -> int | None:
@@ -141,7 +178,29 @@ def anything_compiled() -> bool:
 def has_compiler_switch() -> bool:
     """Whether enough of the compiler is loaded for `around_compiler_switch`."""
     names = vars(sys.modules.get(_EVAL_FRAME, sys))
-    return "_maybe_set_eval_frame" in names and "skip_code" in names
+    is_whole = hasattr(sys.modules.get(_CONVERT_FRAME), "catch_errors_wrapper")
+    return is_whole and "_maybe_set_eval_frame" in names and "skip_code" in names
+
+
+def around_strict_export(begin: Callable[[], None], end: Callable[[], None]) -> Callable[[], None]:
+    """Newer versions trace one without the compiler's switch. Returns the undoing."""
+    names = vars(sys.modules[_CONVERT_FRAME])
+    if not {"_get_frame", "_fullgraph_capture_frame"} <= names.keys():
+        return lambda: None
+    find, trace = names["_get_frame"], names["_fullgraph_capture_frame"]
+
+    def begin_and_find(*args: Any, **kwargs: Any) -> Any:
+        begin()
+        return find(*args, **kwargs)
+
+    def trace_and_end(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return trace(*args, **kwargs)
+        finally:
+            end()
+
+    names.update(_get_frame=begin_and_find, _fullgraph_capture_frame=trace_and_end)
+    return lambda: names.update(_get_frame=find, _fullgraph_capture_frame=trace)
 
 
 def around_compiler_switch(action: Callable[[FrameType, bool], None]) -> Callable[[], None]:
@@ -179,6 +238,7 @@ class CompiledCall(NamedTuple):
     # With the object of a bound method first.
     arguments: tuple[Any, ...]
     inputs: tuple[Any, ...]
+    keywords: dict[str, Any]
     # Empty until it has returned. Older versions of torch never show them.
     outputs: tuple[Any, ...]
 
@@ -195,7 +255,7 @@ def compiled_call(frame: FrameType) -> CompiledCall:
         is_in_place = function == owner._call_impl and "result" in frame.f_code.co_varnames
         module = owner if is_in_place or function in (owner, owner.__call__) else None
     outputs = (names["result"],) if "result" in names else ()
-    return CompiledCall(module, (owner, *inputs), inputs, outputs)
+    return CompiledCall(module, (owner, *inputs), inputs, names.get("kwargs", {}), outputs)
 
 
 def inside_checkpoint_wrapper(module: nn.Module) -> nn.Module:

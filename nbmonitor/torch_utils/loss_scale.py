@@ -55,6 +55,11 @@ class LossScale:
         """What this step's loss was multiplied by. It waits for the device."""
         return float(self._in_use())
 
+    def send(self, transfers: Transfers) -> Value:
+        """`used`, without the wait."""
+        used = self._in_use()
+        return transfers.number(used) if isinstance(used, Tensor) else used
+
     def skipped(self) -> bool:
         """Whether this step overflowed. It waits for the device."""
         return float(self._current()) < self.used()

@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from torch import Tensor
+
 
 def children(value: Any) -> Mapping[Any, Any] | None:
     """A container's items by key, index or field. None for anything else."""
+    if type(value) is Tensor:
+        return None
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list | tuple):

@@ -1,0 +1,143 @@
+"""A step's gradient norms: from what was read around its updates, to its row and its points."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbmonitor.records import UNMEASURED, Floats, Ints
+from nbmonitor.schema import CLIPPED, UNCLIPPED_NORM
+from nbmonitor.session.rows import NormsRow
+from nbmonitor.stats.norms import GradientNorms
+from nbmonitor.torch_utils.scalars import Value
+
+Places = Ints | slice
+
+
+class Columns(NamedTuple):
+    """The parameters that are recorded: their names, and their places among those that are read."""
+
+    names: tuple[str, ...]
+    places: Places
+
+
+class Clipping(NamedTuple):
+    """By norm, with the `norm` that it found, unless that is sharded. Or by value."""
+
+    norm: Value | None = None
+    limit: float | None = None
+    after: GradientNorms | None = None
+
+
+class Update(NamedTuple):
+    """What was read of the gradients that an optimizer applies, to the parameters at `places`.
+
+    `scale` is a GradScaler's. It may have been divided out by the time of `before_clipping`.
+    """
+
+    series: str
+    places: Places
+    after_backward: GradientNorms | None
+    before_clipping: GradientNorms | None
+    clippings: list[Clipping]
+    scale: Value | None
+
+    def unscaled(self) -> tuple[Floats, float]:
+        """All the norms, and what they have been divided by."""
+        scaled, norms = self.after_backward, self.before_clipping or self.after_backward
+        assert norms is not None
+        if self.scale is None or scaled is None:
+            return norms.values, 1.0
+        values, scale = norms.values, float(self.scale)
+        if not math.isclose(total(values[self.places]), total(scaled.values[self.places])):
+            return values, 1.0
+        return np.where(values > 0, values / scale, values), scale
+
+
+class ArrivedNorms(NamedTuple):
+    """A step's, in plain numbers. A total is what clipping found, or is over some places."""
+
+    columns: Columns
+    row: Floats
+    totals: dict[str, float | Places]
+    # Where clipping's own norm is not known, it is taken to be the total, and held against `limit`.
+    is_clipped: bool | None
+    limit: float | None
+    is_scaled: bool
+
+    def result(self) -> tuple[Floats, dict[str, float]] | None:
+        """The recorded parameters' norms and the points. None if a GradScaler skips the step."""
+        row = self.row
+        if self.is_scaled and not np.isfinite(row).all():
+            return None
+        points = {
+            name: each if isinstance(each, float) else total(row[each])
+            for name, each in self.totals.items()
+        }
+        if self.is_clipped is not None:
+            is_over = self.limit is not None and max(points.values()) > self.limit
+            points[CLIPPED] = float(self.is_clipped or is_over)
+        return row[self.columns.places], points
+
+
+class StepNorms:
+    """Nothing is looked at before `arrived`. The overall total is over the places `whole`."""
+
+    def __init__(self, columns: Columns, has_clipped: bool) -> None:
+        self.columns, self.has_clipped = columns, has_clipped
+        self.updates: list[Update] = []
+        self.whole: Places | None = None
+
+    def row(self, step: int) -> NormsRow:
+        """For the record queue."""
+        return NormsRow(step, self.columns.names, lambda: self.result)
+
+    @functools.cached_property
+    def result(self) -> tuple[Floats, dict[str, float]] | None:
+        """That of `arrived`."""
+        return self.arrived().result()
+
+    def arrived(self) -> ArrivedNorms:
+        """Call once all that was sent has."""
+        totals: dict[str, float | Places] = {}
+        is_clipped, limit, row = False, None, None
+        for update in self.updates:
+            values, scale = update.unscaled()
+            if len(self.updates) == 1 and update.series == UNCLIPPED_NORM:
+                row = values
+            else:
+                row = np.where(values < 0, values, UNMEASURED) if row is None else row
+                row[update.places] = values[update.places]
+            totals[update.series] = update.places
+            for norm, its_limit, after in update.clippings:
+                if after is not None:
+                    is_clipped |= total(after.values) < total(values) * scale
+                elif norm is None:
+                    limit = its_limit
+                else:
+                    is_clipped |= its_limit is not None and float(norm) > its_limit
+                    if len(update.clippings) == 1 and update.series == UNCLIPPED_NORM:
+                        totals[update.series] = float(norm) / scale
+        assert row is not None
+        if self.whole is not None:
+            totals.setdefault(UNCLIPPED_NORM, self.whole)
+        is_scaled = any(update.scale is not None for update in self.updates)
+        flag = is_clipped if self.has_clipped else None
+        return ArrivedNorms(self.columns, row, totals, flag, limit, is_scaled)
+
+
+def over_shards(step: int, parts: Sequence[ArrivedNorms]) -> NormsRow:
+    """The row of a step in which each rank has read its own part of every gradient."""
+    rows = np.array([part.row for part in parts])
+    with np.errstate(all="ignore"):
+        row = np.where(rows[0] < 0, rows[0], np.hypot.reduce(rows.clip(min=0)))
+    is_clipped = parts[0].is_clipped is not None and any(part.is_clipped for part in parts)
+    merged = parts[0]._replace(row=row, is_clipped=is_clipped or parts[0].is_clipped)
+    return NormsRow(step, merged.columns.names, merged.result)
+
+
+def total(norms: Floats) -> float:
+    """The norm over all those that have one."""
+    return math.hypot(*np.maximum(norms, 0).tolist())

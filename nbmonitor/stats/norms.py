@@ -1,0 +1,77 @@
+"""The norm of each parameter's gradient, cheaply enough for every step, and without a wait."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbmonitor.records import FROZEN, NO_GRADIENT, Floats
+from nbmonitor.stats import c_kernel
+from nbmonitor.stats.flatten import flatten
+from nbmonitor.torch_utils import devices, internals
+
+
+class GradientNorms:
+    """Reads them now. `values` may be asked for once what was sent has arrived.
+
+    `own_part` gives the values of a gradient that this process is to count.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        transfers: devices.Transfers,
+        own_part: Callable[[Tensor], Tensor],
+        *,
+        uses_c: bool,
+    ) -> None:
+        gradients = [each.grad for each in parameters]
+        present = [each for each in gradients if each is not None]
+        self._sent: list[tuple[list[int], Tensor]] = []
+        self._values = np.zeros(len(gradients))
+        places: Sequence[int] = range(len(gradients))
+        if len(present) < len(gradients):
+            places = [index for index, each in enumerate(gradients) if each is not None]
+            self._values[:] = [NO_GRADIENT if each.requires_grad else FROZEN for each in parameters]
+        self.is_empty, self.is_on_host = not present, True
+        if not (uses_c and self._read_in_c(places, present)):
+            with torch.no_grad():
+                parts = [*map(own_part, present)]
+                if not (uses_c and self._read_in_c(places, parts)):
+                    self._launch(places, parts, transfers)
+
+    @property
+    def values(self) -> Floats:
+        """One for each parameter, or `NO_GRADIENT` or `FROZEN`."""
+        for places, norms in self._sent:
+            self._values[places] = norms.tolist()
+        self._sent = []
+        return self._values
+
+    def _read_in_c(self, places: Sequence[int], gradients: list[Tensor]) -> bool:
+        if (found := c_kernel.norms(gradients)) is not None:
+            is_whole = len(places) == len(self._values)
+            self._values[slice(None) if is_whole else places] = np.frombuffer(found)
+        return found is not None
+
+    def _launch(
+        self, places: Sequence[int], gradients: list[Tensor], transfers: devices.Transfers
+    ) -> None:
+        groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
+        for place, each in zip(places, gradients, strict=True):
+            groups[each.device, each.dtype][place] = each
+        for group in groups.values():
+            tensors = [*group.values()]
+            # In 16 bits a norm has three digits, and may overflow.
+            dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+            norms = torch.stack(internals.norms(tensors, 2, dtype))
+            self.is_on_host &= devices.on_host(norms)
+            self._sent.append(([*group], transfers.send(norms)))
+
+
+def whole(gradient: Tensor) -> Tensor:
+    """The values of a gradient that is not sharded. A device reads a dense one where it is."""
+    is_dense = gradient.layout is torch.strided and gradient.is_floating_point()
+    return gradient if is_dense and not devices.on_host(gradient) else flatten(gradient).values
