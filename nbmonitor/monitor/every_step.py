@@ -20,6 +20,7 @@ from nbmonitor.monitor.suspects import ObservedBatch
 from nbmonitor.monitor.trouble import TroubleWatch
 from nbmonitor.records import Entry
 from nbmonitor.schema import TRAIN
+from nbmonitor.session.losses import Batch
 from nbmonitor.session.session import Session
 from nbmonitor.stats.activations import ModuleTrace
 from nbmonitor.torch_utils import internals
@@ -150,10 +151,10 @@ class EveryStep:
         """The optimizer is about to apply the gradients."""
         self._run(self._add_update, hooked)
 
-    def end_step(self, step: int) -> StepNorms | None:
+    def end_step(self, step: int, batches: list[Batch]) -> StepNorms | None:
         """Queues the step's norms. Returns them where they are a shard's, for the ranks to add."""
         shares: list[StepNorms] = []
-        self._run(self._end_step, step, shares)
+        self._run(self._end_step, step, batches, shares)
         return shares[0] if shares else None
 
     def _run(self, work: Callable[..., None], *arguments: Any) -> None:
@@ -195,14 +196,14 @@ class EveryStep:
         if self.trouble is not None:
             self.trouble.before_update(norms, self._reader.read)
 
-    def _end_step(self, step: int, shares: list[StepNorms]) -> None:
+    def _end_step(self, step: int, batches: list[Batch], shares: list[StepNorms]) -> None:
         norms = self._close_norms(only_if_bad=False)
         if norms is not None and self._options.models.sharded:
             shares.append(norms)
         elif norms is not None:
             self._session.queue.put(norms.row(step))
         if self.trouble is not None:
-            self.trouble.end_step(step, norms)
+            self.trouble.end_step(step, batches, norms)
             self._calls.saw_compiled = False
             # A loop may end its step between the forward pass and backward.
             if norms is not None:

@@ -77,6 +77,8 @@ class Suspect:
     step: int = 0
     micro_batches: list[MicroBatch] = field(default_factory=list)
     observed: list[ObservedBatch] = field(default_factory=list)
+    # With their losses as they are recorded, which a trainer may tell only for the whole step.
+    batches: list[Batch] = field(default_factory=list)
     norms: StepNorms | None = None
     events: list[Any] = field(default_factory=list)
     nan: FoundNan | None = None

@@ -218,7 +218,7 @@ class TrainingLoop:
                 if not timed:
                     clock.restart_step()
             elif self.every_step is not None:
-                self.every_step.end_step(step)
+                self.every_step.end_step(step, batches)
             values = self.sampler.end_step(step) if scheduled or self.sampler.updated else {}
             now = time.perf_counter()
             row = (step, time.time(), epoch, values, batches, timed)
@@ -276,7 +276,7 @@ class TrainingLoop:
         """Returns the batches that go in the step's own row."""
         self.system.end_profile()
         self.sampler.finish_sample(step)
-        shares = self.every_step.end_step(step) if self.every_step else None
+        shares = self.every_step.end_step(step, self.training.batches) if self.every_step else None
         counts: Counts = {}
         if self._has_scored and is_due(self.options.every.metrics, step):
             # In an epoch, a point covers the epoch so far.

@@ -22,7 +22,7 @@ from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.step_norms import StepNorms, total
 from nbmonitor.monitor.suspects import MicroBatch, ObservedBatch, Suspect
 from nbmonitor.schema import UNCLIPPED_NORM
-from nbmonitor.session.losses import TOTAL, mean_losses, without_empty
+from nbmonitor.session.losses import TOTAL, Batch, mean_losses, without_empty
 from nbmonitor.session.rows import RecordRow
 from nbmonitor.session.session import Session
 from nbmonitor.stats.norms import GradientNorms
@@ -107,10 +107,11 @@ class TroubleWatch:
             # The loop may have mended or dropped them.
             suspect.is_ruined |= not math.isfinite(total(read().values))
 
-    def end_step(self, step: int, norms: StepNorms | None) -> None:
+    def end_step(self, step: int, batches: list[Batch], norms: StepNorms | None) -> None:
         """Judge the steps whose numbers have arrived."""
         suspect, self._open, self._observed = self._open, Suspect(), 0
         suspect.step, suspect.norms, suspect.events = step, norms, self._transfers.latest_events()
+        suspect.batches = batches
         for each in suspect.micro_batches[-2:]:
             each.keep_inputs_only()
         self._held.append(suspect)
@@ -122,8 +123,8 @@ class TroubleWatch:
         self._examine(suspect.micro_batches[-1:])
         if any(call.has_grad and has_bad_outputs(call) for call in calls[0]):
             self._without_backward(calls, only_if_found=True)
-        suspect.has_spike, suspect.observed = False, suspect.observed if suspect.nan else []
-        self.end_step(self._position.step + 1, norms)
+        suspect.has_spike = False
+        self.end_step(self._position.step + 1, [], norms)
         while self._held:
             self._judge(self._held.popleft())
 
@@ -180,7 +181,7 @@ class TroubleWatch:
         norm = result[1].get(UNCLIPPED_NORM) if result else None
         if norm is not None and suspect.has_spike is None and math.isfinite(norm):
             self._judge_gradients(suspect, norm, are_updated=True)
-        batches = without_empty([each.batch for each in suspect.observed])
+        batches = without_empty(suspect.batches)
         loss = mean_losses(batches).get(TOTAL) if batches else None
         for batch in suspect.micro_batches if suspect.events else ():
             self._find_nan(suspect, suspect.step, batch, has_norms=True)
@@ -210,7 +211,7 @@ class TroubleWatch:
         batch, origin, loss_is_finite, weights, records = suspect.nan
         has_bad_gradient = suspect.with_bad_gradient() is not None
         # A mean over no targets is NaN, and does no harm.
-        was_told = any(each.batch[0] for each in suspect.observed)
+        was_told = any(losses for losses, _ in suspect.batches)
         if was_told and not has_bad_gradient and (loss is None or math.isfinite(loss)):
             return
         told = suspect.told_of(batch)

@@ -75,3 +75,12 @@ SUBJECTS = {
     "loss_backward": "loss",
     "update": "right.weight",
 }
+
+
+def assert_origin(run, fault):
+    """Returns the incident."""
+    [finding] = [each for each in run.findings if each.rule == "non_finite"]
+    [incident] = [each for each in run.incidents if each.kind == "non_finite"]
+    expected = STEP, SUBJECTS[fault]
+    assert (finding.step, finding.subject) == (incident.step, incident.subject) == expected
+    return incident

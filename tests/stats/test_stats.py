@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from nbmonitor.records import histogram_edges
 from nbmonitor.schema import BASE_STATISTICS
-from nbmonitor.stats import c_kernel, columns, reduction, torch_kernel, torch_kernel_cpu
+from nbmonitor.stats import c_kernel, columns, norms, reduction, torch_kernel, torch_kernel_cpu
 from nbmonitor.stats.flatten import flatten
 from nbmonitor.stats.summary import log_ratios, reduced, summarise, summary_of
 from nbmonitor.torch_utils import devices
@@ -246,3 +246,19 @@ def test_the_lowest_float_is_binned_where_subnormals_are_flushed():
         check([torch.tensor([torch.finfo().min, -1e38, 0.5, 2])], 8)
     finally:
         torch.set_flush_denormal(False)
+
+
+@pytest.mark.usefixtures("_each_kernel")
+@given(
+    st.lists(st.tuples(st.integers(0, 3000), st.sampled_from(DTYPES)), min_size=1, max_size=4),
+    st.sampled_from([0.0, 1e-3, 1.0, 1e3, np.nan, np.inf]),
+)
+def test_the_norms_of_gradients_are_numpys(shapes, size):
+    generator, parameters = torch.Generator().manual_seed(0), []
+    for count, dtype in shapes:
+        parameters.append(torch.zeros(count, dtype=dtype, requires_grad=True))
+        parameters[-1].grad = (size * torch.randn(count, generator=generator)).to(dtype)
+    transfers, uses_c = devices.Transfers(lambda _: None), reduction.kernel_name() == "c"
+    found = norms.GradientNorms(parameters, transfers, norms.whole, uses_c=uses_c).values
+    expected = [np.linalg.norm(reference.as_numpy(each.grad)) for each in parameters]
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
