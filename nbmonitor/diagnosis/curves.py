@@ -66,12 +66,11 @@ class LossLevel(NamedTuple):
 class LossCurve:
     """The finite training losses so far.
 
-    `fresh` has the points that the last check added, and `recent` the values of its level.
+    `recent` has the values of the last check's level.
     `noisy` says that single points mean little, as with tiny batches.
     """
 
     def __init__(self) -> None:
-        self.fresh = NO_POINTS
         self.levels: list[LossLevel] = []
         self.best: LossLevel | None = None
         self.opening: list[float] = []
@@ -85,7 +84,7 @@ class LossCurve:
         finite = np.isfinite(points.values)
         if not finite.all():
             points = Points(points.steps[finite], points.values[finite])
-        self.fresh = steps, values = points
+        steps, values = points
         if not len(steps):
             return
         if not self.count:

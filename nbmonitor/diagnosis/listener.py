@@ -1,38 +1,49 @@
 """The listener that puts records in step order and runs the rules, however they were batched."""
 
-import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
 
 from nbmonitor import schema
 from nbmonitor.diagnosis.curves import NO_POINTS, PointQueue
 from nbmonitor.diagnosis.finding_filter import FindingFilter
+from nbmonitor.diagnosis.incident_finder import IncidentFinder
 from nbmonitor.diagnosis.non_finite import NonFinite
 from nbmonitor.diagnosis.registry import RULE_CLASSES
 from nbmonitor.diagnosis.run_state import ModelInfo, RunState, TensorSample
 from nbmonitor.listener import Listener, RecordEvent
 from nbmonitor.records import Clock, Entry, Finding, LayerNorms, Record, Scalars, TensorStats
-from nbmonitor.schema import LOSS_SCALE, TRAIN, TRAINING_LOSS, SeriesInfo
+from nbmonitor.schema import TRAIN, TRAINING_LOSS, SeriesInfo
 
 # Checks begin every 10 steps, and thin out as the run grows.
 _MIN_GAP, _MAX_GAP = 10, 250
 _SAMPLE_GAP = 9
 # In a distributed job, losses come when the ranks meet. Without any, the rules wait this long.
 _MAX_LAG = 2_000
+# From a GPU, the evidence of a step's trouble comes up to this many steps late.
+_EVIDENCE_LAG = 2
 _TRAINING_ACCURACY = schema.metric_series(TRAIN, "accuracy").name
-_CORE_SERIES = frozenset({TRAINING_LOSS, _TRAINING_ACCURACY, LOSS_SCALE})
+_CORE_SERIES = frozenset({TRAINING_LOSS, _TRAINING_ACCURACY})
+
+
+def _discard(_: Entry) -> None:
+    """For a caller that wants only findings."""
 
 
 class Diagnosis(Listener):
-    """Calls `report` with each new finding. `earlier` are those of a run that is continued."""
+    """Calls `report` with each new finding, and `emit` with each entry about incidents.
 
-    def __init__(self, report: Callable[[Finding], None], earlier: Sequence[Finding] = ()) -> None:
+    `earlier` are the findings of a run that is continued.
+    """
+
+    def __init__(
+        self,
+        report: Callable[[Finding], None],
+        earlier: Sequence[Finding] = (),
+        emit: Callable[[Entry], None] = _discard,
+    ) -> None:
         self._state = state = RunState()
         self._filter = FindingFilter(report, earlier)
-        # It alone sees every sample, and can call for a check at any step.
+        self._incidents = IncidentFinder(state, emit)
         self._non_finite = NonFinite(state)
         self._rules = [rule(state) for rule in RULE_CLASSES if rule is not NonFinite]
         self._named_series = _CORE_SERIES.union(*(rule.series for rule in self._rules))
@@ -40,10 +51,9 @@ class Diagnosis(Listener):
         self._schema: dict[str, SeriesInfo] = {}
         self._queues: defaultdict[str, PointQueue] = defaultdict(PointQueue)
         self._pending: dict[int, tuple[TensorSample, list[Entry]]] = {}
-        self._metadata: deque[Entry] = deque()
         self._next_check = _MIN_GAP
-        self._bad_loss_step: float = math.inf
-        self._losses_lag = self._had_bad_loss = False
+        self._losses_lag = False
+        self._last_trouble = -1
         self._last_sample = self._last_full_sample = -_SAMPLE_GAP
 
     @property
@@ -68,16 +78,27 @@ class Diagnosis(Listener):
             case TensorStats():
                 self._pending_at(record.step)[0].records.append(record)
             case LayerNorms():
-                pass
+                self._incidents.layers.add(record)
             case Finding():
                 self._filter.remember(record)
             case _:
                 raise TypeError(f"{type(record).__name__} is not a record")
 
+    def catch_up(self, step: int) -> None:
+        """All records so far have come, and `step` has ended. Judge the trouble seen until now."""
+        if self._last_trouble > self._state.step:
+            self._advance(step)
+            if self._last_trouble == step + 1 and not self._losses_lag:
+                # The loop may have been left in that step.
+                self._check_until(step + 1)
+
     def _add_entry(self, entry: Entry) -> None:
         state, topic = self._state, entry.topic
         if topic == "batch":
-            self._metadata.append(entry)
+            self._incidents.add_metadata(entry.step, entry.data.get("metadata"))
+        elif topic == "evidence" and "trouble" in entry.data:
+            self._incidents.add_report(entry.step, entry.data["trouble"])
+            self._last_trouble = max(self._last_trouble, entry.step)
         elif topic in ("model", "evidence"):
             self._pending_at(entry.step)[1].append(entry)
         elif topic == "series":
@@ -90,6 +111,7 @@ class Diagnosis(Listener):
             self._next_check = entry.step + _MIN_GAP
         elif topic == "status" and entry.data.get("status") != "running":
             self._run_until(entry.step)
+            self._incidents.finish(entry.step)
             self._check(entry.step, ending=True)
 
     def _describe(self, described: schema.Schema) -> None:
@@ -103,9 +125,7 @@ class Diagnosis(Listener):
         for name, points in record.series.items():
             if name in self._named_series or name in self._schema:
                 self._queues[name].add(points)
-        losses = record.series.get(TRAINING_LOSS)
-        if losses and not self._had_bad_loss and not (finite := np.isfinite(losses.values)).all():
-            self._had_bad_loss, self._bad_loss_step = True, int(losses.steps[finite.argmin()])
+        self._incidents.add_scalars(record)
 
     def _pending_at(self, step: int) -> tuple[TensorSample, list[Entry]]:
         if step not in self._pending:
@@ -113,6 +133,7 @@ class Diagnosis(Listener):
         return self._pending[step]
 
     def _advance(self, complete: int) -> None:
+        complete = max(complete - _EVIDENCE_LAG, min(complete, self._last_trouble))
         if self._losses_lag:
             losses = self._queues.get(TRAINING_LOSS)
             complete = max(min(complete, losses.last_step if losses else 0), complete - _MAX_LAG)
@@ -126,8 +147,13 @@ class Diagnosis(Listener):
         self._check_until(complete)
 
     def _check_until(self, last: int) -> None:
-        while (step := int(min(self._next_check, self._bad_loss_step))) <= last:
+        self._incidents.advance(last)
+        # A NaN calls for a check at its own step.
+        verdicts = self._incidents.verdicts
+        urgent = [each.step for each in verdicts if each.incident.kind == "non_finite"]
+        while (step := min(self._next_check, *urgent[:1], last + 1)) <= last:
             self._check(step)
+            urgent = [later for later in urgent if later > step]
 
     def _visit(self, sample: TensorSample, entries: list[Entry]) -> None:
         state, step = self._state, sample.step
@@ -140,8 +166,7 @@ class Diagnosis(Listener):
                 self._filter.consider(rule.on_evidence(step, entry.data))
         if not sample.records:
             return
-        if self._non_finite.hold(sample):
-            self._check(state.step)
+        if self._incidents.add_sample(sample):
             return
         # Update ratios may come at every step, and must not crowd out the full samples.
         is_full = any(record.kind != "updates" for record in sample.records)
@@ -154,15 +179,13 @@ class Diagnosis(Listener):
     def _check(self, step: int, *, ending: bool = False) -> None:
         state = self._state
         state.step, state.ending = max(state.step, step), ending
-        if step >= self._bad_loss_step:
-            self._bad_loss_step = math.inf
         if step >= self._next_check:
             self._next_check = step + min(max(state.age // 80 * 10, _MIN_GAP), _MAX_GAP)
         self._gather(step)
         bad = self._non_finite.on_check()
         for rule in self._rules:
             found = rule.on_check()
-            if found and (bad is None or rule.precedes_non_finite):
+            if found and (bad is None or bad.severity == "note" or rule.precedes_non_finite):
                 self._filter.consider(found)
         self._filter.consider(bad)
 
@@ -184,14 +207,11 @@ class Diagnosis(Listener):
                 state.named_losses = True
         state.rates.update(step, rates)
         state.loss.extend(state.series.get(TRAINING_LOSS, NO_POINTS))
-        state.scaled |= LOSS_SCALE in state.series
         if accuracy := state.series.get(_TRAINING_ACCURACY):
             state.accuracy = float(accuracy.values[-1])
-        metadata: dict[int, Any] = {}
-        while self._metadata and self._metadata[0].step <= step:
-            entry = self._metadata.popleft()
-            metadata[entry.step] = entry.data.get("metadata")
-        state.metadata = metadata
+        verdicts, state.verdicts = self._incidents.verdicts, []
+        while verdicts and (verdicts[0].step <= step or state.ending):
+            state.verdicts.append(verdicts.popleft())
 
 
 def _is_needed(info: SeriesInfo) -> bool:

@@ -3,10 +3,10 @@
 import math
 from collections import deque
 
-from nbmonitor.diagnosis.curves import LEVEL_POINTS, LossLevel
+from nbmonitor.diagnosis.curves import LossLevel
 from nbmonitor.diagnosis.rule import RUINED_RUN, Rule
 from nbmonitor.diagnosis.run_state import RunState
-from nbmonitor.diagnosis.wording import batch_sentence
+from nbmonitor.incidents import Incident
 from nbmonitor.records import Finding
 from nbmonitor.schema import TRAINING_LOSS
 
@@ -16,7 +16,8 @@ _GROWTH = 10.0
 _SUBSTANTIAL = 1.0
 _RELAPSE_STEPS = 60
 
-_SPIKE_FACTOR = 4.0
+# The share of a spike's height that may be left.
+_RECOVERED = 0.25
 _RECOVERY_STEPS = 100
 
 _PLATEAU_STEPS = 300
@@ -59,7 +60,7 @@ class Diverging(Rule):
         if loss.levels[-1].most <= limit:
             return False
         latest = loss.recent[-3:].tolist()
-        if not state.scaled and not math.isfinite(state.series[TRAINING_LOSS].values[-1]):
+        if state.is_ruined:
             return bool(latest[-1] > limit)
         # One huge point is a spike, and a loss that is coming back is not running away.
         if len(latest) < 3 or latest[-1] < 0.01 * loss.levels[-1].most:
@@ -99,47 +100,40 @@ class Diverging(Rule):
 
 
 class LossSpike(Rule):
-    """A point far above all those just before it, after which the loss comes back."""
+    """The first incident of this kind after which the loss comes back."""
 
     names = ("loss_spike",)
 
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
-        self._open: tuple[Finding, LossLevel] | None = None
+        self._open: Incident | None = None
 
     def on_check(self) -> Finding | None:
-        """Look for a jump in the new points, or for the recovery from one."""
-        loss = self.state.loss
-        if not len(loss.fresh.steps) or len(loss.levels) < 4 or self.state.adversarial:
+        """Look for a new spike, or for the recovery from one."""
+        state, spike = self.state, self._open
+        if state.adversarial or not state.loss.levels:
             return None
-        level, before = loss.levels[-1], loss.levels[-2]
-        if self._open is None:
-            usual = max(earlier.most for earlier in loss.levels[-4:-1]) - before.median
-            least = max(_SPIKE_FACTOR * usual, abs(before.median), 0.5 * abs(loss.start))
-            if level.most - before.median > least and before.points >= LEVEL_POINTS:
-                self._open = self._describe(before.median + least, before), before
-            return None
-        finding, before = self._open
-        if level.median <= before.most:
-            return finding
-        if level.step - finding.step > _RECOVERY_STEPS:
-            self._open = None
+        if spike is not None and (level := state.loss.levels[-1]).step > spike.step:
+            value, usual = spike.evidence["value"], spike.evidence["usual"]
+            if level.median <= usual + _RECOVERED * min(value - usual, 2 * abs(usual) or math.inf):
+                return _spike_finding(spike)
+            if level.step - spike.step > _RECOVERY_STEPS:
+                self._open = None
+        spikes = (each.incident for each in state.verdicts if each.incident.kind == "loss_spike")
+        self._open = self._open or next(spikes, None)
         return None
 
-    def _describe(self, limit: float, before: LossLevel) -> Finding:
-        steps, values = self.state.loss.fresh
-        index = int((values > limit).argmax())
-        step = int(steps[index])
-        return Finding(
-            "loss_spike",
-            "note",
-            step,
-            TRAINING_LOSS,
-            f"The loss jumped from about {before.median:.3g} to {values[index]:.3g} at step "
-            f"{step}, and recovered.{batch_sentence(self.state.metadata.get(step))}",
-            "Look at that batch for corrupt inputs or labels; step(metadata=...) identifies "
-            "batches. If spikes recur, clip the gradients or lower the learning rate.",
-        )
+
+def _spike_finding(spike: Incident) -> Finding:
+    return Finding(
+        "loss_spike",
+        "note",
+        spike.step,
+        spike.subject,
+        f"{spike.message} The loss recovered.",
+        "Look at that batch for corrupt inputs or labels; step(metadata=...) identifies "
+        "batches. If spikes recur, clip the gradients or lower the learning rate.",
+    )
 
 
 class Plateau(Rule):

@@ -1,7 +1,7 @@
 """The state that rules read: a run's model, loss, learning rates and tensor samples."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbmonitor.diagnosis.curves import LearningRates, LossCurve
+from nbmonitor.incidents import Incident
 from nbmonitor.records import Points, TensorStats
 from nbmonitor.schema import STATISTICS, Kind
 
@@ -50,6 +51,54 @@ class ModelInfo:
         self.optimizers = len(data.get("optimizers", ()))
         self.is_several = ", " in data.get("class", "")
 
+    def module_of(self, parameter: str) -> str:
+        """The name of the layer that has it."""
+        known = self.parameters.get(parameter)
+        return known.module if known else parameter.rpartition(".")[0] or parameter
+
+    def backward(self, layers: Iterable[str]) -> list[str]:
+        """Layers, which come in the order of their definition, in the order of a backward pass."""
+        return sorted(layers, key=self._place)[::-1]
+
+    def tied_earlier(self, parameter: str) -> int:
+        """If a layer that runs earlier may share this parameter: how many it could be sharing."""
+        if (known := self.parameters.get(parameter)) is None:
+            return 0
+        places = (self._place(name) for name, size in self._borrowed.items() if size == known.size)
+        if min(places, default=math.inf) >= self._place(known.module):
+            return 0
+        return sum(each.size == known.size for each in self.parameters.values())
+
+    def _place(self, module: str) -> int:
+        """A container's own parameters, such as position embeddings, are used before its layers.
+
+        A layer that is never called, such as attention's `out_proj`, runs as part of its parent.
+        """
+        while module and module not in self._first_inside:
+            module = module.rpartition(".")[0]
+        return self._first_inside[module] if module else -1
+
+    @cached_property
+    def _first_inside(self) -> dict[str, int]:
+        places: dict[str, int] = {}
+        for name in sorted(self.order, key=self.order.__getitem__):
+            place = self.order[name]
+            while name and name not in places:
+                places[name] = place
+                name = name.rpartition(".")[0]
+        # The root comes first, and its name is no part of the others'.
+        return places | dict.fromkeys(list(self.modules)[:1], -1)
+
+    @cached_property
+    def _borrowed(self) -> dict[str, int]:
+        """For each layer without children, the size of its parameters that have another's name."""
+        parents = {name.rpartition(".")[0] for name in self.modules}
+        sizes = {name: module.get("parameter_count") or 0 for name, module in self.modules.items()}
+        for parameter in self.parameters.values():
+            sizes[parameter.module] = sizes.get(parameter.module, 0) - parameter.size
+        layers = list(self.modules)[1:]
+        return {name: sizes[name] for name in layers if sizes[name] > 0 and name not in parents}
+
 
 @dataclass
 class TensorSample:
@@ -86,10 +135,19 @@ class TensorSample:
         return self.column("gradients", "l2")
 
 
+class Verdict(NamedTuple):
+    """An incident, as far as it was understood by `step`. A harmless NaN was never applied."""
+
+    step: int
+    incident: Incident
+    is_harmless: bool
+
+
 class RunState:
     """`step` is how far the rules have got.
 
-    `series` and `pass_losses` have the points that are new at this check, by series name.
+    `series` and `pass_losses` have the points that are new at this check, by series name, and
+    `verdicts` the incidents.
     """
 
     def __init__(self) -> None:
@@ -98,15 +156,20 @@ class RunState:
         self.rates = LearningRates()
         self.series: dict[str, Points] = {}
         self.pass_losses: dict[str, Points] = {}
-        self.metadata: dict[int, list[Any]] = {}
+        self.verdicts: list[Verdict] = []
         self.first_step = self.step = 0
-        self.continued = self.named_losses = self.scaled = self.ending = False
+        self.continued = self.named_losses = self.ending = False
         self.accuracy = math.nan
 
     @property
     def age(self) -> int:
         """The steps of this session so far."""
         return self.step - self.first_step
+
+    @property
+    def is_ruined(self) -> bool:
+        """Whether this check has found a NaN that does harm."""
+        return not all(verdict.is_harmless for verdict in self.verdicts)
 
     @property
     def adversarial(self) -> bool:

@@ -3,39 +3,59 @@
 import math
 from collections import deque
 
-_WINDOW, _WARM_UP = 50, 20
-# How far above the median a spike is, in units of the distance to the highest recent value.
-_FACTOR = 4.0
+_WINDOW, _REFRESH = 20, 5
+# How far above the median a spike is, in units of the reach: how far values have lately risen
+# above their neighbours. A falling trend then does not pass for noise.
+_FACTOR = 5.0
+# How much of the reach is remembered at each refresh.
+_MEMORY = 0.95
 
 
 class SpikeDetector:
-    """A spike is also `ratio` times the median. The monitor and the diagnosis each run one."""
+    """A spike is also `ratio` times the median, and above it by `floor` times the first median.
 
-    def __init__(self, ratio: float) -> None:
-        self._ratio = ratio
+    That floor keeps out values near 0, which change by large factors in healthy training. The
+    monitor and the diagnosis each run a detector, and they agree since they get the same values.
+    """
+
+    def __init__(self, ratio: float, floor: float) -> None:
+        self._ratio, self._floor = ratio, floor
         self._recent: deque[float] = deque(maxlen=_WINDOW)
-        self._unseen, self._limit, self.usual = _WARM_UP, math.inf, math.nan
+        self._unseen, self._limit, self.usual = _WINDOW, math.inf, math.nan
+        self._reach = self._start = 0.0
+        # While values stay above the limit, what it takes to be another spike.
+        self._again = -math.inf
 
     def is_spike(self, value: float) -> bool:
-        """Take the next finite value."""
-        if value > self._limit:
+        """Take the next finite value. Of high values in a row, only the first is a spike."""
+        if value <= self._limit:
+            self._again = -math.inf
+        elif value > self._again:
+            self._again = value + _FACTOR * (value - self.usual)
             return True
+        # So a rise that lasts becomes the usual level.
         self._recent.append(value)
         self._unseen -= 1
         if not self._unseen:
-            ordered, self._unseen = sorted(self._recent), 10
-            self.usual = usual = ordered[len(ordered) // 2]
-            self._limit = usual + max(
-                _FACTOR * (ordered[-1] - usual), (self._ratio - 1) * abs(usual)
-            )
+            self._refresh()
         return False
+
+    def _refresh(self) -> None:
+        recent, self._unseen = list(self._recent), _REFRESH
+        self.usual = usual = sorted(recent)[_WINDOW // 2]
+        if self._limit == math.inf:
+            self._start = abs(usual)
+        near = sorted(recent[-2 * _REFRESH :])
+        self._reach = max(near[-1] - near[_REFRESH - 1], _MEMORY * self._reach)
+        least = max((self._ratio - 1) * abs(usual), self._floor * self._start)
+        self._limit = usual + max(_FACTOR * self._reach, least)
 
 
 def loss_spikes() -> SpikeDetector:
     """For `loss/total`."""
-    return SpikeDetector(2.0)
+    return SpikeDetector(1.5, 0.05)
 
 
 def gradient_spikes() -> SpikeDetector:
     """For `gradient_norm/before_clipping`."""
-    return SpikeDetector(8.0)
+    return SpikeDetector(5.0, 0.25)

@@ -46,6 +46,7 @@ class Session:
         self.listeners = Listeners(listeners, self.position, self.guard)
         self.findings = list(start.findings)
         self.diagnoses = writer is not None and not self._silenced.issuperset(RULES)
+        self._diagnosis: Diagnosis | None = None
         self.view: LiveView | None = None
         self.running = False
         self.writer_seconds = 0.0
@@ -68,7 +69,8 @@ class Session:
                 self.view = LiveView(locate, show=show, continued=self.start.continued)
                 self.listeners.own["the display"] = self.view
         if self.diagnoses:
-            self.listeners.own["findings"] = Diagnosis(self.add_finding, self.start.findings)
+            self._diagnosis = Diagnosis(self.add_finding, self.start.findings, self.emit)
+            self.listeners.own["findings"] = self._diagnosis
         self.set_running()
 
     def start_polling(self, on_poll: Callable[[], None]) -> None:
@@ -148,6 +150,9 @@ class Session:
         self.queue.drain(wait=True)
         try:
             self.deliver()
+            if self._diagnosis is not None and not self.queue.undelivered:
+                with self.guard("findings"):
+                    self._diagnosis.catch_up(self.position.step)
         finally:
             # Listeners may have recorded more.
             self.queue.drain(wait=True)
@@ -175,7 +180,7 @@ class Session:
                 self.writer.close()
         self._warn_of_file()
         self.settle_view()
-        self.view = None
+        self.view = self._diagnosis = None
         self.listeners.clear()
 
     def _warn_of_file(self) -> None:

@@ -1,0 +1,105 @@
+"""What is said of a NaN or an infinity: its subject, where it began, and what to try."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbmonitor.incidents import Origin, Trouble
+from nbmonitor.text import counted, name_list
+
+_UNKNOWN = (
+    "Look for NaN in the batch, a log, square root or division that meets 0, and a learning rate "
+    "that is too high. torch.autograd.detect_anomaly() names the operator."
+)
+_EPSILON = "A square root, norm or power has an infinite gradient at 0: add a small epsilon."
+_ADVICE = {
+    "input": "Check that example in the data set, and whatever normalises or augments it.",
+    "forward": "Look there for a log, square root or division that meets 0, a softmax whose every "
+    "input is masked, or values too large for their dtype.",
+    "backward": _EPSILON,
+    "loss": "Check the targets and the loss function: a log or a division that meets 0, or a batch "
+    "whose targets are all ignored.",
+    "parameter": "Lower the learning rate, or clip the gradients. Keep the parameters in float32 "
+    "and use autocast; in float16, Adam's eps rounds to 0.",
+    "buffer": "Look at what writes to it. Batch norm's statistics keep a NaN that they once saw.",
+}
+# In the order of a step, in which the earlier may cause the later on another rank.
+_PLACES = ("parameter", "buffer", "input", "forward", "loss", "backward")
+
+
+def best_report(reports: Sequence[Trouble]) -> Trouble:
+    """Of several ranks' reports of one step, the one that knows most, with what any of them saw."""
+
+    def doubt(report: Trouble) -> tuple[int, float, int]:
+        where = report.get("origin", {}).get("where")
+        place = _PLACES.index(where) if where in _PLACES else len(_PLACES)
+        return place, report.get("micro_batch", float("inf")), report.get("rank") or 0
+
+    best: Trouble = min(reports, key=doubt).copy() if reports else {}
+    if any(report.get("applied") for report in reports):
+        best["applied"] = True
+    if any(report.get("skipped") for report in reports):
+        best["skipped"] = True
+    if any(report.get("loss_is_finite") is False for report in reports):
+        best["loss_is_finite"] = False
+    return best
+
+
+def is_known(origin: Origin) -> bool:
+    """Whether it says where."""
+    return origin.get("where") in _PLACES
+
+
+def subject_of(origin: Origin) -> str | None:
+    """The word "input" or "loss", or else the name of a module, a parameter or a buffer."""
+    where = origin.get("where")
+    return where if where in ("input", "loss") else origin.get("name") if is_known(origin) else None
+
+
+def advice_for(origin: Mapping[str, Any]) -> str:
+    """What to try."""
+    return _EPSILON if origin.get("in_backward") else _ADVICE.get(origin.get("where", ""), _UNKNOWN)
+
+
+def origin_sentence(origin: Origin) -> str:
+    """For an origin that `is_known`."""
+    name = origin.get("name") or "the model"
+    operator = f" ({origin['operator']})" if origin.get("operator") else ""
+    match origin["where"]:
+        case "input":
+            argument = origin.get("argument")
+            what = "an input" if argument is None else f"argument {argument}"
+            what = "the targets" if argument == "targets" else f"{what} of {name}"
+            return f"It came with the input: in {what}{_examples(origin)}."
+        case "forward" | "backward" as direction:
+            return f"It began in the {direction} pass of {name}{operator}{_examples(origin)}."
+        case "loss" if origin.get("in_backward"):
+            return f"It began in the backward pass of the loss{operator}, whose value was finite."
+        case "loss":
+            culprit = ", from the targets" if origin.get("argument") == "targets" else ""
+            return f"It began in the loss{operator}{culprit}{_examples(origin)}."
+        case "parameter" if "update_step" in origin:
+            return f"That step's update put it into {name}, though the gradients were finite."
+        case where:
+            return f"It was already in the {where} {name}."
+
+
+def layers_sentence(layers: Mapping[str, bool], *, in_order: bool) -> str:
+    """What a step's layer norms show: for each layer, going backward, whether it is non-finite."""
+    bad, names = [name for name, is_bad in layers.items() if is_bad], list(layers)
+    if not bad:
+        return "Every layer's gradient is finite." if layers else ""
+    if len(bad) == len(layers):
+        return "No layer's gradient is finite."
+    if not in_order or bad[0] == names[0]:
+        return f"The gradient is not finite in {name_list(bad)}, and finite in the other layers."
+    return (
+        f"The gradients are finite after {bad[0]}, and not from there backward: in {len(bad):,} of "
+        f"{counted(len(layers), 'layer')}."
+    )
+
+
+def _examples(origin: Origin) -> str:
+    if (first := origin.get("example")) is None:
+        return ""
+    others = (origin.get("examples") or 1) - 1
+    return f", at example {first}" + (f" and {others:,} more" if others else "")
