@@ -131,6 +131,38 @@ def diverging(folder: Path) -> Path:
     return folder / "diverging.h5"
 
 
+def troubled(folder: Path, **options) -> Path:
+    """At default settings: a block is frozen, clipping hides a spike, and an image holds a NaN."""
+    torch.manual_seed(0)
+    model = RowTransformer(depth=6)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-4)
+    train, _ = digits()
+    with nbmonitor.watch(model, optimizer, folder / "troubled.h5", **options) as monitor:
+        step = 0
+        for _ in monitor.epochs(10):
+            for images, labels, ids in monitor.batches(train):
+                step += 1
+                if step == 150:
+                    model.blocks[1].requires_grad_(False)
+                if step == 413:
+                    images[5, 0, 3, 3] = torch.nan
+                scaled = step == 287 and model.blocks[3].register_full_backward_pre_hook(_amplify)
+                logits = model(images)
+                loss = F.cross_entropy(logits, labels, label_smoothing=0.1)
+                optimizer.zero_grad()
+                loss.backward()
+                if scaled:
+                    scaled.remove()
+                nn.utils.clip_grad_norm_(model.parameters(), 3.0)
+                optimizer.step()
+                monitor.step(loss, outputs=logits, targets=labels, metadata=ids[:8].tolist())
+    return folder / "troubled.h5"
+
+
+def _amplify(_module, gradients):
+    return tuple(40 * gradient for gradient in gradients)
+
+
 def sweep(folder: Path) -> Path:
     for lr in (1e-4, 3e-4, 1e-3, 3e-3, 3e-2):
         for seed in (0, 1):
