@@ -1,9 +1,10 @@
 import { readFileSync } from "node:fs";
 import { deflateSync } from "node:zlib";
 import { expect, test, vi } from "vitest";
-import { ABSENT, FINITE, NON_FINITE } from "../src/data/cells";
+import { ABSENT, FINITE, FROZEN, NO_GRADIENT, NON_FINITE } from "../src/data/cells";
 import { groupSeries } from "../src/data/grouping";
 import { Kernel, type Query } from "../src/data/kernel";
+import { LayerNorms } from "../src/data/layer-norms";
 import { Run } from "../src/data/run";
 import { smooth } from "../src/data/series";
 import { decode, inflate } from "../src/wire";
@@ -122,4 +123,28 @@ test("a busy kernel gets one question per topic, and stale or foreign answers ar
   vi.setSystemTime(Date.now() + 60_000);
   expect([ask(2, 1), sent.length]).toEqual([undefined, 3]);
   vi.useRealTimers();
+});
+
+test("layer norms join their tail, which may name further parameters", () => {
+  const norms = must(load().norms);
+  const { firsts, states, values } = norms.cells;
+  expect([norms.names, Array.from(firsts)]).toEqual([
+    ["w", "b", "new"],
+    [1, 2, 4],
+  ]);
+  expect([...states]).toEqual([
+    ...[FINITE, FROZEN, ABSENT],
+    ...[NON_FINITE, NO_GRADIENT, ABSENT],
+    ...[NON_FINITE, ABSENT, FINITE],
+  ]);
+  expect([values[0], values[8], ...norms.rounded]).toEqual([Math.fround(0.1), 7, 0, 0, 0]);
+});
+
+test("rounded norms keep three digits, and what is not a norm stays what it is", () => {
+  const { values, rounded } = LayerNorms.read(must(decode(FIXTURE).arrays.get("rounded"))).cells;
+  const [zero, ...others] = Array.from(values);
+  [1e-30, 0.1234567, 3.4e38].forEach((exact, i) => {
+    expect(Math.abs(must(others[i]) / exact - 1)).toBeLessThan(0.002);
+  });
+  expect([rounded?.[0], zero, ...others.slice(3)]).toEqual([1, 0, 1 / 0, Number.NaN, -1, -2, -3]);
 });

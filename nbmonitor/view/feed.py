@@ -20,8 +20,8 @@ from nbmonitor.view.thinning import EMPTY, is_thinned, merge, pack_table, thin
 _RATES = {
     "base": 70_000,
     "tail": 70_000,
-    "norms": 30_000,
-    "norms_tail": 30_000,
+    "norms": 15_000,
+    "norms_tail": 25_000,
     "past": 50_000,
     "latest": 50_000,
     "notes": 15_000,

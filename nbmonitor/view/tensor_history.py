@@ -19,6 +19,8 @@ _MAX_HISTOGRAM_SAMPLES = 32
 # A big model gives up statistics before its heatmap gets fewer columns than this.
 _HEATMAP_SAMPLES = 48
 _MAX_PINNED = 32
+# So many of the latest samples stay, since an incident is told a little after its step.
+_SPARED = 3
 
 Part = TypeVar("Part")
 
@@ -58,6 +60,7 @@ class ThinnedSamples(Generic[Part]):
         while len(self.by_step) > max(limit, 4):
             steps = np.array(list(self.by_step))
             holes = (steps[2:] - steps[:-2]).astype(float)
+            holes[len(holes) - min(limit // 4, _SPARED) :] = np.inf
             if kept := pinned_among(self.by_step, limit, self._pinned):
                 holes[np.isin(steps[1:-1], kept)] = np.inf
             del self.by_step[int(steps[1 + holes.argmin()])]

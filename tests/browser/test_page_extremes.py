@@ -21,7 +21,16 @@ from tests.browser.page_runs import (
     rows_of,
     samples,
 )
-from tests.view.frames import clock, describe, described, scalars, tensor_stats, write_run
+from tests.view.frames import (
+    clock,
+    describe,
+    described,
+    incident,
+    layer_norms,
+    scalars,
+    tensor_stats,
+    write_run,
+)
 
 TABS = ["Layers", "Model", "System", "Findings", "Overview"]
 HOSTILE = "</script><img src=x onerror=alert(1)>"
@@ -132,7 +141,7 @@ def test_one_stuck_layer_in_a_thousand_shows_and_is_one_click_away(show):
     names = layers(1_000)
     dashboard = show([model_entry(names), clock([1, 1_000]), *samples(names, names[701], 200)])
     dashboard.open("Layers")
-    assert dashboard.pixels("heatmap", "#440154") > 300
+    assert dashboard.pixels("heatmap", "#440154") >= 3 * 4 * 3, "Three samples, of 4 by 3 pixels."
     rows = dashboard.chart("heatmap").locator(".nbm-area").bounding_box()["height"]
     click(dashboard.chart("heatmap"), 0.8, (np.ceil(702 * rows / 1_000) - 0.5) / rows)
     dashboard.expect_tensor(f"{names[701]}.weight")
@@ -147,13 +156,16 @@ def hostile_run(text):
     yield Entry(1, "confusion", {"phase": text, "class_names": [text], "counts": [[1]]})
     yield Entry(1, "gap", {"what": text, "reason": text})
     yield Entry(1, "profile", {"operators": [{"name": text}]})
+    yield layer_norms([1, 2], [text], [[1], [2]])
+    evidence = {"where": "input", "argument": text, "operator": text, "layers": {text: text}}
+    yield incident(1, text, text, evidence, message=text, metadata=text)
     yield Finding(text, "error", 1, text, text, text)
     yield Entry(2, "status", {"status": "failed", "error": text})
 
 
 def test_names_are_text_on_every_tab_and_in_a_comparison(show, page):
     dashboard = show(hostile_run(HOSTILE))
-    for tab in TABS:
+    for tab in ["Incidents", *TABS]:
         dashboard.open(tab)
         expect(dashboard.root.get_by_role("tabpanel")).to_contain_text(HOSTILE)
         expect(page.locator("img")).to_have_count(0)

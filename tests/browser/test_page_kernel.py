@@ -10,10 +10,11 @@ from playwright.sync_api import expect
 from nbmonitor.records import Entry
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.follow import FileDashboard
+from tests.browser.jupyter import wait_until
 from tests.browser.lab_dashboard import Dashboard
 from tests.browser.page_runs import NOISE, click, layers, rows_of
 from tests.store.helpers import status
-from tests.view.frames import clock, scalars, tensor_stats, write_run
+from tests.view.frames import clock, layer_norms, scalars, tensor_stats, write_run
 
 SHOW = """([frames, options]) => {
   const view = (text) => new DataView(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
@@ -45,6 +46,8 @@ def dashboard(page):
         sample.column("l2")[:] = sample.step
     batches = [Entry(int(step), "batch", {"metadata": [f"batch {step}"]}) for step in steps]
     records = [clock(steps), scalars(steps, **{"loss/total": 1 / steps}), *samples, *batches]
+    norms = steps[:, None] + np.full(1_000, 0.123)
+    records.append(layer_norms(np.arange(1, 301), names, np.tile(norms, (3, 1))))
     widget = FileDashboard(write_run("run.h5", [*records, status(100)]))
 
     def ask(message):
@@ -67,6 +70,15 @@ def test_the_kernel_supplies_any_batch_statistic_and_histogram(dashboard):
     expect(dashboard.root.get_by_label("Batches behind")).to_contain_text('500.02"batch 50"')
 
     dashboard.open("Layers")
+    expect(dashboard.chart("statistic gradients")).to_contain_text("peaks")
+    dashboard.drag(0.3, 0.5, chart="heatmap")
+
+    def exact_norms():
+        head, row, *_ = rows_of(dashboard.download("CSV", "heatmap"))
+        return dict(zip(head, row, strict=True)).get("40", "").startswith("40.123")
+
+    wait_until(exact_norms, "the kernel's norms")
+    dashboard.button("Reset zoom").click()
     dashboard.root.get_by_label("Statistic", exact=True).select_option("L2 norm")
     statistic = dashboard.chart("statistic gradients")
     expect(statistic).to_have_attribute("data-range", "1,100")

@@ -8,7 +8,8 @@ from nbmonitor.schema import logged_series, loss_series, metric_series
 from nbmonitor.view import wire
 from nbmonitor.view.feed import Feed
 from nbmonitor.view.history import History
-from tests.view.frames import clock, describe, scalars, tensor_stats
+from nbmonitor.view.layer_columns import Columns, pack_columns
+from tests.view.frames import clock, describe, layer_norms, scalars, tensor_stats
 
 PATH = Path(__file__).parents[2] / "js/test/frames.bin"
 DESCRIBED = (
@@ -31,7 +32,11 @@ def fixture():
         tensors |= {"b": np.array([1.0, np.nan])} if step == 10 else {}
         history.add(tensor_stats(step, "gradients", tensors, bins=4))
     history.add(describe(*map(logged_series, DESCRIBED), loss_series("a/b"), loss_series("later")))
+    history.add(layer_norms([1, 2], ["w", "b"], [[0.1, -2], [np.nan, -1]]))
     frames = feed.frames(force=True)
+    history.add(layer_norms([4], ["new", "w"], [[7, np.inf]]))
+    odd = np.array([[0, 1e-30, 0.1234567, 3.4e38, np.inf, np.nan, -1, -2, -3]], np.float32).T
+    frames["rounded"] = pack_columns(Columns(np.arange(9), np.arange(9), odd), ["w"], 0)
     history.add(describe(metric_series("test", "f1")._replace(name="later/loss")))
     history.add(scalars([1], **{name: [1] for name in (*DESCRIBED, "a/b/loss", "later/loss")}))
     history.add(scalars([4, 5], odd=[-4, 5]))

@@ -12,8 +12,7 @@ import { BLANK, FROZEN, NO_GRADIENT, NON_FINITE, TOP } from "./heatmap-looks";
 import type { Pixels } from "./heatmap-pixels";
 import { linearScale, logScale, type Scale } from "./scales";
 
-// These lie among the ramp's colours, which are the same in both themes.
-const GREY = "#aab2c0";
+// It lies among the ramp's colours, which are the same in both themes.
 const HATCH = ["#f6e3c5", "#b8762b"] as const;
 
 const RATIO_TICKS = [0.3, 1, 3, 10, 30];
@@ -46,7 +45,7 @@ function specials(used: Uint8Array, theme: Theme): (KeyEntry & { background?: st
   const background = `repeating-linear-gradient(135deg, ${HATCH[0]} 0 2px, ${HATCH[1]} 2px 4px)`;
   return [
     { look: NON_FINITE, label: "NaN or ∞", color: theme.error },
-    { look: FROZEN, label: "frozen", color: GREY },
+    { look: FROZEN, label: "frozen", color: theme.frozen },
     { look: NO_GRADIENT, label: "no gradient", color: HATCH[1], background },
     { look: BLANK, label: "no value", color: theme.grid },
   ].filter(({ look }) => used[look]);
@@ -108,7 +107,7 @@ export function paintPixels(
   const { width, looks } = pixels;
   for (const palette of PALETTES) {
     palette[NON_FINITE] = packed(rgb(theme.error));
-    palette[FROZEN] = packed(rgb(GREY));
+    palette[FROZEN] = packed(rgb(theme.frozen));
     palette[BLANK] = packed(rgb(theme.grid));
   }
   const image = new ImageData(width, height);

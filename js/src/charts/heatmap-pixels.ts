@@ -6,10 +6,12 @@
  */
 
 import { at, type Range } from "../numbers";
-import { BLANK, isIdle, type Looks, NON_FINITE, ranksFrom, TOP } from "./heatmap-looks";
+import { BLANK, FROZEN, isIdle, type Looks, ranksFrom, TOP } from "./heatmap-looks";
 
-// A spike or a NaN takes at least this many pixels each way.
+// An alarm is a NaN, a spike or a value far from the rest. One that stands alone, and is smaller
+// than this, takes a pixel more on each side, unless it is one of many in its column.
 const ALARM_PIXELS = 3;
+const MANY = 0.05;
 
 /** An image, column after column. Its rows are stretched over the chart's height. */
 export interface Pixels {
@@ -22,8 +24,7 @@ export interface Pixels {
 
 /** A column of pixels for each column of cells. */
 export interface Strips extends Pixels {
-  /** The look from which a cell is an alarm, and how each look ranks from side to side. */
-  alarm: number;
+  /** How each look ranks from side to side. */
   ranks: Int16Array;
   /** Whether each column has an alarm. */
   alarmed: Uint8Array;
@@ -34,23 +35,26 @@ export function fitRows(all: Looks, room: number): Strips {
   const [width, height] = [all.usual.length, Math.min(all.rows, room)];
   const [looks, cells] = [new Uint8Array(width * height), new Int32Array(width * height)];
   const overall = all.usual.reduce((sum, look) => sum + look, 0) / (width || 1);
-  const [alarm, ranks] = [all.spike ?? NON_FINITE, ranksFrom(Math.round(overall), all.spike)];
-  const strips = { width, height, looks, cells, alarm, ranks, alarmed: new Uint8Array(width) };
+  const ranks = ranksFrom(Math.round(overall), all.spike);
+  const strips = { width, height, looks, cells, ranks, alarmed: new Uint8Array(width) };
   const ends = new Int32Array(height).map((_, y) => Math.floor(((y + 1) * all.rows) / height));
   for (let column = 0; column < width; column++) {
-    chooseCells(all, column, ends, strips);
-    if (strips.alarmed[column] && room / height < ALARM_PIXELS) thickenAlarms(strips, column);
+    const within = ranksFrom(at(all.usual, column), all.spike);
+    const alarms = chooseCells(all, column, ends, within, strips);
+    const areThin = room / height < ALARM_PIXELS - 1;
+    if (alarms && areThin && alarms <= MANY * height) thickenAlarms(strips, column, within);
+    strips.alarmed[column] = Number(alarms > 0);
   }
   return strips;
 }
 
-/** Row `y` of pixels is shared by the cells up to `ends[y]`. */
-function chooseCells(all: Looks, column: number, ends: Int32Array, strips: Strips): void {
-  const ranks = ranksFrom(at(all.usual, column), all.spike);
+/** Row `y` of pixels is shared by the cells up to `ends[y]`. Returns the number of alarms. */
+function chooseCells(all: Looks, column: number, ends: Int32Array, ranks: Int16Array, strips: Strips): number {
   const [source, start] = [all.looks, column * all.rows];
-  const { looks, cells, height, alarm } = strips;
+  const { looks, cells, height } = strips;
   let cell = start;
   let hid = false;
+  let alarms = 0;
   for (let y = 0; y < height; y++) {
     let best = cell;
     let bestRank = -2;
@@ -74,28 +78,29 @@ function chooseCells(all: Looks, column: number, ends: Int32Array, strips: Strip
     const look = source[best] as number;
     looks[column * height + y] = look;
     cells[column * height + y] = best;
-    if (look >= alarm && look <= NON_FINITE) strips.alarmed[column] = 1;
+    if (isAlarm(ranks, look)) alarms++;
   }
+  return alarms;
 }
 
-function thickenAlarms(strips: Strips, column: number): void {
+function thickenAlarms(strips: Strips, column: number, ranks: Int16Array): void {
   const [from, to] = [column * strips.height, (column + 1) * strips.height];
-  const own = {
-    ...strips,
-    looks: strips.looks.slice(from, to),
-    cells: strips.cells.slice(from, to),
-  };
+  const own = { ...strips, ranks, looks: strips.looks.slice(from, to), cells: strips.cells.slice(from, to) };
   for (let y = 0; y < strips.height; y++) {
-    if (y > 0) spread(own, y, strips, from + y - 1, own.looks[y - 1] as number);
-    if (y + 1 < strips.height) spread(own, y, strips, from + y + 1, own.looks[y + 1] as number);
+    if (isAlarm(ranks, own.looks[y - 1]) || isAlarm(ranks, own.looks[y + 1])) continue;
+    if (y > 0) spread(own, y, strips, from + y - 1);
+    if (y + 1 < strips.height) spread(own, y, strips, from + y + 1);
   }
 }
 
-/** Lets an alarm cover a `pixel` beside it, whose `own` look is none. */
-function spread(strips: Strips, from: number, image: Pixels, pixel: number, own: number): void {
-  const { alarm, ranks } = strips;
-  const look = strips.looks[from] as number;
-  if (look < alarm || look > NON_FINITE || (own >= alarm && own <= NON_FINITE)) return;
+function isAlarm(ranks: Int16Array, look = BLANK): boolean {
+  return (ranks[look] as number) > (ranks[FROZEN] as number);
+}
+
+/** Lets the cell at `from`, if it is an alarm, cover a `pixel` beside it. */
+function spread(strips: Strips, from: number, image: Pixels, pixel: number): void {
+  const [{ ranks }, look] = [strips, strips.looks[from] as number];
+  if (!isAlarm(ranks, look)) return;
   if ((ranks[look] as number) <= (ranks[image.looks[pixel] as number] as number)) return;
   image.looks[pixel] = look;
   image.cells[pixel] = strips.cells[from] as number;
@@ -124,12 +129,13 @@ export function fitColumns(strips: Strips, spans: Range[], width: number): Pixel
   });
   let own: Uint8Array | undefined;
   spans.forEach(([from, to], column) => {
-    if (!strips.alarmed[column] || to - from >= ALARM_PIXELS) return;
+    if (!strips.alarmed[column] || to - from >= ALARM_PIXELS || to <= 0 || from >= width) return;
     own ??= looks.slice();
-    for (const x of [from - 1, to].filter((each) => each >= 0 && each < width)) {
-      for (let y = 0; y < height; y++) {
-        spread(strips, column * height + y, image, x * height + y, own[x * height + y] as number);
-      }
+    const beside = [from - 1, to].filter((x) => x >= 0 && x < width);
+    for (let y = 0; y < height; y++) {
+      const [before, after] = [own[(from - 1) * height + y], own[to * height + y]];
+      if (isAlarm(strips.ranks, before) || isAlarm(strips.ranks, after)) continue;
+      for (const x of beside) spread(strips, column * height + y, image, x * height + y);
     }
   });
   return image;

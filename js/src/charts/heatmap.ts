@@ -207,7 +207,7 @@ export class Heatmap {
       first === final
         ? describeStep(this.stage, timeline, first)
         : `Steps ${integer(first)} to ${integer(final)}${state === FINITE ? ", highest" : ""}`;
-    const rounded = cells.rounded && state === FINITE;
+    const rounded = cells.rounded?.[column] && state === FINITE;
     const text = rounded ? `≈ ${number(value, 3)}` : inUnit(value, statistic.unit);
     const aside = state === FINITE && ratio > 0 ? `${times(ratio)} its usual` : undefined;
     return {
@@ -242,7 +242,7 @@ function tableOf(cells: Cells, names: string[]) {
   const entry = (name: string, column: number) => {
     const [state, value] = cellOf(cells, name, column);
     if (state === ABSENT) return null;
-    return describeState(state) ?? (cells.rounded ? Number(value.toPrecision(3)) : value);
+    return describeState(state) ?? (cells.rounded?.[column] ? Number(value.toPrecision(3)) : value);
   };
   return [
     ["tensor", ...heads],

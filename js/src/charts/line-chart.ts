@@ -128,6 +128,7 @@ export class LineChart {
     const y = fittedScale([Math.min(low, ...also), Math.max(high, ...also)], log, spec.unit);
 
     const marks = spec.marks ?? [];
+    const picked = marks.filter(({ style }) => style === "picked");
     const gaps = gapsAmong(marks, x);
     const columns = size.width * Math.min(devicePixelRatio, 2);
     const faint: Stroke[] = [];
@@ -160,10 +161,17 @@ export class LineChart {
         }
         for (const each of drawn) paintSpread(painter, each, x, y);
         paintNonFinite(painter, drawn, x, spec.legend === "shared");
+        // Over the lines, it would hide the spike that it points at.
+        paintMarks(painter, x, picked);
       },
       over: (painter) => {
         for (const { points, color } of dots) painter.dots(points, color, 2.4);
-        paintMarks(painter, x, marks, spec);
+        paintMarks(
+          painter,
+          x,
+          marks.filter((mark) => !picked.includes(mark)),
+          spec,
+        );
       },
       trace: (cursor) => {
         const found = cursor === undefined ? [] : pointsAt(drawn, cursor, domain);

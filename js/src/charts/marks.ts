@@ -43,7 +43,7 @@ export function paintMarks(
       if (captions) painter.caption(left, "continued", theme.muted);
     } else if (style === "picked") {
       if (dense) painter.flag(left, theme.text, 0);
-      else painter.rule(left, theme.text);
+      else painter.rule(left, faded(theme.text, 0.55));
     } else if (style !== "batch" && style !== "gap") {
       painter.flag(left, style === "note" ? theme.muted : theme[style]);
     }

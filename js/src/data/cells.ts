@@ -17,8 +17,8 @@ export interface Cells {
   states: Uint8Array;
   /** What the colours follow, if not the values: each one's ratio to its tensor's usual. */
   ratios?: Float32Array;
-  /** Whether some values are good to three digits only. */
-  rounded?: boolean;
+  /** Whether each column's values are good to three digits only. */
+  rounded?: Uint8Array;
 }
 
 /** Whether any column stands for several steps. */

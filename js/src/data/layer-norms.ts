@@ -11,7 +11,7 @@ const UNMEASURED = -3;
 
 // The usual norm follows about this many columns, and no one of them pulls harder than this factor.
 const MEMORY = 16;
-const PULL = 2;
+const PULL = 3;
 
 type Stretch = [norms: LayerNorms, from: number, to: number];
 
@@ -27,7 +27,7 @@ export class LayerNorms {
     readonly lasts: Float64Array,
     /** Column after column, with a value for each name. */
     private readonly values: Float32Array,
-    readonly rounded = false,
+    readonly rounded = new Uint8Array(firsts.length),
   ) {
     this.index = new Map(names.map((name, row) => [name, row]));
   }
@@ -39,7 +39,8 @@ export class LayerNorms {
     const exact = frame.arrays.get("values");
     const values = exact ? (exact as Float32Array) : unround(frame);
     const names = [...known, ...frame.data.names];
-    return new LayerNorms(names, steps("firsts"), steps("lasts"), values, !exact);
+    const rounded = new Uint8Array(steps("firsts").length).fill(Number(!exact));
+    return new LayerNorms(names, steps("firsts"), steps("lasts"), values, rounded);
   }
 
   /** These columns, with `other` in place of all that its steps touch. */
@@ -54,21 +55,23 @@ export class LayerNorms {
     const count = stretches.reduce((sum, [, from, to]) => sum + to - from, 0);
     const [firsts, lasts] = [new Float64Array(count), new Float64Array(count)];
     const values = new Float32Array(count * names.length);
+    const rounded = new Uint8Array(count);
     let offset = 0;
     for (const [part, from, to] of stretches) {
       firsts.set(part.firsts.subarray(from, to), offset);
       lasts.set(part.lasts.subarray(from, to), offset);
+      rounded.set(part.rounded.subarray(from, to), offset);
       values.set(part.#valuesOf(names, from, to), offset * names.length);
       offset += to - from;
     }
-    return new LayerNorms(names, firsts, lasts, values, this.rounded || other.rounded);
+    return new LayerNorms(names, firsts, lasts, values, rounded);
   }
 
   /** Whether the file has more to say of these steps. */
   lacksDetail([first, final]: Range): boolean {
     const within = [lowerBound(this.lasts, first), lowerBound(this.firsts, final + 1)] as const;
     const [firsts, lasts] = [this.firsts.subarray(...within), this.lasts.subarray(...within)];
-    return this.rounded || isThinned({ firsts, lasts });
+    return this.rounded.subarray(...within).includes(1) || isThinned({ firsts, lasts });
   }
 
   /** For how many steps each way from `step` no column holds several. */
@@ -173,8 +176,8 @@ function unround(frame: Frame<unknown>): Float32Array {
 }
 
 /**
- * Each norm over its parameter's usual one, which is a running mean of those before it. A spike
- * hardly moves that mean, and since it looks only back, a colour stays as more steps arrive.
+ * Each norm over its parameter's usual one, which follows the level of those before it. A spike
+ * hardly moves that level, and since it looks only back, a colour stays as more steps arrive.
  */
 function ratiosToUsual(values: Float32Array, width: number): Float32Array {
   const ratios = new Float32Array(values.length);
@@ -187,9 +190,10 @@ function ratiosToUsual(values: Float32Array, width: number): Float32Array {
       const count = Math.min((counts[row] as number) + 1, MEMORY);
       const ratio = value / usual;
       // The first few norms may be far apart, as after a layer that starts at zero.
-      const pull = count < 4 ? ratio : Math.min(Math.max(ratio, 1 / PULL), PULL);
+      const factor = ratio < 1 ? usual / value : ratio;
+      const change = 1 + ((count < 4 ? factor : Math.min(factor, PULL)) - 1) / count;
       ratios[start + row] = ratio;
-      usuals[row] = usual * (1 + (pull - 1) / count);
+      usuals[row] = ratio < 1 ? usual / change : usual * change;
       counts[row] = count;
     }
   }

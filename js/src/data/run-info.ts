@@ -158,6 +158,9 @@ export function incidentOf({ incidents }: Notes, { rule, step }: Finding): Incid
   return same ?? (rule.endsWith("_spike") ? alike[0] : undefined);
 }
 
+/** What gaps call the norms of every step. */
+export const LAYER_NORMS = "gradient norms at every step";
+
 /** `about` is a name, a prefix of series' names, or a noun such as "the loss". */
 function concerns(about: string | null | undefined, subject: string): boolean {
   return subject === about || subject.startsWith(`${about?.replace(/^the /, "")}/`);

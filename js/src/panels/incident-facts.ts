@@ -20,13 +20,15 @@ export function severityOf({ kind }: Incident): Severity {
   return kind === "non_finite" ? "error" : "warning";
 }
 
-/** Where it began, in a few words. */
-export function originOf({ subject, evidence }: Incident): string | undefined {
+/** Where it began, in a few words. A spike of the loss has no origin but its batch. */
+export function originOf({ kind, subject, evidence }: Incident): string | undefined {
+  if (kind === "loss_spike") return undefined;
   const { where, argument, in_backward: inBackward } = evidence;
   const name = evidence.name || subject || "the model";
   switch (where) {
     case "input":
-      return argument === "targets" ? "The targets" : `Input ${argument ?? ""}`.trim();
+      if (argument === "targets") return "The targets";
+      return argument ? `The input, in argument ${argument}` : "The input";
     case "forward":
     case "backward":
       return `${name}, in its ${where} pass`;
@@ -49,9 +51,12 @@ export function factsOf(incident: Incident): [string, Child][] {
   const others = (examples ?? 1) > 1 ? `, the first of ${plural(examples ?? 1, "bad one")}` : "";
   const against = typeof usual === "number" ? `, usually ${number(usual, 3)}` : "";
   return [
-    ["Origin", el("strong", "", originOf(incident) ?? "Not known")],
+    [
+      "Origin",
+      incident.kind !== "loss_spike" && el("strong", "", originOf(incident) ?? "Not known"),
+    ],
     ["Why not known", evidence.reason],
-    ["Given to", evidence.where === "input" && evidence.name],
+    ["Given to", evidence.where === "input" && evidence.name !== "(model)" && evidence.name],
     ["Operator", evidence.operator && el("code", "", evidence.operator)],
     ["Ruined at", known(update, (step) => `the update of step ${integer(step)}`)],
     [
@@ -66,9 +71,11 @@ export function factsOf(incident: Incident): [string, Child][] {
   ];
 }
 
-/** The modules whose gradients jumped most. */
-function layerFactors({ evidence }: Incident): Child {
-  const layers = Object.entries(evidence.layers ?? {}).slice(0, MAX_LAYERS);
+/** The modules whose gradients jumped most, after the one where the jump begins. */
+function layerFactors({ subject, evidence }: Incident): Child {
+  const layers = Object.entries(evidence.layers ?? {})
+    .sort(([a], [b]) => Number(b === subject) - Number(a === subject))
+    .slice(0, MAX_LAYERS);
   const cells = layers.flatMap(([name, factor]) => [
     clipped("", name || "(model)"),
     el("span", "", typeof factor === "number" ? times(factor) : String(factor)),

@@ -4,7 +4,7 @@ import { Heatmap } from "../charts/heatmap";
 import { LineChart } from "../charts/line-chart";
 import type { Mark } from "../charts/marks";
 import type { Run } from "../data/run";
-import { type Incident, incidentKey, incidentOf } from "../data/run-info";
+import { type Incident, incidentKey, incidentOf, LAYER_NORMS, remarksOn } from "../data/run-info";
 import { TRAINING_LOSS, UNCLIPPED_NORM } from "../data/schema";
 import { describeStatistic, NORM_RATIO } from "../data/statistics";
 import { buildTree, flatten } from "../data/tree";
@@ -160,7 +160,7 @@ export class Incidents implements Part {
       const named = evidence.where === "input" || evidence.where === "loss" ? null : subject;
       this.#heatmap.show({
         title: "Gradient norm of each layer",
-        remark: "against its usual",
+        remark: remarksOn(run.notes, [LAYER_NORMS]) || "against its usual",
         cells: norms.relative,
         statistic: describeStatistic(NORM_RATIO),
         names: this.#rows,

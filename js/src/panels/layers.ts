@@ -3,7 +3,7 @@
 import { Heatmap } from "../charts/heatmap";
 import type { Cells } from "../data/cells";
 import type { Run } from "../data/run";
-import { remarksOn } from "../data/run-info";
+import { LAYER_NORMS, remarksOn } from "../data/run-info";
 import { sampledCells } from "../data/sampled-cells";
 import { describeStatistic, isEveryStep, NORM } from "../data/statistics";
 import { KINDS, type Kind } from "../data/tensors";
@@ -151,20 +151,22 @@ export class Layers implements Part {
       if (run.kernel) card.showHint({ title }, `${text} when the kernel is idle.`);
       else card.showHint({ title }, `${text}:`, "nbmonitor.open_run(path).dashboard()");
     } else {
-      const steps = isEveryStep(statistic) ? "every step" : plural(cells.firsts.length, "sample");
-      const remarks = remarksOn(run.notes, [kind, "tensors"]);
+      const everyStep = isEveryStep(statistic);
+      const steps = everyStep
+        ? "every step, before clipping"
+        : plural(cells.firsts.length, "sample");
+      const subjects = everyStep ? [LAYER_NORMS] : [kind, "tensors"];
+      const remarks = remarksOn(run.notes, subjects);
       this.#heatmap.show({
         title,
         remark: [plural(this.#rows.length, "tensor"), steps, remarks].filter(Boolean).join(" · "),
         cells,
-        between: isEveryStep(statistic)
-          ? undefined
-          : run.normsBehind(kind, stage.zoomSteps)?.cellsIfIdle,
+        between: everyStep ? undefined : run.normsBehind(kind, stage.zoomSteps)?.cellsIfIdle,
         statistic: describeStatistic(statistic),
         names: this.#rows,
         chosen: chosen === undefined ? [] : [chosen],
         timeline: run.timeline,
-        marks: allMarks(run, stage, [kind, "tensors"]),
+        marks: allMarks(run, stage, subjects),
         onPick: (tensor, step) => stage.change({ tensor, step }),
       });
     }

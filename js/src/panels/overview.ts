@@ -6,7 +6,7 @@ import { confusionChart } from "../charts/confusion";
 import type { Mark } from "../charts/marks";
 import { type Group, groupSeries, isTotalLoss, passesAmong } from "../data/grouping";
 import type { Run } from "../data/run";
-import { type Batch, type Confusion, remarksOn } from "../data/run-info";
+import { type Batch, type Confusion, LAYER_NORMS, remarksOn } from "../data/run-info";
 import { CLIPPED, type Role, SKIPPED_STEPS, TRAINING_LOSS } from "../data/schema";
 import { blockMeans, countFlags, type Series } from "../data/series";
 import { USUAL_RATIOS } from "../data/statistics";
@@ -27,6 +27,7 @@ const CLIPPED_POINTS = 25;
 /** What a gap calls the series of these charts. */
 const NOUNS = new Map<Role, string>([
   ["metric", "metrics"],
+  ["gradient_norm", LAYER_NORMS],
   ["other", "logged values"],
 ]);
 /** The charts that come before the update ratios. */

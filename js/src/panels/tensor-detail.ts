@@ -183,7 +183,7 @@ class KindRow {
     const series = norms.track(name);
     this.#statistic.show({
       title: "Norm",
-      remark: series.thinned ? "highest of each stretch" : "at every step",
+      remark: series.thinned ? "peaks, before clipping" : "before clipping",
       marks: [...idle, ...marks],
       onPick: (step) => stage.change({ step }),
       legend: "none",

@@ -12,6 +12,7 @@ const LIGHT = {
   good: "#0a7d5a",
   warning: "#a15c00",
   error: "#cf2440",
+  frozen: "#aab2c0",
   // After Okabe and Ito's and Paul Tol's sets, which stay apart under colour blindness.
   lines: "#0b6bcb #e07b00 #009e73 #cc5fa0 #4db3e6 #5b3fa8 #a39200 #882255 #3a4454 #9c6644",
 };
@@ -28,6 +29,7 @@ const DARK: Theme = {
   good: "#3fcf9f",
   warning: "#f0b04a",
   error: "#ff6b81",
+  frozen: "#929aa8",
   lines: "#5aa9f7 #f5a33c #2fc79a #e58bc0 #a5e3f5 #a48af0 #e0d24a #d1557f #d5dae3 #c08f6b",
 };
 
