@@ -166,7 +166,10 @@ class IncidentFinder:
 
     def _skip(self, facts: StepFacts) -> None:
         candidates = [self._first_skip, facts]
-        if (onset := self._onset) and not onset.is_listed:
+        if (onset := self._onset) and onset.facts.is_only_sampled:
+            self._list(onset)
+            self._conclude(onset, facts.step, is_harmless=False)
+        elif onset and not onset.is_listed:
             # It began in an earlier batch of this update.
             self._onset = None
             candidates.insert(1, onset.facts)
@@ -178,13 +181,19 @@ class IncidentFinder:
 
     def _judge_bad(self, facts: StepFacts, report: Trouble, *, has_ruined: bool) -> None:
         self._last_bad = facts.step
-        if (onset := self._onset) is None:
+        onset = self._onset
+        if onset is None or (
+            not onset.is_listed and onset.facts.is_only_sampled and _has_origin(facts)
+        ):
             onset = self._onset = _Onset(facts, self._non_finite(facts), bool(report))
         # A step that never ended has no loss but the report's.
         is_finite = report.get("loss_is_finite", facts.loss is not None or not report)
         onset.is_harmful |= has_ruined or facts.bad_loss or not is_finite
         onset.is_harmful |= bool(report.get("applied"))
         is_overdue = facts.step - onset.facts.step > _LONGEST_WAIT
+        if facts is onset.facts and facts.is_only_sampled and not _has_origin(facts):
+            # The next step meets these parameters, and may tell which update ruined them.
+            return
         # Under a scaler, a step without an update may yet be part of one that is skipped.
         if facts.skipped is None or facts.peak is not None or has_ruined or is_overdue:
             self._list(onset)

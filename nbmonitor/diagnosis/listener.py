@@ -85,12 +85,11 @@ class Diagnosis(Listener):
                 raise TypeError(f"{type(record).__name__} is not a record")
 
     def catch_up(self, step: int) -> None:
-        """All records so far have come, and `step` has ended. Judge the trouble seen until now."""
-        if self._last_trouble > self._state.step:
-            self._advance(step)
-            if self._last_trouble == step + 1 and not self._losses_lag:
-                # The loop may have been left in that step.
-                self._check_until(step + 1)
+        """All records so far have come, and `step` has ended. Judge what needs no more of them."""
+        self._advance(step)
+        if self._last_trouble == step + 1 and not self._losses_lag:
+            # The loop may have been left in that step.
+            self._check_until(step + 1)
 
     def _add_entry(self, entry: Entry) -> None:
         state, topic = self._state, entry.topic

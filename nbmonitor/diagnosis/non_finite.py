@@ -4,7 +4,7 @@ import numpy as np
 
 from nbmonitor.diagnosis.origins import advice_for
 from nbmonitor.diagnosis.rule import RUINED_RUN, Rule
-from nbmonitor.diagnosis.run_state import Verdict
+from nbmonitor.diagnosis.run_state import RunState, Verdict
 from nbmonitor.records import Finding, Points
 
 
@@ -12,6 +12,10 @@ class NonFinite(Rule):
     """Non-finite activations alone are no fault: attention masks hold -inf."""
 
     names = ("non_finite",)
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._of_pass: Finding | None = None
 
     @classmethod
     def fault_of(cls, finding: Finding) -> str:
@@ -28,7 +32,12 @@ class NonFinite(Rule):
         verdict = min(verdicts, key=lambda each: each.is_harmless, default=None)
         if verdict is not None and not verdict.is_harmless:
             return _of_incident(verdict)
-        return self._of_passes() or (verdict and _of_incident(verdict))
+        found = self._of_pass = self._of_pass or self._of_passes()
+        # If the last update is what ruined the pass, the next step will show that.
+        if found and (found.step < self.state.step or self.state.ending):
+            self._of_pass = None
+            return found
+        return verdict and _of_incident(verdict)
 
     def _of_passes(self) -> Finding | None:
         for name, points in self.state.pass_losses.items():

@@ -11,6 +11,7 @@ _UNKNOWN = (
     "that is too high. torch.autograd.detect_anomaly() names the operator."
 )
 _EPSILON = "A square root, norm or power has an infinite gradient at 0: add a small epsilon."
+_ROOT = "(model)"
 _ADVICE = {
     "input": "Check that example in the data set, and whatever normalises or augments it.",
     "forward": "Look there for a log, square root or division that meets 0, a softmax whose every "
@@ -62,7 +63,7 @@ def advice_for(origin: Mapping[str, Any]) -> str:
 
 def origin_sentence(origin: Origin) -> str:
     """For an origin that `is_known`."""
-    name = origin.get("name") or "the model"
+    name = origin.get("name", _ROOT).replace(_ROOT, "the model")
     operator = f" ({origin['operator']})" if origin.get("operator") else ""
     match origin["where"]:
         case "input":

@@ -50,6 +50,12 @@ class StepFacts:
         """Whether a gradient norm is."""
         return self.peak is not None and not math.isfinite(self.peak)
 
+    @property
+    def is_only_sampled(self) -> bool:
+        """Whether nothing but a sample shows a NaN."""
+        is_seen = self.bad_loss or self.bad_gradient or self.report("non_finite")
+        return bool(self.ruined) and not is_seen
+
     def report(self, kind: IncidentKind) -> Trouble:
         """The best that any rank has said of this kind of trouble, which may be nothing."""
         reports = self.reports and [each for each in self.reports if each.get("kind") == kind]

@@ -9,7 +9,15 @@ import pytest
 from nbmonitor import Incident
 from nbmonitor.diagnosis import Diagnosis
 from nbmonitor.records import FROZEN, Clock, Entry, LayerNorms, Points, Scalars, TensorStats
-from nbmonitor.schema import CLIPPED, LOSS_SCALE, SKIPPED_STEPS, STATISTICS, UNCLIPPED_NORM
+from nbmonitor.schema import (
+    CLIPPED,
+    LOSS_SCALE,
+    SKIPPED_STEPS,
+    STATISTICS,
+    UNCLIPPED_NORM,
+    loss_series,
+    to_entry,
+)
 
 NAN = np.nan
 
@@ -163,6 +171,31 @@ def test_a_parameter_that_an_update_ruined_is_told_at_that_update(seen_by):
     [incident], findings = run.diagnose()
     assert brief(findings) == [(137, "error", "c.weight")]
     assert (incident.step, incident.metadata) == (137, "b137")
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_ruined_weights_that_a_pass_meets_first_are_blamed_on_the_update(goes_on):
+    run = Run(200 if goes_on else 140)
+    run.ruin(141)
+    run.sample(140, parameters=[0, 0, 1, 0])
+    run.extra += [
+        (140, Entry(0, "series", to_entry([loss_series("test")]))),
+        (140, Scalars({"test/loss": Points(np.array([140]), np.array([NAN]))})),
+    ]
+    run.report(141, origin={"where": "parameter", "name": "c.weight", "update_step": 140})
+    incidents, findings = run.diagnose()
+    assert brief(incidents + findings) == [
+        (140, each, "c.weight") for each in ("non_finite", "error")
+    ]
+
+
+def test_a_ruined_parameter_that_the_loss_never_meets_is_told_once():
+    run = Run()
+    for step in (50, 100):
+        run.sample(step, parameters=[0, 0, 1, 0], gradients=0, updates=[0, 0, 1, 0])
+    incidents, [finding] = run.diagnose()
+    assert brief([*incidents, finding]) == [(50, "non_finite", None), (50, "error", None)]
+    assert "c.weight" in finding.message
 
 
 def test_a_loop_that_guards_itself_gets_a_note_until_a_nan_gets_through():

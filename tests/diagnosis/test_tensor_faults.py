@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.diagnosis.helpers import batch, findings_of, kinds, network, usual_loss, watch
+from tests.diagnosis.helpers import batch, findings_of, kinds, network, update, usual_loss, watch
 
 
 class Spoiler(nn.Module):
@@ -32,14 +32,25 @@ def test_nan_in_a_sampled_step_names_the_layer_and_the_batch():
     assert '{"file": "20.png"}' in finding.message
 
 
-def test_nan_between_samples_blames_no_layer():
-    [finding] = findings_of(network(nn.ReLU(), Spoiler()), 60, loss=nan_at(19))
-    assert (finding.step, finding.subject) == (19, "loss/total")
+@pytest.mark.parametrize(("options", "subject"), [({}, "2"), ({"tensors": ["activations"]}, None)])
+def test_nan_between_samples_has_an_origin_if_gradients_are_recorded(options, subject):
+    [finding] = findings_of(network(nn.ReLU(), Spoiler()), 60, loss=nan_at(19), **options)
+    assert (finding.step, finding.subject) == (19, subject)
     assert '"19.png"' in finding.message
-    assert "Every(tensors=1)" in finding.advice
 
 
-def test_nan_from_backward_names_the_layer_nearest_the_loss():
+def test_a_nan_is_told_before_the_run_ends():
+    model = network(nn.ReLU(), Spoiler())
+    optimizer = torch.optim.SGD(model.parameters(), 0.2)
+    with watch(model, optimizer) as monitor:
+        for step in range(1, 8):
+            update(optimizer, loss := nan_at(7)(model, step))
+            monitor.step(loss)
+        assert [(each.step, each.subject) for each in monitor.incidents] == [(7, "2")]
+        assert [(each.step, each.subject) for each in monitor.findings] == [(7, "2")]
+
+
+def test_nan_that_arises_between_modules_blames_none_of_them():
     def loss(model, step):
         inputs, targets = batch()
         hidden = model[0](inputs)
@@ -47,7 +58,8 @@ def test_nan_from_backward_names_the_layer_nearest_the_loss():
         return F.cross_entropy(model[2](hidden), targets) + extra
 
     [finding] = findings_of(network(), loss=loss)
-    assert (finding.rule, finding.step, finding.subject) == ("non_finite", 10, "0")
+    assert (finding.rule, finding.step, finding.subject) == ("non_finite", 10, None)
+    assert "finite after 0," in finding.message
 
 
 def test_nan_in_a_buffer_at_the_start_does_not_hide_a_later_nan_loss():
@@ -73,14 +85,14 @@ def test_a_scaler_may_skip_steps_but_not_all(always):
         overflows = step in (1, 2, 10) or (always and step > 10)
         return usual_loss(model, step) * (math.inf if overflows else 1.0)
 
-    def update(optimizer, loss):
+    def scaled(optimizer, loss):
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
 
-    found = findings_of(model, 50, loss=loss, update=update, scaler=scaler)
-    assert [(f.rule, f.subject) for f in found] == always * [("non_finite", "amp/loss_scale")]
+    found = findings_of(model, 50, loss=loss, update=scaled, scaler=scaler)
+    assert [(f.rule, f.subject) for f in found] == always * [("non_finite", "loss")]
 
 
 class Branches(nn.Module):
