@@ -123,7 +123,7 @@ def _first_backward(jumped: dict[str, str], layers: list[str], model: ModelInfo)
         # Without hooks (torch.compile), the order of definition holds only where it fits the jump.
         head = layers[: len(jumped)]
         return head[-1] if len(head) < len(layers) and jumped.keys() == set(head) else None
-    for layer in model.backward(jumped):
+    for layer in model.backward(filter(jumped.__contains__, layers)):
         # A tied weight also gets the gradient of its other, earlier use.
         candidates = model.tied_earlier(jumped[layer])
         if candidates != 1:

@@ -22,9 +22,16 @@ class LayerNormTables:
     """A row for each step that has norms, and a column for each parameter seen until then."""
 
     def __init__(self, file: File, path: str) -> None:
-        self._names = Hdf5Table(file, f"{path}/names", TEXT)
-        self._spans = Hdf5Table(file, f"{path}/spans", _SPANS)
+        self._file, self._path = file, path
         self._values = Hdf5Table(file, f"{path}/values", _VALUES)
+
+    @cached_property
+    def _names(self) -> Hdf5Table:
+        return Hdf5Table(self._file, f"{self._path}/names", TEXT)
+
+    @cached_property
+    def _spans(self) -> Hdf5Table:
+        return Hdf5Table(self._file, f"{self._path}/spans", _SPANS)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -60,6 +67,18 @@ class LayerNormTables:
 
     def add(self, records: Sequence[LayerNorms]) -> None:
         """Records of one step share a row, in which the later supersedes what it has measured."""
+        steps, key = np.concatenate([record.steps for record in records]), f"{self._path}/values"
+        follows = self._file.last_steps.get(key) == steps[0] - 1 and (np.diff(steps) == 1).all()
+        if follows and all(record.names == self.names for record in records):
+            # The last span goes on, as in nearly every commit.
+            values = np.concatenate([record.values for record in records])
+            self._values.write((len(self._values),), values.ravel())
+            self._file.last_steps[key] = int(steps[-1])
+        else:
+            self._file.last_steps[key] = self._merge(records)
+
+    def _merge(self, records: Sequence[LayerNorms]) -> int:
+        """Returns the last step."""
         first = min(int(record.steps[0]) for record in records)
         span, start, step = self._place(first)
         if start < len(self._values):
@@ -82,6 +101,7 @@ class LayerNormTables:
             spans["start"] = start + begins * len(self.names)
             self._spans.write((span,), spans)
         self._values.write((start,), values.ravel())
+        return int(steps[-1])
 
     def move_after(self, step: int, target: "LayerNormTables") -> bool:
         moved = False

@@ -284,6 +284,14 @@ def test_where_a_jump_begins(layers, factors, change, subject):
     assert brief(run.diagnose()[0]) == [(137, "gradient_spike", subject)]
 
 
+def test_a_layer_that_is_never_called_has_the_place_of_its_parent():
+    run = Run()
+    run.names = ("a.weight", "b.in_weight", "b.out.weight", "d.weight")
+    run.model["parameters"] = []
+    run.norms[137] *= [1000, 2000, 900, 1]
+    assert brief(run.diagnose()[0]) == [(137, "gradient_spike", "b.out")]
+
+
 def test_unfreezing_is_no_spike():
     run = Run()
     run.norms[:, :2] *= 100

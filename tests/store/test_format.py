@@ -136,7 +136,7 @@ def test_the_documented_example_reads_a_run_with_plain_h5py():
     training = Training()
     training.session(4, config={"lr": 0.05}, every=nbmonitor.Every(tensors=2))
     page = Path(ROOT, "docs", "file-format.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    example, _ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     found = {}
     exec(example, found)
     gradient = training.model[0].weight.grad.double().numpy()

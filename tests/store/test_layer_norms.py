@@ -85,6 +85,22 @@ def test_a_value_takes_about_four_bytes(path, width, steps):
     assert (path.stat().st_size - empty) / (width * steps) < 4.3
 
 
+def test_the_documented_example_reads_them(path, monkeypatch):
+    records = norms([1, 2, 4], "ab"), norms([5, 6], "abc")
+    writer = writer_at(path)
+    for record in records:
+        writer.write(record)
+        writer.flush()
+    writer.close()
+    monkeypatch.chdir(path.parent)
+    section = (ROOT / "docs" / "file-format.md").read_text("utf-8").split("## Layer norms")[1]
+    scope = {"h5py": h5py, "np": np}
+    scope["json_lines"] = lambda text: list(map(json.loads, text[:].tobytes().splitlines()))
+    exec(section.split("```")[1].removeprefix("python"), scope)
+    found = {(s, name): v for s, row in scope["norms"].items() for name, v in row.items()}
+    assert found == cells(records)
+
+
 def test_a_file_from_before_layer_norms_is_continued(path):
     shutil.copy(ROOT / "tests" / "fixtures" / "format-1.h5", path)
     run = nbmonitor.open_run(path)
