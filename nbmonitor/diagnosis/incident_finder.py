@@ -117,8 +117,9 @@ class IncidentFinder:
                 if len(points.steps):
                     self._last_update = max(self._last_update, int(points.steps[-1]))
         else:
-            # The layer norms overrule their total, which may overflow where none of them does.
-            for field, points in (*taken.items(), ("peak", peaks)):
+            # The total may overflow where no norm does, but its NaN may be an excluded layer's.
+            nans = Points(*(column[np.isnan(norms.values)] for column in norms))
+            for field, points in (*taken.items(), ("peak", peaks), ("peak", nans)):
                 steps.fill(field, points)
             for step in sorted(steps):
                 self._judge(steps[step])
@@ -180,7 +181,7 @@ class IncidentFinder:
             self.verdicts.append(Verdict(facts.step, collapse, False))
 
     def _judge_bad(self, facts: StepFacts, report: Trouble, *, has_ruined: bool) -> None:
-        self._last_bad = facts.step
+        facts.follows_nan, self._last_bad = self._last_bad > -math.inf, facts.step
         onset = self._onset
         if onset is None or (
             not onset.is_listed and onset.facts.is_only_sampled and _has_origin(facts)
@@ -191,7 +192,11 @@ class IncidentFinder:
         onset.is_harmful |= has_ruined or facts.bad_loss or not is_finite
         onset.is_harmful |= bool(report.get("applied"))
         is_overdue = facts.step - onset.facts.step > _LONGEST_WAIT
-        if facts is onset.facts and facts.is_only_sampled and not _has_origin(facts):
+        if (
+            facts is onset.facts
+            and facts.is_only_sampled
+            and "update_step" not in step_facts.origin_of(facts)
+        ):
             # The next step meets these parameters, and may tell which update ruined them.
             return
         # Under a scaler, a step without an update may yet be part of one that is skipped.

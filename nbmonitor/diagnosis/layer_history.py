@@ -88,6 +88,8 @@ class LayerHistory:
         jumped = {layers[i]: float(factors[i]) for i in np.argsort(-factors) if has_jumped[i]}
         largest = {each: names[max(columns[each], key=rows[-1].__getitem__)] for each in jumped}
         layer = _first_backward(largest, layers, model)
+        if layer is not None and _follows_excluded(layer, names, model):
+            layer = None
         return Jump(jumped, layer, largest.get(layer or ""))
 
     def _up_to(self, step: int) -> tuple[tuple[str, ...], Floats]:
@@ -113,6 +115,13 @@ def _usual(norms: Floats) -> tuple[Floats, Floats]:
     ordered, counts = np.sort(norms, axis=0), (norms > 0).sum(axis=0)
     middle = len(ordered) - 1 - counts // 2
     return ordered[middle, np.arange(norms.shape[1])], ordered[-min(2, len(ordered))]
+
+
+def _follows_excluded(layer: str, names: tuple[str, ...], model: ModelInfo) -> bool:
+    """Whether backward reaches it from a layer that `include` or `exclude` has left out."""
+    trained = (each.module for each in model.parameters.values() if each.trainable)
+    order = model.backward(dict.fromkeys(trained))
+    return layer in order[1:] and order[order.index(layer) - 1] not in map(model.module_of, names)
 
 
 def _first_backward(jumped: dict[str, str], layers: list[str], model: ModelInfo) -> str | None:

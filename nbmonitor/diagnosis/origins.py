@@ -81,14 +81,14 @@ def origin_sentence(origin: Origin) -> str:
         case "parameter" if "update_step" in origin:
             return f"That step's update put it into {name}, though the gradients were finite."
         case where:
-            return f"It was already in the {where} {name}."
+            return f"It is first seen in the {where} {name}."
 
 
 def layers_sentence(layers: Mapping[str, bool], *, in_order: bool) -> str:
     """What a step's layer norms show: for each layer, going backward, whether it is non-finite."""
     bad, names = [name for name, is_bad in layers.items() if is_bad], list(layers)
     if not bad:
-        return "Every layer's gradient is finite." if layers else ""
+        return "Every recorded layer's gradient is finite." if layers else ""
     if len(bad) == len(layers):
         return "No layer's gradient is finite."
     if not in_order or bad[0] == names[0]:

@@ -39,6 +39,8 @@ class StepFacts:
     # A sample that shows these parameters non-finite for the first time.
     sample: TensorSample | None = None
     ruined: Sequence[str] = ()
+    # Whether an earlier step of the session had a NaN.
+    follows_nan: bool = False
 
     @property
     def bad_loss(self) -> bool:
@@ -63,16 +65,19 @@ class StepFacts:
 
 
 def origin_of(facts: StepFacts) -> Origin:
-    """The monitor's, or else a parameter that the step's own update has been seen to ruin."""
+    """The monitor's, or else a parameter that a sample shows ruined, with finite gradients."""
     origin: Origin = facts.report("non_finite").get("origin") or {"where": "unknown"}
     sample = facts.sample
     if origins.is_known(origin) or sample is None or facts.bad_loss or facts.bad_gradient:
         return origin
-    had_gradients = sample.has("gradients") or facts.peak is not None
-    was_ruined = facts.ruined[0] in sample.non_finite("parameters")
-    if was_ruined or not had_gradients or sample.non_finite("gradients"):
-        return origin
     name = facts.ruined[0]
+    if sample.non_finite("gradients") or not (sample.has("gradients") or facts.peak is not None):
+        return origin
+    if name in sample.non_finite("parameters"):
+        # Some update has, perhaps this one: a run's last sample is from after it.
+        if facts.peak is None or facts.follows_nan:
+            return origin
+        return Origin(where="parameter", name=name, kind="parameters", tensor=name)
     return Origin(where="parameter", name=name, update_step=facts.step, kind="updates", tensor=name)
 
 

@@ -40,7 +40,10 @@ class Run:
                 {"name": name, "order": layers.index(name), "parameter_count": 9 + ord(name)}
                 for name in sorted(layers)
             ],
-            "parameters": [{"name": n, "module": n[0], "count": 9 + ord(n[0])} for n in self.names],
+            "parameters": [
+                {"name": n, "module": n[0], "trainable": True, "count": 9 + ord(n[0])}
+                for n in self.names
+            ],
         }
         self.extra = []
 
@@ -189,12 +192,14 @@ def test_ruined_weights_that_a_pass_meets_first_are_blamed_on_the_update(goes_on
     ]
 
 
-def test_a_ruined_parameter_that_the_loss_never_meets_is_told_once():
+@pytest.mark.parametrize("subject", ["c.weight", None])
+def test_a_parameter_that_the_loss_never_meets_is_the_origin_if_gradients_were_finite(subject):
     run = Run()
+    run.updates &= subject is not None
     for step in (50, 100):
         run.sample(step, parameters=[0, 0, 1, 0], gradients=0, updates=[0, 0, 1, 0])
     incidents, [finding] = run.diagnose()
-    assert brief([*incidents, finding]) == [(50, "non_finite", None), (50, "error", None)]
+    assert brief([*incidents, finding]) == [(50, "non_finite", subject), (50, "error", subject)]
     assert "c.weight" in finding.message
 
 
@@ -290,6 +295,14 @@ def test_a_layer_that_is_never_called_has_the_place_of_its_parent():
     run.model["parameters"] = []
     run.norms[137] *= [1000, 2000, 900, 1]
     assert brief(run.diagnose()[0]) == [(137, "gradient_spike", "b.out")]
+
+
+@pytest.mark.parametrize(("factors", "subject"), [([999, 999, 1], None), ([999, 1, 1], "a")])
+def test_a_jump_may_have_begun_in_a_layer_that_is_not_recorded(factors, subject):
+    run = Run()
+    run.names, run.norms = ("a.weight", "b.weight", "d.weight"), run.norms[:, :3]
+    run.norms[137] *= factors
+    assert brief(run.diagnose()[0]) == [(137, "gradient_spike", subject)]
 
 
 def test_unfreezing_is_no_spike():
