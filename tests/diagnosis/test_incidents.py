@@ -9,7 +9,15 @@ import pytest
 from nbmonitor import Incident
 from nbmonitor.diagnosis import Diagnosis
 from nbmonitor.records import FROZEN, Clock, Entry, LayerNorms, Points, Scalars, TensorStats
-from nbmonitor.schema import CLIPPED, LOSS_SCALE, SKIPPED_STEPS, STATISTICS, UNCLIPPED_NORM
+from nbmonitor.schema import (
+    CLIPPED,
+    LOSS_SCALE,
+    SKIPPED_STEPS,
+    STATISTICS,
+    UNCLIPPED_NORM,
+    loss_series,
+    to_entry,
+)
 
 NAN = np.nan
 
@@ -32,7 +40,10 @@ class Run:
                 {"name": name, "order": layers.index(name), "parameter_count": 9 + ord(name)}
                 for name in sorted(layers)
             ],
-            "parameters": [{"name": n, "module": n[0], "count": 9 + ord(n[0])} for n in self.names],
+            "parameters": [
+                {"name": n, "module": n[0], "trainable": True, "count": 9 + ord(n[0])}
+                for n in self.names
+            ],
         }
         self.extra = []
 
@@ -165,6 +176,33 @@ def test_a_parameter_that_an_update_ruined_is_told_at_that_update(seen_by):
     assert (incident.step, incident.metadata) == (137, "b137")
 
 
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_ruined_weights_that_a_pass_meets_first_are_blamed_on_the_update(goes_on):
+    run = Run(200 if goes_on else 140)
+    run.ruin(141)
+    run.sample(140, parameters=[0, 0, 1, 0])
+    run.extra += [
+        (140, Entry(0, "series", to_entry([loss_series("test")]))),
+        (140, Scalars({"test/loss": Points(np.array([140]), np.array([NAN]))})),
+    ]
+    run.report(141, origin={"where": "parameter", "name": "c.weight", "update_step": 140})
+    incidents, findings = run.diagnose()
+    assert brief(incidents + findings) == [
+        (140, each, "c.weight") for each in ("non_finite", "error")
+    ]
+
+
+@pytest.mark.parametrize("subject", ["c.weight", None])
+def test_a_parameter_that_the_loss_never_meets_is_the_origin_if_gradients_were_finite(subject):
+    run = Run()
+    run.updates &= subject is not None
+    for step in (50, 100):
+        run.sample(step, parameters=[0, 0, 1, 0], gradients=0, updates=[0, 0, 1, 0])
+    incidents, [finding] = run.diagnose()
+    assert brief([*incidents, finding]) == [(50, "non_finite", subject), (50, "error", subject)]
+    assert "c.weight" in finding.message
+
+
 def test_a_loop_that_guards_itself_gets_a_note_until_a_nan_gets_through():
     run = Run(3000)
     run.norms[50:2900:3] = NAN
@@ -248,6 +286,22 @@ def test_where_a_jump_begins(layers, factors, change, subject):
         run.model["modules"] = []
     elif change:
         run.model["modules"][2]["parameter_count"] += run.model["parameters"][0]["count"]
+    assert brief(run.diagnose()[0]) == [(137, "gradient_spike", subject)]
+
+
+def test_a_layer_that_is_never_called_has_the_place_of_its_parent():
+    run = Run()
+    run.names = ("a.weight", "b.in_weight", "b.out.weight", "d.weight")
+    run.model["parameters"] = []
+    run.norms[137] *= [1000, 2000, 900, 1]
+    assert brief(run.diagnose()[0]) == [(137, "gradient_spike", "b.out")]
+
+
+@pytest.mark.parametrize(("factors", "subject"), [([999, 999, 1], None), ([999, 1, 1], "a")])
+def test_a_jump_may_have_begun_in_a_layer_that_is_not_recorded(factors, subject):
+    run = Run()
+    run.names, run.norms = ("a.weight", "b.weight", "d.weight"), run.norms[:, :3]
+    run.norms[137] *= factors
     assert brief(run.diagnose()[0]) == [(137, "gradient_spike", subject)]
 
 
