@@ -26,6 +26,8 @@ from nbmonitor.view.widget import Dashboard
 REFRESH_SECONDS = 0.25
 SERIES = ["loss/total", *(f"series {number}" for number in range(19))]
 SYSTEM_SERIES = [f"system/value {number}" for number in range(20)]
+# Of the optimizer, in one refresh. Beyond that, it is as if gradients were accumulated.
+MOST_UPDATES = 250
 # The updates that are replayed in the browser.
 REPLAYED = 120
 
@@ -48,16 +50,17 @@ def simulate(steps: int, per_refresh: int, per_kind: int) -> Iterator[list[Recor
     bell = np.exp(-(np.linspace(-4, 4, 64) ** 2) / 2)
     counts = [random.poisson(3_000 * bell, (per_kind, 64)) for _ in range(7)]
     levels = random.lognormal(-3, 2, per_kind)
-    norms = (levels * random.lognormal(0, 0.3, (7 * per_refresh, per_kind))).astype(np.float32)
+    norms = (levels * random.lognormal(0, 0.3, (2_000, per_kind))).astype(np.float32)
     for refresh, first in enumerate(range(1, steps + 1, per_refresh)):
         at = np.arange(first, min(first + per_refresh, steps + 1))
+        updates = at[:: max(per_refresh // MOST_UPDATES, 1)]
         noise = 1 + random.random((len(SERIES), len(at)))
         records: list[Record] = [
             Clock(at, at / per_refresh * REFRESH_SECONDS, at // 10_000),
             Scalars(
                 {name: Points(at, row / at**0.2) for name, row in zip(SERIES, noise, strict=True)}
             ),
-            LayerNorms(at, names, norms[random.integers(len(norms), size=len(at))] / first**0.2),
+            LayerNorms(updates, names, norms[random.integers(2_000, size=len(updates))]),
             Entry(int(at[-1]), "progress", {"fraction": at[-1] / steps}),
         ]
         if refresh % 4 == 0:

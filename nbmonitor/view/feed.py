@@ -28,7 +28,7 @@ _RATES = {
     "structure": 15_000,
 }
 # Tensors take longer to pack than their size suggests, and change slowly to the eye.
-_LEAST_REST = {"norms": 3.0, "past": 3.0, "latest": 0.9}
+_LEAST_REST = {"norms": 3.0, "past": 3.0, "latest": 0.9, "norms_tail": 0.45}
 _TAIL_POINTS = 800
 _TAIL_CELLS = 12_000
 

@@ -55,11 +55,13 @@ def thin(columns: Columns, limit: int, pinned: Ints) -> Columns:
     ranks[pinned[pinned > 0] - 1] = np.iinfo(np.uint8).max
     starts = np.concatenate([[0], np.sort(np.argsort(ranks, kind="stable")[1 - limit :]) + 1])
     stops = np.append(starts[1:], columns.size)
-    values = columns.values[starts]
+    values, merged = columns.values[starts], np.flatnonzero(stops - starts > 1)
+    # Most columns stay as they are, and `reduceat` is slow along this axis. Of the merged ones,
+    # most are pairs, which one operation takes care of.
     with np.errstate(invalid="ignore"):
-        # Most columns stay as they are, and `reduceat` is slow along this axis.
-        for merged in np.flatnonzero(stops - starts > 1).tolist():
-            np.maximum.reduce(columns.values[starts[merged] : stops[merged]], out=values[merged])
+        values[merged] = np.maximum(values[merged], columns.values[stops[merged] - 1])
+        for each in np.flatnonzero(stops - starts > 2).tolist():
+            np.maximum.reduce(columns.values[starts[each] : stops[each]], out=values[each])
     return Columns(columns.firsts[starts], columns.lasts[stops - 1], values)
 
 

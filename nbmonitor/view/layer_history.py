@@ -48,6 +48,9 @@ class StateChanges:
 
     def ranked(self, now: int) -> Ints:
         """The edges of the longest stretches first, so that a flicker crowds out no lasting one."""
+        if len(self._steps) < 2:
+            # Only the first step: nothing has changed since.
+            return self._steps[:0]
         return self._longest([self._since], [now + 1 - self._since])[0]
 
     def _longest(self, steps: list[Ints], lengths: list[Ints]) -> tuple[Ints, Ints]:
@@ -112,6 +115,8 @@ class LayerHistory:
             return columns
 
         def beginning_at(steps: Ints, share: float) -> Ints:
+            if not len(steps):
+                return steps
             positions = columns.firsts.searchsorted(steps).clip(1, columns.size - 1)
             found = (columns.lasts[positions - 1] < steps) & (steps <= columns.firsts[positions])
             return np.asarray(positions[found][: int(share * limit)])

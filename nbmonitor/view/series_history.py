@@ -83,14 +83,16 @@ class SeriesHistory:
         if not len(clock.steps):
             return
         before = clock.times[0] if self._time is None else self._time
-        durations = np.maximum(np.diff(clock.times, prepend=before), 0)
+        durations = np.maximum(clock.times - np.concatenate([[before], clock.times[:-1]]), 0)
         if self._pauses:
             resumed = np.searchsorted(clock.steps, self._pauses, side="right")
             durations[resumed[resumed < len(durations)]] = 0
             self._pauses = [step for step in self._pauses if step >= clock.steps[-1]]
         seconds = self._seconds + durations.cumsum()
         series = [(_SECONDS, Points(clock.steps, seconds.astype(np.float32).astype(np.float64)))]
-        starts = (np.diff(clock.epochs, prepend=self._epoch) != 0) & (clock.epochs != NO_EPOCH)
+        starts = (clock.epochs != np.concatenate([[self._epoch], clock.epochs[:-1]])) & (
+            clock.epochs != NO_EPOCH
+        )
         if starts.any():
             epochs = clock.epochs[starts].astype(np.float64)
             series.append((_EPOCH_STARTS, Points(clock.steps[starts], epochs)))

@@ -67,12 +67,12 @@ def pack_samples(
         for rows, values in parts:
             grid[position, rows] = values[:, columns]
             present[position, rows] = True
-    *grids, non_finite = grid.T
+    grids, non_finite = grid.T[:-1], grid.T[-1]
     states = np.where(present.T, np.where(non_finite > 0, _NON_FINITE, _FINITE), _ABSENT)
     arrays = {
         "steps": wire.whole(np.array(list(samples), np.int64)),
         "states": states.astype(np.uint8),
-        **{name: _narrow(name, values) for name, values in zip(statistics, grids, strict=True)},
+        **_narrow(statistics, grids),
         **histogram_arrays(histograms),
     }
     return wire.pack({"names": names, "statistics": statistics}, arrays)
@@ -88,10 +88,9 @@ def pack_latest(tensors: TensorHistory) -> bytes:
         parts = histograms[kind]
         if total_bins > _EXACT_BINS:
             parts = [quantise(part, max_bins) for part in parts]
-        columns = zip(STATISTICS[kind], history.latest_values.T, strict=True)
         arrays = {
             "steps": wire.whole(history.latest_steps),
-            **{name: _narrow(name, values) for name, values in columns},
+            **_narrow(STATISTICS[kind], history.latest_values.T),
             **histogram_arrays(parts),
         }
         data = {"names": list(history.numbers), "statistics": STATISTICS[kind]}
@@ -99,5 +98,12 @@ def pack_latest(tensors: TensorHistory) -> bytes:
     return wire.nest(None, frames)
 
 
-def _narrow(statistic: str, values: Floats) -> wire.Array:
-    return wire.exact(values) if statistic in ("count", "non_finite") else wire.rounded(values)
+def _narrow(statistics: Sequence[str], values: Floats) -> dict[str, wire.Array]:
+    """Each statistic's values, which are exact for a count. Nearly always all fit in float32."""
+    arrays = {}
+    for name, own, narrow in zip(statistics, values, wire.rounded(values), strict=True):
+        if name in ("count", "non_finite"):
+            arrays[name] = wire.exact(own)
+        else:
+            arrays[name] = narrow if narrow.dtype == np.float32 else wire.rounded(own)
+    return arrays

@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _FLOAT32 = np.finfo(np.float32)
+_WHOLE_TYPES = [(kind, np.iinfo(kind).max) for kind in (np.uint8, np.uint16, np.uint32)]
 _TYPE_NAMES = {
     kind: np.dtype(kind).name for kind in (np.uint8, np.uint16, np.uint32, np.float32, np.float64)
 }
@@ -29,7 +31,7 @@ def pack(data: object, arrays: Mapping[str, Array] | None = None) -> bytes:
         layout[name] = (_TYPE_NAMES[array.dtype.type], offset, array.size)
         chunks.append(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
         offset += array.nbytes
-    header = json.dumps({"data": data, "arrays": layout}, separators=(",", ":"), allow_nan=False)
+    header = _to_json({"data": data, "arrays": layout})
     return b"".join([struct.pack("<I", len(header)), header.encode("ascii"), *chunks])
 
 
@@ -40,9 +42,9 @@ def nest(data: object, frames: Mapping[str, bytes]) -> bytes:
 
 def whole(numbers: Array) -> Array:
     """Whole numbers from 0 up, in the smallest type that holds them."""
-    largest = numbers.max(initial=0)
-    for dtype in (np.uint8, np.uint16, np.uint32):
-        if largest <= np.iinfo(dtype).max:
+    largest = float(numbers.max(initial=0))
+    for dtype, most in _WHOLE_TYPES:
+        if largest <= most:
             return numbers.astype(dtype)
     return numbers.astype(np.float64)
 

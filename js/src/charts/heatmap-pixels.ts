@@ -49,7 +49,13 @@ export function fitRows(all: Looks, room: number): Strips {
 }
 
 /** Row `y` of pixels is shared by the cells up to `ends[y]`. Returns the number of alarms. */
-function chooseCells(all: Looks, column: number, ends: Int32Array, ranks: Int16Array, strips: Strips): number {
+function chooseCells(
+  all: Looks,
+  column: number,
+  ends: Int32Array,
+  ranks: Int16Array,
+  strips: Strips,
+): number {
   const [source, start] = [all.looks, column * all.rows];
   const { looks, cells, height } = strips;
   let cell = start;
@@ -85,7 +91,12 @@ function chooseCells(all: Looks, column: number, ends: Int32Array, ranks: Int16A
 
 function thickenAlarms(strips: Strips, column: number, ranks: Int16Array): void {
   const [from, to] = [column * strips.height, (column + 1) * strips.height];
-  const own = { ...strips, ranks, looks: strips.looks.slice(from, to), cells: strips.cells.slice(from, to) };
+  const own = {
+    ...strips,
+    ranks,
+    looks: strips.looks.slice(from, to),
+    cells: strips.cells.slice(from, to),
+  };
   for (let y = 0; y < strips.height; y++) {
     if (isAlarm(ranks, own.looks[y - 1]) || isAlarm(ranks, own.looks[y + 1])) continue;
     if (y > 0) spread(own, y, strips, from + y - 1);
