@@ -153,7 +153,7 @@ def troubled(folder: Path, **options) -> Path:
                 loss.backward()
                 if scaled:
                     scaled.remove()
-                nn.utils.clip_grad_norm_(model.parameters(), 3.0)
+                nn.utils.clip_grad_norm_(model.parameters(), 6.0)
                 optimizer.step()
                 monitor.step(loss, outputs=logits, targets=labels, metadata=ids[:8].tolist())
     return folder / "troubled.h5"

@@ -78,10 +78,23 @@ def overview(browser: Browser, folder: Path) -> None:
 
 
 def layers(browser: Browser, folder: Path) -> None:
+    html = exported(example_runs.troubled(folder, show=False))
+    for dark in (True, False):
+        view = open_view(browser, html, dark=dark)
+        view.chart("loss").get_by_label("Gradient spike").click()
+        view.page.mouse.move(0, 0)
+        if not dark:
+            view.button("Show").click()
+            view.page.mouse.move(0, 0)
+        save(view.page, "incident" if dark else "layers")
+
+
+def samples(browser: Browser, folder: Path) -> None:
     view = open_view(browser, exported(example_runs.transformer(folder)))
     view.open("Layers")
+    view.root.get_by_label("Kind of tensor").select_option("updates")
     click(view.chart("heatmap"), 0.62, 0.632)
-    save(view.page, "layers")
+    save(view.page, "samples")
 
 
 def findings(browser: Browser, folder: Path) -> None:
@@ -107,7 +120,8 @@ def compare(browser: Browser, folder: Path) -> None:
 
 
 def main() -> None:
-    makers = {maker.__name__: maker for maker in (overview, layers, findings, system, compare)}
+    everything = (overview, layers, samples, findings, system, compare)
+    makers = {maker.__name__: maker for maker in everything}
     IMAGES.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)

@@ -1,6 +1,6 @@
 /** Each parameter's gradient norm at every step, as nbmonitor/view/layer_columns.py sends it. */
 
-import { at, last, lowerBound, type Range } from "../numbers";
+import { at, last, lowerBound, quantile, type Range } from "../numbers";
 import { column, decode, type Frame } from "../wire";
 import { ABSENT, type Cells, FINITE, FROZEN, isThinned, NO_GRADIENT, NON_FINITE } from "./cells";
 import { makeSeries, type Series } from "./series";
@@ -12,6 +12,7 @@ const UNMEASURED = -3;
 // The usual norm follows about this many columns, and no one of them pulls harder than this factor.
 const MEMORY = 16;
 const PULL = 3;
+const OPENING = 9;
 
 type Stretch = [norms: LayerNorms, from: number, to: number];
 
@@ -181,21 +182,30 @@ function unround(frame: Frame<unknown>): Float32Array {
  */
 function ratiosToUsual(values: Float32Array, width: number): Float32Array {
   const ratios = new Float32Array(values.length);
-  const [usuals, counts] = [new Float64Array(width), new Uint8Array(width)];
+  const usuals = new Float64Array(width).map((_, row) => openingLevel(values, row, width));
   for (let start = 0; start < values.length; start += width) {
     for (let row = 0; row < width; row++) {
       const value = values[start + row] as number;
-      if (!(value > 0 && value < Number.POSITIVE_INFINITY)) continue;
-      const usual = usuals[row] || value;
-      const count = Math.min((counts[row] as number) + 1, MEMORY);
+      if (!isSized(value)) continue;
+      const usual = usuals[row] as number;
       const ratio = value / usual;
-      // The first few norms may be far apart, as after a layer that starts at zero.
-      const factor = ratio < 1 ? usual / value : ratio;
-      const change = 1 + ((count < 4 ? factor : Math.min(factor, PULL)) - 1) / count;
+      const change = 1 + (Math.min(ratio < 1 ? usual / value : ratio, PULL) - 1) / MEMORY;
       ratios[start + row] = ratio;
       usuals[row] = ratio < 1 ? usual / change : usual * change;
-      counts[row] = count;
     }
   }
   return ratios;
+}
+
+/** The median of a parameter's first few norms. Against only one, the next would often spike. */
+function openingLevel(values: Float32Array, row: number, width: number): number {
+  const first: number[] = [];
+  for (let cell = row; cell < values.length && first.length < OPENING; cell += width) {
+    if (isSized(values[cell] as number)) first.push(values[cell] as number);
+  }
+  return quantile(new Float64Array(first).sort(), 0.5);
+}
+
+function isSized(value: number): boolean {
+  return value > 0 && value < Number.POSITIVE_INFINITY;
 }
