@@ -107,7 +107,6 @@ def test_compiled_models_are_recognised():
     assert wrapper.get_submodule(internals.COMPILED_CHILD) is layer
     assert internals.WRAPPER_NAMES.sub("", next(wrapper.named_parameters())[0]) == ".0.weight"
     assert internals.compiler_is_loaded()
-    assert internals.has_compiler_switch()
 
     def note(frame, on):
         if internals.is_compiled_call(frame):

@@ -46,12 +46,16 @@ def coverage(rounds: int) -> None:
 
 
 def operators(rounds: int) -> None:
-    """Operators that a sample adds to ResNet-50, batch 2 of 64 px, views aside (target: 1,500)"""
-    line("as on a device", f"{added_operators(as_on_device=True):,}")
-    line("the torch kernel on the CPU", f"{added_operators(as_on_device=False):,}")
+    """Operators added to ResNet-50, batch 2 of 64 px, views aside (targets: 1,500 and 40)"""
+    line("", "a sampled step", "an ordinary step")
+    for name, as_on_device in (("as on a device", True), ("the torch kernel on the CPU", False)):
+        counts = (
+            added_operators(as_on_device=as_on_device, sampled=each) for each in (True, False)
+        )
+        line(name, *(f"{count:,}" for count in counts))
 
 
-def added_operators(*, as_on_device: bool) -> int:
+def added_operators(*, as_on_device: bool, sampled: bool = True) -> int:
     """By the profiler, since a sample hides from dispatch modes."""
     work = models.resnet50(2, size=64, device="cpu")
     work.update()
@@ -69,7 +73,7 @@ def added_operators(*, as_on_device: bool) -> int:
         ) as monitor,
     ):
         # The first updates are probed for the findings.
-        for _ in range(9):
+        for _ in range(9 if sampled else 10):
             monitor.step(work.update()[0])
         count = _count_operators(lambda: monitor.step(work.update()[0]))
         assert all(len(monitor.run.stats(kind, "0")) == 2 for kind in _ACTIVATION_KINDS)

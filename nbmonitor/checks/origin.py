@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from nbmonitor import signals
 from nbmonitor.checks.finite import non_finite_names
-from nbmonitor.checks.replay import Observer, Replay
+from nbmonitor.checks.replay import Observer, Replay, of_parameter
 from nbmonitor.checks.tracing import UnsafeError, is_finite, is_mask
 from nbmonitor.incidents import Origin
 from nbmonitor.torch_utils.models import WatchedModels
@@ -20,6 +20,15 @@ def unknown(reason: str) -> Origin:
 def has_bad_outputs(call: OuterCall) -> bool:
     """Whether those that were kept are not all finite."""
     return not all(map(is_finite, (call.outputs or {}).values()))
+
+
+def bad_parameter(models: WatchedModels) -> Origin | None:
+    """The first that is not finite. A frozen one with minus infinity is a mask."""
+    parameters = models.readable_parameters()
+    for name in non_finite_names(parameters):
+        if parameters[name].requires_grad or parameters[name].isnan().any():
+            return of_parameter(name)
+    return None
 
 
 class OriginSearch:
@@ -38,9 +47,14 @@ class OriginSearch:
 
     def run(self, *, loss_is_finite: bool) -> Origin:
         """If the loss is finite, the gradients are not."""
+        found = self._in_calls(loss_is_finite)
+        # Parameters also reach the loss through a penalty. One that nothing uses is not the cause.
+        if found["where"] in ("loss", "unknown"):
+            found = bad_parameter(self._models) or found
+        return found
+
+    def _in_calls(self, loss_is_finite: bool) -> Origin:
         try:
-            if found := self._in_parameters():
-                return found
             if not self._calls:
                 return unknown("no call of the model was seen, so there is none to run again")
             return self._in_backward() if loss_is_finite else self._in_forward()
@@ -51,14 +65,6 @@ class OriginSearch:
                 raise
             # Its message may quote the user's data.
             return unknown(f"running it again raised {type(error).__name__}{self._about_inputs()}")
-
-    def _in_parameters(self) -> Origin | None:
-        parameters = self._models.readable_parameters()
-        for name in non_finite_names(parameters):
-            # A frozen one with minus infinity is a mask.
-            if parameters[name].requires_grad or parameters[name].isnan().any():
-                return {"where": "parameter", "name": name, "kind": "parameters", "tensor": name}
-        return None
 
     def _in_forward(self) -> Origin:
         for call in self._calls:

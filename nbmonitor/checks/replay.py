@@ -7,6 +7,7 @@ copied, the user's hooks are silent, and everything is put back afterwards.
 import bisect
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
@@ -38,6 +39,11 @@ from nbmonitor.torch_utils.outer_calls import OuterCall
 _LOSS_OPERATORS = ("loss", "cross_entropy", "kl_div")
 
 
+def of_parameter(name: str) -> Origin:
+    """The origin in a parameter that is not finite."""
+    return {"where": "parameter", "name": name, "kind": "parameters", "tensor": name}
+
+
 class Observer(Protocol):
     """Hears of each module that runs again."""
 
@@ -54,6 +60,7 @@ class Replay:
     def __init__(self, models: WatchedModels, call: OuterCall, observer: Observer) -> None:
         self._call, self._observer = call, observer
         self._modules = {id(module): (name, module) for name, module, _ in models.modules()}
+        self._parameters = models.readable_parameters()
         self._tracer = Tracer(self._place, _SPOILT)
         self._stack = [(call.name, call.module)]
         # From each of these numbers on, autograd's nodes were made by that module.
@@ -84,7 +91,7 @@ class Replay:
         """The origin of what is not finite in the gradients, when the outputs get these."""
         with self._outputs() as outputs:
             names = [name for name in gradients if outputs[name].requires_grad]
-            self._refuse_other_leaves([outputs[name] for name in names])
+            self._prepare_graph([outputs[name] for name in names])
             for leaf in self._leaves:
                 leaf.register_post_accumulate_grad_hook(self._judge_gradient)
             # The engine may add to a gradient in place.
@@ -137,10 +144,13 @@ class Replay:
             for key, buffer in internals.own_buffers(module).items():
                 if buffer is not None and not module.training and not is_finite(buffer):
                     self._copy_buffer(dotted("" if name == ROOT else name, key), buffer)
+        for name, parameter in self._parameters.items():
+            if not is_finite(parameter):
+                weight = MASK if is_mask(parameter) else MADE
+                self._tracer.explain(parameter, weight, of_parameter(name))
         state.substitute(self._stand_in)
-        for names, key, number in zip(*call.attributes, call.numbers, strict=True):
-            if not isinstance(number, Tensor):
-                names[key] = number
+        for names, key, value in zip(*call.attributes, call.settings, strict=True):
+            names[key] = self._stand_in(value) if isinstance(value, Tensor) else value
         args = [map_leaves(each, str(at), self._argument) for at, each in enumerate(call.args)]
         return args, {
             key: map_leaves(each, key, self._argument) for key, each in call.kwargs.items()
@@ -226,12 +236,19 @@ class Replay:
         self._numbers.append(internals.next_node_number())
         self._makers.append(self._stack[-1])
 
+    def _maker_of(self, node: Any) -> tuple[str, nn.Module]:
+        return self._makers[bisect.bisect_right(self._numbers, internals.node_number(node)) - 1]
+
+    def _before_node(self, maker: tuple[str, nn.Module], _: object) -> None:
+        """What a checkpoint now repeats is the work of the module that made it."""
+        self._stack = [maker]
+        self._note_maker()
+
     def _place(self, operator: str) -> Origin:
         name, module = self._stack[-1]
         # A checkpoint's repeat runs inside a node too, but with gradients.
         if (node := internals.running_node()) is not None and not torch.is_grad_enabled():
-            index = bisect.bisect_right(self._numbers, internals.node_number(node)) - 1
-            (name, module), operator = self._makers[index], node.name()
+            (name, module), operator = self._maker_of(node), node.name()
         is_loss = type(module).__name__.endswith("Loss") or any(
             word in operator.lower() for word in _LOSS_OPERATORS
         )
@@ -244,15 +261,16 @@ class Replay:
         # So that there is never a second set of gradients.
         leaf.grad = None
 
-    def _refuse_other_leaves(self, outputs: list[Tensor]) -> None:
+    def _prepare_graph(self, outputs: list[Tensor]) -> None:
         own = set(map(id, self._leaves))
         nodes: list[Any] = [each.grad_fn for each in outputs]
         seen = set(nodes)
         for node in filter(None, nodes):
             if hasattr(node, "variable") and id(node.variable) not in own:
                 raise UnsafeError("the model trains tensors that none of its modules holds")
-            nodes += [each for each, _ in node.next_functions if each not in seen]
-            seen.update(each for each, _ in node.next_functions)
+            node.register_prehook(functools.partial(self._before_node, self._maker_of(node)))
+            nodes += (earlier := {each for each, _ in node.next_functions} - seen)
+            seen |= earlier
 
 
 _SPOILT: Origin = {

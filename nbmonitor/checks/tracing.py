@@ -75,7 +75,11 @@ class Tracer(internals.DispatchMode):
         """This may be written to. If it is not finite, `origin` is why."""
         self._own.add(_memory(copy))
         if origin is not None:
-            self._sources[_memory(copy)] = self._new_source(weight, copy, origin)
+            self.explain(copy, weight, origin)
+
+    def explain(self, tensor: Tensor, weight: int, origin: Origin) -> None:
+        """Say why a tensor that is there from the start is not finite."""
+        self._sources[_memory(tensor)] = self._new_source(weight, tensor, origin)
 
     def source_of(self, tensor: Tensor) -> Source | None:
         """None if it is finite."""

@@ -15,7 +15,7 @@ from nbmonitor.monitor.nan_finder import NanFinder
 from nbmonitor.monitor.norm_reader import NormReader
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.scaler_tracker import ScalerTracker
-from nbmonitor.monitor.step_norms import StepNorms, total
+from nbmonitor.monitor.step_norms import StepNorms
 from nbmonitor.monitor.suspects import ObservedBatch
 from nbmonitor.monitor.trouble import TroubleWatch
 from nbmonitor.records import Entry
@@ -169,7 +169,8 @@ class EveryStep:
             work(*arguments)
         except Exception as error:
             guard.failed(_WHAT, error)
-        guard.seconds = before + time.perf_counter() - began
+        hooks, self._calls.seconds = self._calls.seconds, 0.0
+        guard.seconds = before + hooks + time.perf_counter() - began
 
     def _before_backward(self, losses: Sequence[Any]) -> None:
         calls = self._calls.take()
@@ -186,8 +187,10 @@ class EveryStep:
         norms = None
         if internals.is_recomputation():
             self._give_up("the optimizers step during the backward pass")
-        elif self._reader.latest is None and self._calls.saw_compiled:
-            reason = "backward and any clipping run inside a compiled function"
+        elif (
+            self._reader.latest is None and self._calls.saw_compiled and self._reader.were_changed()
+        ):
+            reason = "backward runs under torch.compile, where the gradients may also be clipped"
             self._guard.unavailable(_WHAT, reason)
         else:
             norms = self._reader.add_update(
@@ -215,7 +218,7 @@ class EveryStep:
         """Gradients that no optimizer has applied count where they are not a partial sum."""
         reader = self._reader
         if reader.has_unused and (latest := reader.latest) is not None:
-            is_bad = latest.is_on_host and not math.isfinite(total(latest.values))
+            is_bad = latest.is_on_host and not math.isfinite(latest.total)
             is_final = reader.is_clipped_unused or not self._options.optimizers
             if (is_bad or (is_final and not only_if_bad)) and not self._scalers.is_hidden():
                 reader.add_update(

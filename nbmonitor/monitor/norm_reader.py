@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from nbmonitor.monitor.options import Options
-from nbmonitor.monitor.step_norms import Clipping, Columns, Places, StepNorms, Update, total
+from nbmonitor.monitor.step_norms import ALL, Clipping, Columns, Places, StepNorms, Update
 from nbmonitor.schema import CLIPPED, UNCLIPPED_NORM, clipping_series
 from nbmonitor.session.session import Session
 from nbmonitor.stats import norms
@@ -18,8 +18,6 @@ from nbmonitor.torch_utils.devices import Transfers
 from nbmonitor.torch_utils.optimizer_hooks import OptimizerHooks
 from nbmonitor.torch_utils.ranks import Ranks
 from nbmonitor.torch_utils.scalars import Value
-
-_ALL = slice(None)
 
 
 class NormReader:
@@ -35,10 +33,10 @@ class NormReader:
             self._own_part = lambda gradient: own_share(gradient, None, ranks).values
         # The watched ones, and any others that an optimizer holds.
         self._parameters: list[Tensor] = []
-        self._columns = Columns((), _ALL)
+        self._columns = Columns((), ALL)
         # By the id of an optimizer: how many parameters it held, and their places.
         self._held: dict[int, tuple[int, Places]] = {}
-        self._all_held: Places = _ALL
+        self._all_held: Places = ALL
         self._claimed: set[str] = set()
         self.latest: GradientNorms | None = None
         self._before_clipping: GradientNorms | None = None
@@ -58,6 +56,11 @@ class NormReader:
         """Whether no update has followed the last backward pass."""
         return self.latest is not None and not self._is_applied
 
+    def were_changed(self) -> bool:
+        """Whether any gradient has been written to since it was made."""
+        gradients = (each.grad for each in self._parameters)
+        return any(internals.version(each) for each in gradients if each is not None)
+
     def look_again(self) -> None:
         """Parameters come and go."""
         watched = self._models.parameters()
@@ -73,12 +76,12 @@ class NormReader:
 
         def places(some: list[Tensor]) -> Places:
             chosen = sorted({index[id(each)] for each in some})
-            return _ALL if len(chosen) == len(index) else np.array(chosen, np.int64)
+            return ALL if len(chosen) == len(index) else np.array(chosen, np.int64)
 
         names = tuple(filter(self._models.selects, watched))
         self._columns = Columns(names, places([watched[name] for name in names]))
         self._held = {key: (len(some), places(some)) for key, some in held.items()}
-        self._all_held = places([each for some in held.values() for each in some]) if held else _ALL
+        self._all_held = places([each for some in held.values() for each in some]) if held else ALL
 
     def after_backward(self, *, used_model: bool) -> GradientNorms | None:
         """Returns what it has read. The pass may have been another model's."""
@@ -104,7 +107,7 @@ class NormReader:
         if self._before_clipping is None:
             latest = self.latest
             is_known = isinstance(found, float) and latest is not None and latest.is_on_host
-            is_same = is_known and math.isclose(found, total(latest.values), rel_tol=1e-4)  # type: ignore[arg-type, union-attr]
+            is_same = is_known and math.isclose(found, latest.total, rel_tol=1e-4)  # type: ignore[arg-type, union-attr]
             self._before_clipping = latest if is_same else self.read()
         if limit is not None:
             self._clippings.append(Clipping(found, float(limit)))

@@ -20,7 +20,7 @@ class ScalerTracker:
         self.scale: LossScale | None = None
         self._known = weakref.WeakSet[GradScaler]()
         # For each update of the open step, the scale of the scaler that made it.
-        self._updates: list[LossScale | None] = []
+        self.updates: list[LossScale | None] = []
         # Whether the loop has gone on without the scaler.
         self._is_idle = self._has_updated = False
 
@@ -38,13 +38,13 @@ class ScalerTracker:
 
     def before_update(self) -> bool:
         """From inside an optimizer's step. Returns whether a scaler makes it."""
-        self._updates.append(self.follow(calling_instance(GradScaler, "step")))
+        self.updates.append(self.follow(calling_instance(GradScaler, "step")))
         self._has_updated = True
-        return self._updates[-1] is not None
+        return self.updates[-1] is not None
 
     def scale_of_update(self, transfers: Transfers, *, has_stepped: bool) -> Value | None:
         """What the gradients of the latest update, or of none, were multiplied by in backward."""
-        scale = (self._updates or [None])[-1] if has_stepped else self._in_use()
+        scale = (self.updates or [None])[-1] if has_stepped else self._in_use()
         return scale.send(transfers) if scale else None
 
     def is_hidden(self) -> bool:
@@ -58,9 +58,9 @@ class ScalerTracker:
     def gradient_scale(self) -> float | None:
         """What the open step's gradients have been multiplied by, if that can be known."""
         scale = self._in_use()
-        if self._updates:
-            others = [each.used() if each else 1.0 for each in self._updates]
-            found = set(others if any(self._updates) or not scale else [scale.used()])
+        if self.updates:
+            others = [each.used() if each else 1.0 for each in self.updates]
+            found = set(others if any(self.updates) or not scale else [scale.used()])
             return found.pop() if len(found) == 1 else None
         if self.scale is None and scalers_in_use():
             return None
@@ -77,14 +77,14 @@ class ScalerTracker:
 
     def forget_step(self) -> None:
         """The step is over."""
-        self._updates = []
+        self.updates = []
 
     def _in_use(self) -> LossScale | None:
         if self.scale is None:
             return None
-        if any(self._updates) or self.scale.has_updated():
+        if any(self.updates) or self.scale.has_updated():
             self._is_idle = False
-        elif self._updates:
+        elif self.updates:
             self._is_idle = True
         else:
             # One that is built anew often overflows at first, and then steps no optimizer.

@@ -10,10 +10,11 @@ import numpy as np
 from nbmonitor.records import UNMEASURED, Floats, Ints
 from nbmonitor.schema import CLIPPED, UNCLIPPED_NORM
 from nbmonitor.session.rows import NormsRow
-from nbmonitor.stats.norms import GradientNorms
+from nbmonitor.stats.norms import GradientNorms, total
 from nbmonitor.torch_utils.scalars import Value
 
 Places = Ints | slice
+ALL = slice(None)
 
 
 class Columns(NamedTuple):
@@ -99,6 +100,17 @@ class StepNorms:
         """That of `arrived`."""
         return self.arrived().result()
 
+    @property
+    def total(self) -> float | None:
+        """`UNCLIPPED_NORM`. In the usual loop, it takes none of the work of `result`."""
+        series, places, after_backward, before_clipping, clippings, scale = self.updates[0]
+        if series == UNCLIPPED_NORM and scale is None:
+            if len(clippings) == 1 and clippings[0].norm is not None:
+                return float(clippings[0].norm)
+            if places is ALL and (norms := before_clipping or after_backward):
+                return norms.total
+        return self.result[1].get(UNCLIPPED_NORM) if self.result else None
+
     def arrived(self) -> ArrivedNorms:
         """Call once all that was sent has."""
         totals: dict[str, float | Places] = {}
@@ -113,7 +125,7 @@ class StepNorms:
             totals[update.series] = update.places
             for norm, its_limit, after in update.clippings:
                 if after is not None:
-                    is_clipped |= total(after.values) < total(values) * scale
+                    is_clipped |= after.total < total(values) * scale
                 elif norm is None:
                     limit = its_limit
                 else:
@@ -136,8 +148,3 @@ def over_shards(step: int, parts: Sequence[ArrivedNorms]) -> NormsRow:
     is_clipped = parts[0].is_clipped is not None and any(part.is_clipped for part in parts)
     merged = parts[0]._replace(row=row, is_clipped=is_clipped or parts[0].is_clipped)
     return NormsRow(step, merged.columns.names, merged.result)
-
-
-def total(norms: Floats) -> float:
-    """The norm over all those that have one."""
-    return math.hypot(*np.maximum(norms, 0).tolist())

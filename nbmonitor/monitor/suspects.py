@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from nbmonitor.incidents import Origin, Trouble
 from nbmonitor.monitor.kept_steps import Weights
-from nbmonitor.monitor.step_norms import StepNorms, total
+from nbmonitor.monitor.step_norms import StepNorms
 from nbmonitor.records import TensorStats
-from nbmonitor.session.losses import Batch
+from nbmonitor.session.losses import TOTAL, Batch, mean_losses, without_empty
 from nbmonitor.stats.norms import GradientNorms
 from nbmonitor.torch_utils.outer_calls import OuterCall
 from nbmonitor.torch_utils.scalars import Value
@@ -42,14 +42,14 @@ class MicroBatch:
     @property
     def norm(self) -> float:
         """Of the gradients so far."""
-        return total(self.norms.values) if self.norms else 0.0
+        return self.norms.total if self.norms else 0.0
 
     def keep_inputs_only(self) -> None:
         """It will not be run again."""
         self.is_stale = True
         del self.calls[1:]
         for call in self.calls:
-            call.outputs, call.gradients, call.numbers = None, {}, []
+            call.outputs, call.gradients, call.settings = None, {}, []
 
 
 class ObservedBatch(NamedTuple):
@@ -88,6 +88,14 @@ class Suspect:
     # Whether an optimizer stepped, and whether with gradients that were not finite.
     is_updated: bool = False
     is_ruined: bool = False
+
+    @property
+    def loss(self) -> float | None:
+        """As it is recorded."""
+        batches = without_empty(self.batches)
+        if len(batches) == 1 and TOTAL in batches[0][0]:
+            return float(batches[0][0][TOTAL])
+        return mean_losses(batches).get(TOTAL)
 
     def add(self, micro_batch: MicroBatch) -> None:
         """Let go of earlier inputs where they are large."""

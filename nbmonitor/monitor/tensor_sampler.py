@@ -217,7 +217,8 @@ class TensorSampler:
 
     def end_step(self, step: int) -> dict[str, Value]:
         """The step's values."""
-        self._scalers.forget_step()
+        if self._scalers.updates:
+            self._scalers.forget_step()
         if self.updated:
             self._update_intervals.add(step - self.last_update)
             self.last_update, self._held = step, []

@@ -225,7 +225,7 @@ class TrainingLoop:
             # Python handles signals at calls, so there is none in these two lines.
             position.step, phase.batches, phase.fetched = step, [], False
             self._queue.rows += (row,)
-            clock.own_seconds += now - began - (self._guard.seconds - guarded)
+            clock.own_seconds += max(now - began - (self._guard.seconds - guarded), 0.0)
             clock.step_began = now
             if self.weights.snapshot is not None:
                 self.weights.snapshot.take()

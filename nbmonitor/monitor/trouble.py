@@ -12,17 +12,16 @@ from typing import Any
 from torch import Tensor
 
 from nbmonitor import signals
-from nbmonitor.checks.origin import has_bad_outputs
+from nbmonitor.checks.origin import bad_parameter, has_bad_outputs
 from nbmonitor.checks.tracing import bad_examples, is_finite
 from nbmonitor.diagnosis.spikes import gradient_spikes, loss_spikes
 from nbmonitor.incidents import IncidentKind, Trouble
 from nbmonitor.monitor.kept_steps import KeptBatch, KeptSteps, Weights
 from nbmonitor.monitor.nan_finder import Allowance, NanFinder
 from nbmonitor.monitor.options import Options
-from nbmonitor.monitor.step_norms import StepNorms, total
+from nbmonitor.monitor.step_norms import StepNorms
 from nbmonitor.monitor.suspects import MicroBatch, ObservedBatch, Suspect
-from nbmonitor.schema import UNCLIPPED_NORM
-from nbmonitor.session.losses import TOTAL, Batch, mean_losses, without_empty
+from nbmonitor.session.losses import Batch
 from nbmonitor.session.rows import RecordRow
 from nbmonitor.session.session import Session
 from nbmonitor.stats.norms import GradientNorms
@@ -100,12 +99,11 @@ class TroubleWatch:
         found = norms.updates[-1].before_clipping or norms.updates[-1].after_backward
         if found is None or not found.is_on_host:
             return
-        result = norms.result
-        if result and math.isfinite(norm := result[1].get(UNCLIPPED_NORM, math.nan)):
+        if (norm := norms.total) is not None and math.isfinite(norm):
             self._judge_gradients(suspect, norm, are_updated=False)
-        if result and not all(map(math.isfinite, result[1].values())):
+        elif not math.isfinite(found.total):
             # The loop may have mended or dropped them.
-            suspect.is_ruined |= not math.isfinite(total(read().values))
+            suspect.is_ruined |= not math.isfinite(read().total)
 
     def end_step(self, step: int, batches: list[Batch], norms: StepNorms | None) -> None:
         """Judge the steps whose numbers have arrived."""
@@ -127,6 +125,13 @@ class TroubleWatch:
         self.end_step(self._position.step + 1, [], norms)
         while self._held:
             self._judge(self._held.popleft())
+        # No forward pass has shown what the last update did.
+        is_unseen = self._last_update == self._position.step and not (
+            self._is_ruined or suspect.nan
+        )
+        if is_unseen and (origin := bad_parameter(self._models)):
+            self._is_ruined, origin["update_step"] = True, self._position.step
+            self._report(self._position.step + 1, {"kind": "non_finite", "origin": origin})
 
     def _number(self, loss: Tensor) -> Value:
         return self._transfers.number(loss if loss.numel() == 1 else loss.detach().sum())
@@ -177,12 +182,11 @@ class TroubleWatch:
     def _judge(self, suspect: Suspect) -> None:
         for event in suspect.events:
             event.synchronize()
-        result = suspect.norms.result if suspect.norms and not self._models.sharded else None
-        norm = result[1].get(UNCLIPPED_NORM) if result else None
-        if norm is not None and suspect.has_spike is None and math.isfinite(norm):
-            self._judge_gradients(suspect, norm, are_updated=True)
-        batches = without_empty(suspect.batches)
-        loss = mean_losses(batches).get(TOTAL) if batches else None
+        if suspect.has_spike is None and suspect.norms and not self._models.sharded:
+            norm = suspect.norms.total
+            if norm is not None and math.isfinite(norm):
+                self._judge_gradients(suspect, norm, are_updated=True)
+        loss = suspect.loss
         for batch in suspect.micro_batches if suspect.events else ():
             self._find_nan(suspect, suspect.step, batch, has_norms=True)
         if suspect.nan:

@@ -3,12 +3,15 @@
 import importlib
 import importlib.util
 import math
+import operator
 from array import array
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nbmonitor.records import Floats
 from nbmonitor.stats.flatten import PLAIN_TYPES, FlatValues
 from nbmonitor.torch_utils import devices
 
@@ -19,6 +22,9 @@ IS_BUILT = _kernel is not None
 USES_AVX2: bool = IS_BUILT and _kernel.has_avx2()
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
+_form = operator.attrgetter("__class__", "layout", "is_nested", "dtype")
+_dtype = operator.attrgetter("dtype")
+_PLAIN_FORMS = {(Tensor, torch.strided, False, dtype) for dtype in _DTYPES}
 
 
 def takes(source: FlatValues) -> bool:
@@ -38,17 +44,17 @@ def row(source: FlatValues, bins: int) -> bytes:
     )
 
 
-def norms(tensors: list[Tensor]) -> bytes | None:
-    """The L2 norm of each, in float64. None unless all are plain and contiguous."""
-    table = array("q")
-    for each in tensors:
-        if type(each) is not Tensor or each.layout is not torch.strided or each.is_nested:
-            return None
-        dtype, address = _DTYPES.get(each.dtype), each.data_ptr()
-        if dtype is None or not (address and devices.on_host(each) and each.is_contiguous()):
-            return None
-        table.extend((address, each.numel(), dtype))
-    return _kernel.norms(table.tobytes(), USES_AVX2)  # type: ignore[no-any-return]
+def norms(tensors: list[Tensor]) -> Floats | None:
+    """The L2 norm of each. None unless all are plain and contiguous."""
+    # No loop in Python, since this runs at every step.
+    if not (_PLAIN_FORMS.issuperset(map(_form, tensors)) and all(map(devices.on_host, tensors))):
+        return None
+    table = array("q", map(Tensor.data_ptr, tensors))
+    if not (all(table) and all(map(Tensor.is_contiguous, tensors))):
+        return None
+    table.extend(map(Tensor.numel, tensors))
+    table.extend(map(_DTYPES.__getitem__, map(_dtype, tensors)))
+    return np.frombuffer(_kernel.norms(table.tobytes(), USES_AVX2))
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -316,7 +316,7 @@ static PyObject *reduce_to_bytes(PyObject *Py_UNUSED(module), PyObject *argument
     return row;
 }
 
-/* Takes an address, a count and a dtype for each tensor, as 64-bit integers. Gives doubles. */
+/* Takes the tensors' addresses, then counts, then dtypes, as 64-bit integers. Gives doubles. */
 static PyObject *norms_to_bytes(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *table;
     Py_ssize_t bytes;
@@ -328,7 +328,7 @@ static PyObject *norms_to_bytes(PyObject *Py_UNUSED(module), PyObject *arguments
     if (!scratch) return PyErr_NoMemory();
     PyObject *result = PyBytes_FromStringAndSize(NULL, tensors * (Py_ssize_t)sizeof(double));
     for (Py_ssize_t i = 0; result && i < tensors; i++) {
-        memcpy(entry, table + i * sizeof entry, sizeof entry);
+        for (int j = 0; j < 3; j++) memcpy(entry + j, table + (j * tensors + i) * 8, 8);
         Source source = {entry[0], 0, entry[1], (int)entry[2]};
         double found = (wants_avx2 && HAS_AVX2 ? norm_avx2 : norm_baseline)(&source, scratch);
         memcpy(PyBytes_AsString(result) + i * sizeof found, &found, sizeof found);

@@ -1,5 +1,6 @@
 """The norm of each parameter's gradient, cheaply enough for every step, and without a wait."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -30,17 +31,21 @@ class GradientNorms:
         gradients = [each.grad for each in parameters]
         present = [each for each in gradients if each is not None]
         self._sent: list[tuple[list[int], Tensor]] = []
-        self._values = np.zeros(len(gradients))
-        places: Sequence[int] = range(len(gradients))
-        if len(present) < len(gradients):
-            places = [index for index, each in enumerate(gradients) if each is not None]
-            self._values[:] = [NO_GRADIENT if each.requires_grad else FROZEN for each in parameters]
+        self._total: float | None = None
         self.is_empty, self.is_on_host = not present, True
-        if not (uses_c and self._read_in_c(places, present)):
+        found = c_kernel.norms(present) if uses_c else None
+        if found is not None and len(present) == len(gradients):
+            self._values, self._total = found, math.hypot(*found.tolist())
+            return
+        places = [index for index, each in enumerate(gradients) if each is not None]
+        self._values = np.array([NO_GRADIENT if p.requires_grad else FROZEN for p in parameters])
+        if found is None:
             with torch.no_grad():
                 parts = [*map(own_part, present)]
-                if not (uses_c and self._read_in_c(places, parts)):
+                if not uses_c or (found := c_kernel.norms(parts)) is None:
                     self._launch(places, parts, transfers)
+                    return
+        self._values[places] = found
 
     @property
     def values(self) -> Floats:
@@ -50,11 +55,12 @@ class GradientNorms:
         self._sent = []
         return self._values
 
-    def _read_in_c(self, places: Sequence[int], gradients: list[Tensor]) -> bool:
-        if (found := c_kernel.norms(gradients)) is not None:
-            is_whole = len(places) == len(self._values)
-            self._values[slice(None) if is_whole else places] = np.frombuffer(found)
-        return found is not None
+    @property
+    def total(self) -> float:
+        """The norm over all."""
+        if self._total is None:
+            self._total = total(self.values)
+        return self._total
 
     def _launch(
         self, places: Sequence[int], gradients: list[Tensor], transfers: devices.Transfers
@@ -69,6 +75,11 @@ class GradientNorms:
             norms = torch.stack(internals.norms(tensors, 2, dtype))
             self.is_on_host &= devices.on_host(norms)
             self._sent.append(([*group], transfers.send(norms)))
+
+
+def total(norms: Floats) -> float:
+    """The norm over all those that have one."""
+    return math.hypot(*np.maximum(norms, 0).tolist())
 
 
 def whole(gradient: Tensor) -> Tensor:

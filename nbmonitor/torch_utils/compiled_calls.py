@@ -9,7 +9,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from types import FrameType
+from importlib.machinery import ModuleSpec, PathFinder
+from types import FrameType, ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -31,9 +32,14 @@ class Follower(Protocol):
 class _CompiledCalls:
     def __init__(self) -> None:
         self._followers: list[Follower] = []
-        # By thread: the wrapper's frame.
-        self._running: dict[int, FrameType] = {}
-        self._undo: list[Callable[[], None]] = []
+        # By thread: the wrapper's frame, or None for an export.
+        self._running: dict[int, FrameType | None] = {}
+        # By the module that each needs.
+        self._wrappers = {
+            internals.COMPILER: lambda: internals.around_compiler_switch(self._switch),
+            internals.EXPORTER: lambda: internals.around_export(self._export),
+        }
+        self._undo: dict[str, Callable[[], None]] = {}
 
     @property
     def any_running(self) -> bool:
@@ -44,11 +50,11 @@ class _CompiledCalls:
         """From now on, even if the compiler has yet to be loaded."""
         if follower not in self._followers:
             self._followers.append(follower)
-        if not internals.compiler_is_loaded():
-            if self not in sys.meta_path:
-                sys.meta_path.insert(0, self)
+        if self in sys.meta_path:
             return
-        self._listen()
+        sys.meta_path.insert(0, self)
+        for name in self._wrappers.keys() & sys.modules.keys():
+            self._listen(name)
         for frame, _ in traceback.walk_stack(None):
             if internals.is_compiled_call(frame):
                 self._running[threading.get_ident()] = frame
@@ -60,26 +66,40 @@ class _CompiledCalls:
         if not self._followers:
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
-            for undo in self._undo:
-                undo()
-            self._undo, self._running = [], {}
+            while self._undo:
+                self._undo.popitem()[1]()
+            self._running = {}
 
-    def find_spec(self, *_: Any, **__: Any) -> None:
-        """As an import finder, this only waits for the compiler, which takes seconds to load."""
-        if self._followers and internals.has_compiler_switch():
-            self._listen()
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """As an import finder, this waits for the compiler and the exporter, which load slowly."""
+        if name not in self._wrappers or (spec := PathFinder.find_spec(name, path)) is None:
+            return None
+        loader: Any = spec.loader
+        load = loader.exec_module
 
-    def _listen(self) -> None:
-        if self._undo:
-            return
-        # A strict export fails if there is any global hook.
-        export = CompiledCall(None, (), (), {}, ())
-        self._undo = [
-            internals.around_compiler_switch(self._switch),
-            internals.around_strict_export(
-                functools.partial(self._started, export), functools.partial(self._ended, export)
-            ),
-        ]
+        def load_and_listen(module: ModuleType) -> None:
+            load(module)
+            self._listen(name)
+
+        loader.exec_module = load_and_listen
+        return spec
+
+    def _listen(self, name: str) -> None:
+        if self._followers and name not in self._undo:
+            self._undo[name] = self._wrappers[name]()
+
+    def _export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A strict export traces without the switch, and fails if there is any global hook."""
+        call, thread = CompiledCall(None, (), (), {}, ()), threading.get_ident()
+        if thread in self._running:
+            return original(*args, **kwargs)
+        try:
+            self._running[thread] = None
+            self._started(call)
+            return original(*args, **kwargs)
+        finally:
+            self._running.pop(thread, None)
+            self._ended(call)
 
     def _started(self, call: CompiledCall) -> None:
         for follower in [*self._followers]:

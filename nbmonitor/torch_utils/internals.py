@@ -58,7 +58,10 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: i
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
-_EVAL_FRAME, _CONVERT_FRAME = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame"
+# Modules that torch loads only when they are needed.
+COMPILER, EXPORTER = "torch._dynamo", "torch.export._trace"
+
+_EVAL_FRAME = "torch._dynamo.eval_frame"
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -166,7 +169,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 def compiler_is_loaded() -> bool:
     """If not, nothing is compiled. Loading it takes seconds."""
-    return "torch._dynamo" in sys.modules
+    return COMPILER in sys.modules
 
 
 def anything_compiled() -> bool:
@@ -175,32 +178,12 @@ def anything_compiled() -> bool:
     return bool(dynamo and dynamo.counters.get("stats"))
 
 
-def has_compiler_switch() -> bool:
-    """Whether enough of the compiler is loaded for `around_compiler_switch`."""
-    names = vars(sys.modules.get(_EVAL_FRAME, sys))
-    is_whole = hasattr(sys.modules.get(_CONVERT_FRAME), "catch_errors_wrapper")
-    return is_whole and "_maybe_set_eval_frame" in names and "skip_code" in names
-
-
-def around_strict_export(begin: Callable[[], None], end: Callable[[], None]) -> Callable[[], None]:
-    """Newer versions trace one without the compiler's switch. Returns the undoing."""
-    names = vars(sys.modules[_CONVERT_FRAME])
-    if not {"_get_frame", "_fullgraph_capture_frame"} <= names.keys():
-        return lambda: None
-    find, trace = names["_get_frame"], names["_fullgraph_capture_frame"]
-
-    def begin_and_find(*args: Any, **kwargs: Any) -> Any:
-        begin()
-        return find(*args, **kwargs)
-
-    def trace_and_end(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return trace(*args, **kwargs)
-        finally:
-            end()
-
-    names.update(_get_frame=begin_and_find, _fullgraph_capture_frame=trace_and_end)
-    return lambda: names.update(_get_frame=find, _fullgraph_capture_frame=trace)
+def around_export(action: Callable[..., Any]) -> Callable[[], None]:
+    """Have `action(export, *arguments)` make every export. Returns the undoing."""
+    module: Any = sys.modules[EXPORTER]
+    original = module._export
+    module._export = functools.wraps(original)(functools.partial(action, original))
+    return lambda: setattr(module, "_export", original)
 
 
 def around_compiler_switch(action: Callable[[FrameType, bool], None]) -> Callable[[], None]:

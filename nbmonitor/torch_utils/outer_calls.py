@@ -6,12 +6,14 @@ while compiled code runs, and the first also for the modules inside a call.
 
 import operator
 import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nbmonitor import signals
 from nbmonitor.torch_utils import devices, internals
 from nbmonitor.torch_utils.compiled_calls import compiled_calls
 from nbmonitor.torch_utils.forward_hooks import (
@@ -26,7 +28,9 @@ from nbmonitor.torch_utils.nested import map_leaves
 
 # Beyond these, earlier calls are let go of. Many without gradients are rollouts or an evaluation.
 _MOST_CALLS, _MOST_WITHOUT_GRAD, _MOST_BYTES = 64, 16, 2**26
-_NUMBERS = (bool, int, float)
+_SETTINGS = (bool, int, float, str, type(None))
+_CPU = torch.device("cpu")
+_size_of = operator.attrgetter("size")
 
 Attributes = tuple[list[dict[str, Any]], list[str]]
 
@@ -42,9 +46,9 @@ class OuterCall:
     device: torch.device
     autocast: torch.dtype | None
     random_states: dict[torch.device, Tensor]
-    # The numbers that the user's modules hold, such as counters: where, and what they were.
+    # The plain values that the user's modules hold, such as counters: where, and what they were.
     attributes: Attributes
-    numbers: list[Any]
+    settings: list[Any]
     args: Any = ()
     kwargs: Any = None
     # Each tensor among those, with its version.
@@ -71,20 +75,21 @@ class OuterCall:
 
 
 class OuterCalls:
-    """`take` gives the calls since the last time."""
+    """`take` gives the calls since the last time. The hooks add their time to `seconds`."""
 
     def __init__(self, models: WatchedModels) -> None:
         self._models = models
         self._before_hooks, self._after_hooks, *_ = internals.global_hooks()
         self._names: dict[int, str] = {}
         self._attributes: dict[int, Attributes] = {}
-        self._device = torch.device("cpu")
+        self._device = _CPU
         # torch's own keys count up from 0.
         self._key, self._thread = -id(self), threading.get_ident()
         self._open: OuterCall | None = None
         self._module: nn.Module | None = None
         self._without_grad = 0
-        self._is_armed = False
+        self._is_armed = self._may_hook = False
+        self.seconds = 0.0
         self.calls: list[OuterCall] = []
         # Whether no call is missing, and whether a compiled function may have made some.
         self.is_complete, self.saw_compiled = True, False
@@ -93,7 +98,7 @@ class OuterCalls:
         """Layers come and go."""
         self._names = {id(module): name for name, module, _ in self._models.modules()}
         self._device = next((each for each in self._models.devices() if each.type != "cpu"), _CPU)
-        self._attributes = {}
+        self._attributes, self._may_hook = {}, not internals.autograd_is_compiled()
 
     def arm(self) -> None:
         """Hear of the calls of this thread."""
@@ -148,13 +153,17 @@ class OuterCalls:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.compiler.is_compiling():
+            began = time.perf_counter()
             self._begin(module, args, is_compiled=False)
+            self.seconds += time.perf_counter() - began
 
     def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """After an error, torch passes no keywords."""
         if module is self._module and threading.get_ident() == self._thread:
+            began = time.perf_counter()
             self._end(rest[0] if len(rest) == 2 else None, rest[1:])
             self._insert()
+            self.seconds += time.perf_counter() - began
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], *, is_compiled: bool) -> None:
         name = self._names.get(id(module))
@@ -182,8 +191,8 @@ class OuterCalls:
             # Before the model takes anything out of a dict.
             call.args = tuple([map_leaves(each, "", call.keep) for each in args])
             self._open = call
-        except Exception:  # A container that cannot be copied costs only the repeat.
-            self.is_complete = False
+        except Exception as error:
+            self._lose_call(error)
 
     def _end(self, kwargs: dict[str, Any] | None, results: tuple[Any, ...]) -> None:
         call, self._open, self._module = self._open, None, None
@@ -194,29 +203,30 @@ class OuterCalls:
             if results:
                 self._keep_outputs(call, named_outputs(call.name, *results))
             self.calls.append(call)
-        except Exception:
-            self.is_complete = False
+        except Exception as error:
+            self._lose_call(error)
+
+    def _lose_call(self, error: Exception) -> None:
+        """A container that cannot be copied costs only the repeat."""
+        if signals.is_interrupt(error):
+            raise error
+        self.is_complete = False
 
     def _keep_outputs(self, call: OuterCall, outputs: list[tuple[str, Tensor]]) -> None:
         kept, size = {}, 0
         for name, tensor in outputs:
             kept[name], size = tensor.detach(), size + _size(tensor)
             # A device shows a bad gradient only after the update, too late to repeat the call.
-            is_early = tensor.grad_fn is not None and devices.on_host(tensor)
-            if is_early and not internals.autograd_is_compiled():
+            if self._may_hook and tensor.grad_fn is not None and devices.on_host(tensor):
                 tensor.register_hook(call.gradients.setdefault(name, []).append)
         if size <= _MOST_BYTES:
             call.outputs, call.size = kept, call.size + size
 
     def _find_attributes(self, module: nn.Module) -> Attributes:
         own = (vars(each) for each in module.modules() if not _is_torchs(each))
-        places = [(names, key) for names in own for key in names if type(names[key]) in _NUMBERS]
+        places = [(names, key) for names in own for key in names if type(names[key]) in _SETTINGS]
         found = [names for names, _ in places], [key for _, key in places]
         return self._attributes.setdefault(id(module), found)
-
-
-_CPU = torch.device("cpu")
-_size_of = operator.attrgetter("size")
 
 
 def _size(tensor: Tensor) -> int:

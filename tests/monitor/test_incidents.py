@@ -30,7 +30,7 @@ from tests.monitor.planted import (
 
 
 def train(net, fault, *, watched=True, micro_batches=1, autocast=False, call=None, stop=None):
-    optimizer = torch.optim.AdamW(net.parameters(), 1e-3)
+    optimizer, call = torch.optim.AdamW(net.parameters(), 1e-3), net if call is None else call
     if fault == "update":
         ruin_at(STEP, optimizer, net.right.weight)
     with watch(net, optimizer) if watched else contextlib.nullcontext() as monitor:
@@ -39,7 +39,7 @@ def train(net, fault, *, watched=True, micro_batches=1, autocast=False, call=Non
                 is_due = (step, index) == (STEP, micro_batches // 2)
                 with torch.autocast("cpu", enabled=autocast):
                     batch = batch_of(step, index)
-                    loss = loss_with(fault if is_due else None, net, call or net, *batch)
+                    loss = loss_with(fault if is_due else None, net, call, *batch)
                 if is_due and stop == "before backward":
                     return monitor
                 loss.backward()

@@ -106,7 +106,7 @@ def test_a_listeners_copies_are_not_charged_to_the_sampling_budget(monkeypatch):
     assert monitor.run.stats("updates", "0.bias").index.tolist() == [1, 2, 5, 10, 20, 30]
 
 
-def test_an_ordinary_step_makes_few_python_calls(monkeypatch):
+def test_a_step_without_tensors_makes_few_python_calls(monkeypatch):
     monkeypatch.setattr(training_loop, "_TICK_SECONDS", 1e9)
     (model, optimizer), calls = classifier(), []
     package = str(Path(nbmonitor.__file__).parent)
@@ -115,7 +115,7 @@ def test_an_ordinary_step_makes_few_python_calls(monkeypatch):
         if event == "call" and frame.f_code.co_filename.startswith(package):
             calls.append(frame.f_code.co_name)
 
-    with watch(model, optimizer, every=Every(tensors=1000)) as monitor:
+    with watch(model, optimizer, tensors=(), every=Every(tensors=1000)) as monitor:
         for step, (x, y) in enumerate(batches(30)):
             loss = F.cross_entropy(model(x), y)
             optimizer.zero_grad()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.export import export
 
 from nbmonitor import Every, MonitorWarning
 from nbmonitor.schema import KINDS
@@ -168,4 +169,4 @@ def test_a_strict_export_works_before_a_sampled_step():
     with watch(model, optimizer) as monitor:
         train(monitor, model, optimizer, 1)
         x = batches(1)[0][0]
-        assert torch.equal(torch.export.export(model, (x,), strict=True).module()(x), model(x))
+        assert torch.equal(export(model, (x,), strict=True).module()(x), model(x))

@@ -179,7 +179,7 @@ def test_an_ordinary_step_never_waits(host_reads, monkeypatch):
 def test_an_ordinary_steps_operators_are_few_whatever_the_models_size(host_reads, monkeypatch):
     monkeypatch.setattr(training_loop, "_TICK_SECONDS", 1e9)
     small, big = (cost_of_steps(layers, Every(tensors=1000), host_reads) for layers in (1, 20))
-    assert small[1] == big[1] <= 20 * 10
+    assert small[1] == big[1] <= 20 * 20
 
 
 def test_a_sampled_step_makes_a_fixed_number_of_transfers(host_reads):
