@@ -118,7 +118,8 @@ class IncidentFinder:
                     self._last_update = max(self._last_update, int(points.steps[-1]))
         else:
             # The total may overflow where no norm does, but its NaN may be an excluded layer's.
-            nans = Points(*(column[np.isnan(norms.values)] for column in norms))
+            is_nan = np.isnan(norms.values)
+            nans = Points(norms.steps[is_nan], norms.values[is_nan])
             for field, points in (*taken.items(), ("peak", peaks), ("peak", nans)):
                 steps.fill(field, points)
             for step in sorted(steps):
