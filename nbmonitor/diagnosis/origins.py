@@ -11,6 +11,7 @@ _UNKNOWN = (
     "that is too high. torch.autograd.detect_anomaly() names the operator."
 )
 _EPSILON = "A square root, norm or power has an infinite gradient at 0: add a small epsilon."
+_ROOT = "(model)"
 _ADVICE = {
     "input": "Check that example in the data set, and whatever normalises or augments it.",
     "forward": "Look there for a log, square root or division that meets 0, a softmax whose every "
@@ -62,7 +63,7 @@ def advice_for(origin: Mapping[str, Any]) -> str:
 
 def origin_sentence(origin: Origin) -> str:
     """For an origin that `is_known`."""
-    name = origin.get("name") or "the model"
+    name = origin.get("name", _ROOT).replace(_ROOT, "the model")
     operator = f" ({origin['operator']})" if origin.get("operator") else ""
     match origin["where"]:
         case "input":
@@ -80,14 +81,14 @@ def origin_sentence(origin: Origin) -> str:
         case "parameter" if "update_step" in origin:
             return f"That step's update put it into {name}, though the gradients were finite."
         case where:
-            return f"It was already in the {where} {name}."
+            return f"It is first seen in the {where} {name}."
 
 
 def layers_sentence(layers: Mapping[str, bool], *, in_order: bool) -> str:
     """What a step's layer norms show: for each layer, going backward, whether it is non-finite."""
     bad, names = [name for name, is_bad in layers.items() if is_bad], list(layers)
     if not bad:
-        return "Every layer's gradient is finite." if layers else ""
+        return "Every recorded layer's gradient is finite." if layers else ""
     if len(bad) == len(layers):
         return "No layer's gradient is finite."
     if not in_order or bad[0] == names[0]:
