@@ -88,6 +88,7 @@ class Suspect:
     # Whether an optimizer stepped, and whether with gradients that were not finite.
     is_updated: bool = False
     is_ruined: bool = False
+    size: int = 0
 
     @property
     def loss(self) -> float | None:
@@ -99,13 +100,13 @@ class Suspect:
 
     def add(self, micro_batch: MicroBatch) -> None:
         """Let go of earlier inputs where they are large."""
-        if self.micro_batches:
-            sizes = (call.size for each in self.micro_batches for call in each.calls)
-            is_full = sum(sizes) > _MOST_BYTES
-            for each in self.micro_batches[-2:] if is_full else ():
-                if each.is_stale:
-                    each.calls, each.loaded = [], None
-        self.micro_batches.append(micro_batch)
+        batches = self.micro_batches
+        if batches:
+            self.size += sum(call.size for call in batches[-1].calls[:1])
+        for each in batches[-2:] if self.size > _MOST_BYTES else ():
+            if each.is_stale:
+                each.calls, each.loaded = [], None
+        batches.append(micro_batch)
 
     def with_highest_loss(self) -> MicroBatch | None:
         """By what the loop has told, if it has told of each."""

@@ -33,6 +33,8 @@ Calls = tuple[list[OuterCall], bool]
 Report = Callable[[int, Trouble], None]
 
 _MOST_STEPS_HELD = 2
+# More are those of a loop that never ends a step.
+_MOST_MICRO_BATCHES = 4096
 
 
 class TroubleWatch:
@@ -62,6 +64,8 @@ class TroubleWatch:
         """A micro-batch's forward pass is over."""
         numbers = [self._number(each) for each in losses if type(each) is Tensor]
         events = self._transfers.latest_events()
+        if len(self._open.micro_batches) >= _MOST_MICRO_BATCHES:
+            self._open, self._observed = Suspect(), 0
         self._open.add(MicroBatch(*calls, loaded, self._observed, numbers, events))
 
     def backward_ended(self, norms: GradientNorms | None) -> None:
@@ -87,7 +91,8 @@ class TroubleWatch:
             self._without_backward(take())
         if not has_calls or suspect.nan:
             self._observed = len(suspect.observed) + 1
-        suspect.observed.append(told)
+        if len(suspect.observed) < _MOST_MICRO_BATCHES:
+            suspect.observed.append(told)
 
     def before_update(self, norms: StepNorms | None, read: Callable[[], GradientNorms]) -> None:
         """The weights are still those that the batches met."""

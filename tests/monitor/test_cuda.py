@@ -12,6 +12,7 @@ from nbmonitor import Every, Listener, MonitorWarning, check_gradients, open_run
 from nbmonitor.schema import BASE_STATISTICS
 from nbmonitor.stats.summary import summarise
 from tests import reference
+from tests.monitor import planted
 from tests.monitor.helpers import batches, classifier, update, watch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -30,11 +31,13 @@ def test_statistics_equal_numpy(dtype):
     tensors[2][:2] = torch.tensor([torch.nan, -torch.inf])
     summary = summarise(tensors, 50)
     for tensor, values, counts in zip(tensors, *summary, strict=True):
-        reference.assert_statistics(dict(zip(BASE_STATISTICS, values, strict=True)), tensor)
+        reference.assert_statistics(
+            dict(zip(BASE_STATISTICS, values, strict=True)), tensor, in_float32=True
+        )
         assert counts.tolist() == reference.histogram(tensor, 50)[0].tolist()
 
 
-def test_ordinary_steps_never_wait_and_record_the_true_values():
+def test_ordinary_steps_never_wait_for_the_stream_and_record_the_true_values():
     model, optimizer, data = on_gpu(30)
     scaler, losses = torch.amp.GradScaler(), []
     with watch(model, optimizer, every=Every(tensors=1000), scaler=scaler) as monitor:
@@ -81,6 +84,41 @@ def test_a_target_out_of_range_warns_and_leaves_the_device_usable():
 
 def keep_the_device_busy():
     torch.cuda._sleep(100_000_000)
+
+
+def test_the_wait_before_an_update_leaves_backward_queued():
+    (model, optimizer, data), was_idle = on_gpu(20), []
+    model[0].weight.register_hook(lambda _: keep_the_device_busy())
+    with watch(model, optimizer, every=Every(tensors=1000)) as monitor:
+        for x, y in data:
+            monitor.step(update(model, optimizer, x, y)[0])
+            was_idle.append(torch.cuda.current_stream().query())
+    assert not any(was_idle[10:])
+    last = [each.grad.norm().item() for each in model.parameters()]
+    assert monitor.run.layers("gradient_norm").loc[20].tolist() == pytest.approx(last, rel=1e-5)
+
+
+@pytest.mark.parametrize("fault", ["input", "forward", "loss"])
+def test_a_nan_in_the_forward_pass_has_its_origin(fault):
+    states = []
+    for watched in (False, True):
+        net = planted.Branches().cuda()
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        with watch(net, optimizer) if watched else contextlib.nullcontext() as monitor:
+            for step in range(1, planted.STEP + 2):
+                batch = (each.cuda() for each in planted.batch_of(step))
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = planted.loss_with(
+                        fault if step == planted.STEP else None, net, net, *batch
+                    )
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                if monitor:
+                    monitor.step(loss)
+        states.append(torch.cuda.get_rng_state())
+    planted.assert_origin(monitor.run, fault)
+    assert torch.equal(*states)
 
 
 def test_a_listener_reads_the_loss_only_once_it_has_arrived():

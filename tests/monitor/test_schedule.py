@@ -170,4 +170,6 @@ def test_a_part_shows_what_is_not_finite_anywhere(value):
 
 
 def test_a_sample_of_resnet_50_launches_few_operators():
-    assert added_operators(as_on_device=True) <= 1500
+    ordinary = added_operators(as_on_device=True, sampled=False)
+    assert 0 < ordinary <= 40
+    assert added_operators(as_on_device=True) - ordinary <= 1500
