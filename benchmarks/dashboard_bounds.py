@@ -60,7 +60,9 @@ def simulate(steps: int, per_refresh: int, per_kind: int) -> Iterator[list[Recor
             Scalars(
                 {name: Points(at, row / at**0.2) for name, row in zip(SERIES, noise, strict=True)}
             ),
-            LayerNorms(updates, names, norms[random.integers(2_000, size=len(updates))]),
+            LayerNorms(
+                updates, names, norms[random.integers(2_000, size=len(updates))] / first**0.2
+            ),
             Entry(int(at[-1]), "progress", {"fraction": at[-1] / steps}),
         ]
         if refresh % 4 == 0:

@@ -1,7 +1,15 @@
 import { expect, test } from "vitest";
 import { columnSpans } from "../src/charts/columns";
-import { BLANK, FROZEN, looksOf, NO_GRADIENT, NON_FINITE, TOP } from "../src/charts/heatmap-looks";
-import { fitColumns, fitRows } from "../src/charts/heatmap-pixels";
+import {
+  BLANK,
+  FROZEN,
+  type Looks,
+  looksOf,
+  NO_GRADIENT,
+  NON_FINITE,
+  TOP,
+} from "../src/charts/heatmap-looks";
+import { fitColumns, fitRows, type Strips } from "../src/charts/heatmap-pixels";
 import { logScale } from "../src/charts/scales";
 import { LayerNorms } from "../src/data/layer-norms";
 import { blockMeans, countFlags, makeSeries } from "../src/data/series";
@@ -96,6 +104,26 @@ test("a spike is measured against the steps before it, and hardly raises the usu
   expect(ratios[50]).toBe(1);
   expect(ratios[299]).toBeGreaterThan(45);
   expect(ratios[300]).toBeGreaterThan(0.85);
+});
+
+test("a live heatmap that reuses its base is the same as one drawn anew", () => {
+  const norm = (row: number, step: number) =>
+    row === 3 && step < 55 ? -2 : 1.1 + Math.sin(row * step);
+  const [base, whole] = [normsOf(300, 50, norm), normsOf(300, 70, norm)];
+  const paint = (norms: LayerNorms, before?: { looks: Looks; strips: Strips }) => {
+    const looks = looksOf(norms.relative, norms.names, Math.sqrt, 0.9, before?.looks);
+    return { looks, strips: fitRows(looks, HEIGHT, before?.strips) };
+  };
+  const joined = base.with(normsOf(300, 20, norm, 51));
+  const reused = paint(joined, paint(base.with(normsOf(300, 3, () => 1e9, 51))));
+  expect(reused.looks.kept).toBe(50);
+  expect(joined.relative.ratios).toEqual(whole.relative.ratios);
+  const anew = paint(whole);
+  const differing = reused.looks.looks.filter(
+    (look, i) => Math.abs(look - (anew.looks.looks[i] ?? 0)) > 2,
+  );
+  expect(differing).toHaveLength(0);
+  expect(reused.strips).toEqual(fitRows(reused.looks, HEIGHT));
 });
 
 test("detail replaces every column that it touches", () => {

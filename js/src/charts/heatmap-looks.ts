@@ -22,6 +22,8 @@ const IGNORED_BITS = 17;
 /** The looks of the tensors that are shown, column after column. */
 export interface Looks {
   rows: number;
+  /** How many of the first columns are as they were in the looks before these. */
+  kept: number;
   looks: Uint8Array;
   /** For each column, the look from which others stand out. */
   usual: Uint8Array;
@@ -31,12 +33,13 @@ export interface Looks {
   used: Uint8Array;
 }
 
-/** `position` places a value on the ramp, from 0 to 1. */
+/** `position` places a value on the ramp, from 0 to 1. Looks `before` must be of the same base. */
 export function looksOf(
   cells: states.Cells,
   names: string[],
   position: (value: number) => number,
   spike?: number,
+  before?: Looks,
 ): Looks {
   const shade = (value: number) => {
     const share = position(value);
@@ -49,7 +52,11 @@ export function looksOf(
   const looks = new Uint8Array(columns * count);
   const [usual, used] = [new Uint8Array(columns), new Uint8Array(BLANK + 1)];
   const { ABSENT, FINITE } = states;
-  for (let column = 0; column < columns; column++) {
+  const kept = before ? (cells.base?.firsts.length ?? 0) : 0;
+  looks.set(before?.looks.subarray(0, kept * count) ?? []);
+  usual.set(before?.usual.subarray(0, kept) ?? []);
+  used.set(before?.used ?? []);
+  for (let column = kept; column < columns; column++) {
     let sum = 0;
     let shaded = 0;
     for (let row = 0; row < count; row++) {
@@ -65,7 +72,14 @@ export function looksOf(
     }
     usual[column] = spike === undefined ? sum / (shaded || 1) : 0;
   }
-  return { rows: count, looks, usual, used, spike: spike === undefined ? spike : shade(spike) };
+  return {
+    rows: count,
+    kept,
+    looks,
+    usual,
+    used,
+    spike: spike === undefined ? spike : shade(spike),
+  };
 }
 
 /** The `shade` of each of `ratios`, without a logarithm for every one. */

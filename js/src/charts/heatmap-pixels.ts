@@ -30,15 +30,19 @@ export interface Strips extends Pixels {
   alarmed: Uint8Array;
 }
 
-/** Fits the rows into `room` pixels. This lasts until the cells or the height change. */
-export function fitRows(all: Looks, room: number): Strips {
+/** Fits the rows into `room` pixels. Strips `before` must be of the same base and room. */
+export function fitRows(all: Looks, room: number, before?: Strips): Strips {
   const [width, height] = [all.usual.length, Math.min(all.rows, room)];
   const [looks, cells] = [new Uint8Array(width * height), new Int32Array(width * height)];
   const overall = all.usual.reduce((sum, look) => sum + look, 0) / (width || 1);
   const ranks = ranksFrom(Math.round(overall), all.spike);
   const strips = { width, height, looks, cells, ranks, alarmed: new Uint8Array(width) };
   const ends = new Int32Array(height).map((_, y) => Math.floor(((y + 1) * all.rows) / height));
-  for (let column = 0; column < width; column++) {
+  const kept = before ? all.kept : 0;
+  looks.set(before?.looks.subarray(0, kept * height) ?? []);
+  cells.set(before?.cells.subarray(0, kept * height) ?? []);
+  strips.alarmed.set(before?.alarmed.subarray(0, kept) ?? []);
+  for (let column = kept; column < width; column++) {
     const within = ranksFrom(at(all.usual, column), all.spike);
     const alarms = chooseCells(all, column, ends, within, strips);
     const areThin = room / height < ALARM_PIXELS - 1;

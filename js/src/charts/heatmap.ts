@@ -42,8 +42,7 @@ interface Layer {
   looks: Looks;
 }
 
-interface Drawn {
-  cells: Cells;
+interface Drawn extends Layer {
   strips: Strips;
   spans: Range[];
   pixels: Pixels;
@@ -62,8 +61,9 @@ export class Heatmap {
   readonly card: Card;
   readonly #image = el("canvas");
   readonly #looksChanged = changeDetector();
+  readonly #baseChanged = changeDetector();
   readonly #blocksChanged = changeDetector();
-  readonly #stripsChanged = changeDetector();
+  readonly #roomChanged = changeDetector();
   readonly #pixelsChanged = changeDetector();
   readonly #gutterChanged = changeDetector();
   #gutter = 0;
@@ -85,7 +85,9 @@ export class Heatmap {
     const log = statistic.magnitude ? this.card.isLog(true) : undefined;
     if (this.#looksChanged(cells, between, names, statistic.title, log, theme) || !this.#colored) {
       const colors = colorScale(cells, statistic, log ?? false);
-      const looks = looksOf(cells, names, colors.position, statistic.spike);
+      const isNew = this.#baseChanged(cells.base ?? cells, names, statistic.title);
+      const before = isNew ? undefined : this.#colored?.layers[0]?.looks;
+      const looks = looksOf(cells, names, colors.position, statistic.spike, cells.base && before);
       const layers = [{ cells, looks }];
       if (between) layers.push({ cells: between, looks: looksOf(between, names, () => 0) });
       const behind = layers[1]?.looks.used;
@@ -168,11 +170,13 @@ export class Heatmap {
     const { axis, domain, theme } = this.stage;
     const [width, height] = painter.pixels;
     if (this.#pixelsChanged(layers, width, height, axis, ...domain, spec.timeline.lastStep)) {
-      const areNew = this.#stripsChanged(layers, height);
+      const isRefit = this.#roomChanged(spec.cells.base ?? spec.cells, spec.names, height);
       this.#drawn = layers.map(({ cells, looks }, index) => {
-        const strips = (!areNew && this.#drawn[index]?.strips) || fitRows(looks, height);
+        const before = isRefit ? undefined : this.#drawn[index];
+        const strips =
+          before?.looks === looks ? before.strips : fitRows(looks, height, before?.strips);
         const spans = columnSpans(cells.firsts, cells.lasts, (step) => place(step) * width);
-        return { cells, strips, spans, pixels: fitColumns(strips, spans, width) };
+        return { cells, looks, strips, spans, pixels: fitColumns(strips, spans, width) };
       });
       const pixels = this.#drawn.map((each) => each.pixels).reduce(overIdle);
       const toPixel = (row: number) => Math.round((row / spec.names.length) * height);

@@ -17,6 +17,8 @@ export interface Cells {
   states: Uint8Array;
   /** What the colours follow, if not the values: each one's ratio to its tensor's usual. */
   ratios?: Float32Array;
+  /** The cells that these begin with. A live run's stay the same for many updates. */
+  base?: Cells;
   /** Whether each column's values are good to three digits only. */
   rounded?: Uint8Array;
 }

@@ -20,6 +20,10 @@ export class LayerNorms {
   readonly index: ReadonlyMap<string, number>;
   #cells: Cells | undefined;
   #relative: Cells | undefined;
+  /** Each parameter's usual norm after the last column, once `relative` has been read. */
+  #usuals: Float64Array | undefined;
+  /** The columns that these begin with, for which nothing need be worked out again. */
+  #base: LayerNorms | undefined;
   #track: [name: string, series: Series] | undefined;
 
   constructor(
@@ -65,7 +69,10 @@ export class LayerNorms {
       values.set(part.#valuesOf(names, from, to), offset * names.length);
       offset += to - from;
     }
-    return new LayerNorms(names, firsts, lasts, values, rounded);
+    const joined = new LayerNorms(names, firsts, lasts, values, rounded);
+    const follows = at(other.firsts, 0) > last(this.lasts) && names.length === this.names.length;
+    if (follows && this.firsts.length >= OPENING) joined.#base = this;
+    return joined;
   }
 
   /** Whether the file has more to say of these steps. */
@@ -101,7 +108,9 @@ export class LayerNorms {
     const { index, firsts, lasts, values, rounded } = this;
     if (!this.#cells) {
       const states = new Uint8Array(values.length);
-      for (let i = 0; i < values.length; i++) states[i] = stateOf(values[i] as number);
+      const known = this.#base?.cells.states ?? [];
+      states.set(known);
+      for (let i = known.length; i < values.length; i++) states[i] = stateOf(values[i] as number);
       this.#cells = { index, firsts, lasts, values, states, rounded };
     }
     return this.#cells;
@@ -115,7 +124,15 @@ export class LayerNorms {
 
   /** The cells with ratios, by which a spike stands out in small layers and large ones alike. */
   get relative(): Cells {
-    this.#relative ??= { ...this.cells, ratios: ratiosToUsual(this.values, this.names.length) };
+    if (!this.#relative) {
+      const [base, ratios] = [this.#base?.relative, new Float32Array(this.values.length)];
+      const known = base?.ratios ?? [];
+      ratios.set(known);
+      const usuals = this.#base ? this.#base.#usuals : undefined;
+      this.#usuals = usuals?.slice() ?? new Float64Array(this.names.length);
+      fillRatios(this.values.subarray(known.length), this.#usuals, ratios.subarray(known.length));
+      this.#relative = { ...this.cells, ratios, base };
+    }
     return this.#relative;
   }
 
@@ -180,27 +197,25 @@ function unround(frame: Frame<unknown>): Float32Array {
  * Each norm over its parameter's usual one, which follows the level of those before it. A spike
  * hardly moves that level, and since it looks only back, a colour stays as more steps arrive.
  */
-function ratiosToUsual(values: Float32Array, width: number): Float32Array {
-  const ratios = new Float32Array(values.length);
-  const usuals = new Float64Array(width).map((_, row) => openingLevel(values, row, width));
+function fillRatios(values: Float32Array, usuals: Float64Array, ratios: Float32Array): void {
+  const width = usuals.length;
   for (let start = 0; start < values.length; start += width) {
     for (let row = 0; row < width; row++) {
       const value = values[start + row] as number;
       if (!isSized(value)) continue;
-      const usual = usuals[row] as number;
+      const usual = usuals[row] || openingLevel(values, start + row, width);
       const ratio = value / usual;
       const change = 1 + (Math.min(ratio < 1 ? usual / value : ratio, PULL) - 1) / MEMORY;
       ratios[start + row] = ratio;
       usuals[row] = ratio < 1 ? usual / change : usual * change;
     }
   }
-  return ratios;
 }
 
 /** The median of a parameter's first few norms. Against only one, the next would often spike. */
-function openingLevel(values: Float32Array, row: number, width: number): number {
+function openingLevel(values: Float32Array, start: number, width: number): number {
   const first: number[] = [];
-  for (let cell = row; cell < values.length && first.length < OPENING; cell += width) {
+  for (let cell = start; cell < values.length && first.length < OPENING; cell += width) {
     if (isSized(values[cell] as number)) first.push(values[cell] as number);
   }
   return quantile(new Float64Array(first).sort(), 0.5);
