@@ -12,7 +12,7 @@ from nbmonitor.view.histograms import ROW_BYTES, WireHistograms, exact_histogram
 from nbmonitor.view.thinning import pinned_among, spread_evenly
 
 # The history's frame is shared between the two, by the number of tensors of all kinds.
-_STATISTICS_BYTES = 700_000
+_STATISTICS_BYTES = 650_000
 _HISTOGRAMS_BYTES = 600_000
 _MAX_SAMPLES = 128
 _MAX_HISTOGRAM_SAMPLES = 32
