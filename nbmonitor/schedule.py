@@ -13,13 +13,8 @@ _FIRST_STEPS = (2, 5, AUTO_INTERVAL)
 # Whatever they cost, samples are no further apart than this share of the steps so far, or than that
 # of a run whose length is known. However cheap, they are no closer than the last.
 _LONGEST, _LONGEST_OF_RUN, _SHORTEST = 1 / 3, 1 / 6, 1 / 200
-# After t seconds of training, samples may have taken 0.2 + 0.06 * sqrt(t) seconds, up to half a
-# second, if that is more than their share. So a short run is well covered, and a long one repays.
-_AT_ONCE_SECONDS, _PER_ROOT_SECOND, _ADVANCE_SECONDS = 0.2, 0.06, 0.5
-# What is left of the budget is spread over at least this long, and over a known run up to that.
-_NEAREST_HORIZON, _KNOWN_HORIZON = 10.0, 60.0
-# Samples that take less than this come at every 20th of the first 1,600 steps, free of the budget.
-_CHEAP_SECONDS, _CHEAP_INTERVAL, _CHEAP_STEPS = 0.025, 20, 1600
+# Samples that take less than this come at every 20th of the first 1,500 steps, ahead of the budget.
+_CHEAP_SECONDS, _CHEAP_INTERVAL, _CHEAP_STEPS = 0.025, 20, 1500
 # About what it takes to store, judge and draw samples, which is done once a second at most.
 _HANDLING_SECONDS = 0.015
 
@@ -86,7 +81,7 @@ class Pace:
 
     def __init__(self, share: float) -> None:
         self._share = share
-        self._spent = self._open_cost = self._sampled_seconds = 0.0
+        self._spent = self._open_cost = self._sampled_seconds = self._handling = 0.0
         self._recent_costs: deque[float] = deque(maxlen=3)
         # The steps and seconds of training, without samples, at the last two of them.
         self._marks = deque([(0, 0.0)], maxlen=2)
@@ -97,44 +92,36 @@ class Pace:
 
     def end_sample(self, step: int, seconds: float) -> None:
         """The sample is complete."""
-        since = seconds - self._sampled_seconds - self._marks[-1][1]
+        cost, self._open_cost = self._open_cost, 0.0
+        now = max(seconds - self._sampled_seconds, 0)
+        self._handling = _HANDLING_SECONDS * min(max(now - self._marks[-1][1], 0), 1)
         if step - 1 > self._marks[-1][0]:
-            self._marks.append((step - 1, max(seconds - self._sampled_seconds, 0)))
-        self._recent_costs.append(self._open_cost + _HANDLING_SECONDS * min(max(since, 0), 1))
-        self._sampled_seconds, self._open_cost = self._sampled_seconds + self._open_cost, 0.0
-        self._spent += self._recent_costs[-1]
-        if self._is_free(step):
-            self._spent = min(self._spent, _AT_ONCE_SECONDS)
+            self._marks.append((step - 1, now))
+        self._recent_costs.append(cost)
+        self._sampled_seconds += cost
+        self._spent += cost + self._handling
 
     def interval(self, step: int, length: int | None) -> int:
         """The steps from a sample at `step` to the next. The run may end after `length`."""
         if step < AUTO_INTERVAL:
             wanted: float = min(each for each in _FIRST_STEPS if each > step) - step
         else:
-            wanted = max(self._affordable(step, length), step * _SHORTEST)
-            longest = _CHEAP_INTERVAL if self._is_free(step) else math.inf
-            wanted = max(min(wanted, longest, step * _LONGEST), AUTO_INTERVAL)
+            # The median, since the first sample also pays for warming up.
+            cost = statistics.median_low(self._recent_costs or [0.0])
+            wanted = max(self._affordable(cost + self._handling), step * _SHORTEST)
+            # Without the handling, which grows with the interval and so would never let it shrink.
+            if self._share > 0 and step < _CHEAP_STEPS and cost < _CHEAP_SECONDS:
+                wanted = min(wanted, _CHEAP_INTERVAL)
+            wanted = max(min(wanted, step * _LONGEST), AUTO_INTERVAL)
         if length is not None and step < length:
             wanted = min(wanted, max(length * _LONGEST_OF_RUN, 1))
         return round(wanted)
 
-    def _cost(self) -> float:
-        # The median, since the first sample also pays for warming up.
-        return statistics.median_low(self._recent_costs or [0.0])
-
-    def _is_free(self, step: int) -> bool:
-        return self._share > 0 and step < _CHEAP_STEPS and self._cost() < _CHEAP_SECONDS
-
-    def _affordable(self, step: int, length: int | None) -> float:
+    def _affordable(self, cost: float) -> float:
         (steps_before, before), (steps, now) = self._marks[0], self._marks[-1]
-        if now <= before:
+        if now <= before or not self._share:
             return math.inf
-        step_seconds = (now - before) / (steps - steps_before)
-        horizon = now + max(now, _NEAREST_HORIZON)
-        if length is not None:
-            horizon = max(horizon, min(now + (length - step) * step_seconds, _KNOWN_HORIZON))
-        advance = min(_AT_ONCE_SECONDS + _PER_ROOT_SECOND * math.sqrt(horizon), _ADVANCE_SECONDS)
-        left = max(self._share * horizon, advance) - self._spent
-        # A debt is repaid with half of the share, so that it leaves no long hole.
-        share = max(left / (horizon - now), self._share / 2)
-        return self._cost() / share / step_seconds if share else math.inf
+        # Back on budget when the run is twice as long. A debt takes half of the share at most, so
+        # that it leaves no long hole.
+        share = max(2 * self._share - self._spent / now, self._share / 2)
+        return cost / share * (steps - steps_before) / (now - before)

@@ -51,6 +51,18 @@ def test_a_short_run_with_cheap_samples_has_many_and_no_long_hole(is_known):
     assert np.diff([*steps, 1500]).max() <= 60
 
 
+def test_samples_are_dense_again_after_a_spell_of_dear_ones():
+    pace, steps, seconds = Pace(0.01), [1], 0.0
+    while (step := steps[-1]) < 1500:
+        pace.charge(cost := 0.1 if 200 < step < 400 else 0.02)
+        pace.end_sample(step, step * 0.012 + seconds)
+        seconds += cost
+        steps.append(step + pace.interval(step, None))
+    holes = np.diff(steps)
+    assert holes.max() > 100
+    assert set(holes[np.array(steps[:-1]) > 800]) == {20}
+
+
 def test_however_cheap_samples_thin_out_and_however_dear_they_go_on():
     assert 1000 < len(sampled_steps(1, 0.001, 1_000_000)) < 1500
     steps = sampled_steps(0.01, 100, 100_000, share=0)
