@@ -52,16 +52,20 @@ class TableType:
 
 @dataclass
 class Written:
-    """By path, what a file's writer knows of the tables that it has itself appended to."""
+    """By path, what a file's writer knows of the tables from its own earlier commits."""
 
-    # These need no checking or searching, which saves a quarter of a flush. For a table that has
-    # an end, the step is brought up to date when it is opened.
+    # These need no checking, and nor do the links that lead to them.
+    sound: set[str] = field(default_factory=set)
+    # These need no reading.
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # These need no searching. For a table that has an end, the step is brought up to date when it
+    # is opened.
     last_steps: dict[str, int] = field(default_factory=dict)
     # These need not even be opened.
     ends: TableEnds = field(default_factory=TableEnds)
 
     def copy(self) -> "Written":
-        return Written(dict(self.last_steps), self.ends.copy())
+        return Written(set(self.sound), dict(self.labels), dict(self.last_steps), self.ends.copy())
 
 
 class File:
@@ -70,7 +74,7 @@ class File:
     def __init__(self, root: h5py.File, overlay: Overlay, written: Written) -> None:
         self.root = root
         self.size = overlay.size
-        self.last_steps = written.last_steps
+        self.sound, self.labels, self.last_steps = written.sound, written.labels, written.last_steps
         self._overlay, self._ends = overlay, written.ends
         self._new_ends: dict[str, TableEnd] = {}
         # The path of what is being read, for an error to name.
@@ -86,14 +90,15 @@ class File:
         return [name.decode() for name in found]
 
     def dataset(self, path: str) -> h5d.DatasetID | None:
-        parent, _, name = path.rpartition("/")
         self.part = path
         # From here on HDF5 may change the table, or have its header in a cache.
         if end := self._ends.pop(path):
             self.last_steps[path] = end.last_step
         self._new_ends.pop(path, None)
-        group = self._group(parent)
-        if group is None or not (path in self.last_steps or _has(group, name)):
+        if path in self.sound:
+            return h5d.open(self._groups[""], path.encode())
+        parent, _, name = path.rpartition("/")
+        if (group := self._group(parent)) is None or not _has(group, name):
             return None
         return h5d.open(group, name.encode())
 
@@ -184,7 +189,7 @@ class Hdf5Table:
         self._id = file.dataset(path)
         self.shape: tuple[int, ...] = (0,) * len(kind.chunks)
         if self._id is not None:
-            self.shape = self._id.shape if path in file.last_steps else self._checked(self._id)
+            self.shape = self._id.shape if path in file.sound else self._checked(self._id)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -203,6 +208,7 @@ class Hdf5Table:
             **self._type.options,
         )
         self._id = dataset.id
+        self._file.sound.add(self._path)
         return dataset
 
     def text_attribute(self, name: str) -> bytes:
@@ -311,6 +317,7 @@ class Hdf5Table:
             raise DamageError(f"{self._path} has the wrong type or shape")
         if max(shape) > self._file.size * (_BEST_COMPRESSION if filters else 1):
             raise DamageError(f"{self._path} claims more rows than the file could hold")
+        self._file.sound.add(self._path)
         return shape
 
 

@@ -60,21 +60,28 @@ class TensorTables:
     """
 
     def __init__(self, file: File, path: str, kind: Kind) -> None:
-        self._kind = kind
+        self._file, self._path, self._kind = file, path, kind
         self.steps = Hdf5Table(file, f"{path}/steps", STEPS)
-        self._names = Hdf5Table(file, f"{path}/names", TEXT)
         self._statistics = Hdf5Table(file, f"{path}/statistics", _STATISTICS)
         self._bins = Hdf5Table(file, f"{path}/bins", _BINS)
         self._counts = Hdf5Table(file, f"{path}/counts", _COUNTS)
 
     @cached_property
     def names(self) -> list[str]:
+        if known := self._file.labels.get(f"{self._path}/names"):
+            return list(known)
         lines = self._names.read().tobytes().splitlines()
         return list(json.loads(b"[" + b",".join(lines) + b"]"))
 
     @cached_property
+    def _names(self) -> Hdf5Table:
+        return Hdf5Table(self._file, f"{self._path}/names", TEXT)
+
+    @cached_property
     def _stored(self) -> tuple[str, ...]:
         """The names along the last axis of `_statistics`."""
+        if known := self._file.labels.get(f"{self._path}/statistics"):
+            return known
         if not self._statistics.exists:
             return ()
         names = json.loads(self._statistics.text_attribute("columns"))
@@ -155,11 +162,12 @@ class TensorTables:
         every = tuple(dict.fromkeys((*self._stored, *statistics)))
         start = self.steps.find(min(record.step for record in records))
         stored = [old for row in range(start, len(self.steps)) for old in self._sample(row, every)]
-        added = [replace(new, values=_selected(new.values, statistics, every)) for new in records]
-        records = sorted([*stored, *added], key=lambda record: record.step)
+        if every != statistics:
+            records = [replace(r, values=_selected(r.values, statistics, every)) for r in records]
+        records = sorted([*stored, *records], key=lambda record: record.step)
         self._shorten(start)
         columns = self._make_room(records, every)
-        steps = np.unique([record.step for record in records])
+        steps = list(dict.fromkeys(record.step for record in records))
         values = np.full((len(steps), len(columns), len(every)), np.nan)
         bins = np.full(values.shape[:2], _ABSENT, _BINS.dtype)
         for row, (_, group) in enumerate(groupby(records, key=lambda record: record.step)):
@@ -176,7 +184,8 @@ class TensorTables:
         self._counts.grow((start + len(steps), len(columns), 0))
         self._statistics.write((start, 0, 0), values)
         self._bins.write((start, 0), bins)
-        self.steps.write((start,), steps)
+        self.steps.write((start,), np.array(steps))
+        self._file.last_steps[f"{self._path}/steps"] = steps[-1]
 
     def _column(self, name: str) -> range:
         column = self.names.index(name)
@@ -193,8 +202,8 @@ class TensorTables:
         seen = dict.fromkeys(self.names)
         for record in records:
             seen.update(dict.fromkeys(record.names))
-        text = "".join(f"{json.dumps(name)}\n" for name in list(seen)[len(self.names) :])
-        self._names.write((len(self._names),), np.frombuffer(text.encode("ascii"), "u1"))
+        if text := "".join(f"{json.dumps(name)}\n" for name in list(seen)[len(self.names) :]):
+            self._names.write((len(self._names),), np.frombuffer(text.encode("ascii"), "u1"))
         self.names = list(seen)
         if not self._statistics.exists:
             # Uncompressed chunks as wide as a large model's would be mostly padding in a small one.
@@ -204,6 +213,8 @@ class TensorTables:
         if statistics != self._stored:
             self._statistics.set_text_attribute("columns", json.dumps(statistics).encode("ascii"))
             self._stored = statistics
+        self._file.labels[f"{self._path}/names"] = tuple(seen)
+        self._file.labels[f"{self._path}/statistics"] = statistics
         return {name: column for column, name in enumerate(seen)}
 
 
