@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbmonitor.metrics import usual
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.signals import is_interrupt
 
@@ -13,7 +14,7 @@ _MAX_OUTPUTS = 2**15
 _MAX_BATCHES = 16
 
 # A step, and its counts or the copies of a batch's outputs, targets and any mask.
-_Item = tuple[int, Counts | list[Tensor]]
+_Item = tuple[int, Counts | list[Tensor] | usual.Copy]
 
 
 class MetricAccumulator:
@@ -29,9 +30,13 @@ class MetricAccumulator:
         self._items: list[_Item] = []
         # That of a batch which has been scored, so the shapes of others like it are not at fault.
         self._small_signature: object = None
+        self.usual: usual.UsualBatches | None = None
 
     def defer(self, step: int, outputs: Any, targets: Any, mask: Any) -> bool:
         """Keep a copy of the batch to score later, if it is small and like one scored before."""
+        if self.usual and mask is None and (copy := self.usual.copy(outputs, targets)):
+            self._append(step, copy)
+            return True
         parts = (outputs, targets) if mask is None else (outputs, targets, mask)
         if self._small_signature is None or _signature(parts) != self._small_signature:
             return False
@@ -55,6 +60,7 @@ class MetricAccumulator:
                 and layout.axis not in (0, -outputs.ndim)
             ):
                 self._small_signature = signature
+                self.usual = usual.UsualBatches.like(self._heads.scorers[""], outputs, targets)
 
     def total(self, last_step: int) -> Counts:
         """The counts of the steps up to this one."""
@@ -67,14 +73,16 @@ class MetricAccumulator:
         """Forget the batches of the other steps."""
         self._items = [item for item in self._items if wanted(item[0])]
 
-    def _append(self, step: int, batch: Counts | list[Tensor]) -> None:
-        if len(self._items) > max(_MAX_BATCHES, 2):
+    def _append(self, step: int, batch: Counts | list[Tensor] | usual.Copy) -> None:
+        if len(self._items) > _MAX_BATCHES and len(self._items) > 2:
             earlier = self.total(step - 1)
             self._items = [(step - 1, earlier), (step, self._merged(self._items[1:]))]
         self._items.append((step, batch))
 
     def _merged(self, items: Sequence[_Item]) -> Counts:
         parts = [batch for _, batch in items if isinstance(batch, dict)]
+        if plain := [batch for _, batch in items if isinstance(batch, usual.Copy)]:
+            parts.append({"": usual.count(plain, self._heads.scorers[""].layout.width)})
         copies = [(step, batch) for step, batch in items if isinstance(batch, list)]
         try:
             if copies:

@@ -7,6 +7,7 @@ scorer names its parts in `state_shapes`.
 import functools
 import math
 from abc import ABC, abstractmethod
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ from nbmonitor.torch_utils import devices
 
 # Every scorer's counts end with these two.
 NAN_SCORES, INVALID_TARGETS = -2, -1
+
+_Array = TypeVar("_Array", Tensor, Floats)
 
 
 class Scorer(ABC):
@@ -58,20 +61,21 @@ class Scorer(ABC):
         """The counts of both together, in a new tensor."""
         return first + (second if second.device == first.device else second.to(first.device))
 
-    def state(self, counts: Tensor) -> dict[str, Tensor]:
+    def state(self, counts: _Array) -> dict[str, _Array]:
         """Views of the parts of `counts`, by name."""
-        shapes = self.state_shapes()
-        parts = counts[:NAN_SCORES].split([math.prod(shape) for shape in shapes.values()])
-        return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+        parts, end = {}, 0
+        for name, shape in self.state_shapes().items():
+            start, end = end, end + math.prod(shape)
+            parts[name] = counts[start:end].reshape(shape)
+        return parts
 
     def metrics(self, counts: Tensor) -> dict[str, float]:
         """The chosen metrics, from counts on the host."""
         names = self.options.metric_names
         # A NaN score is no prediction, though argmax would make it one.
-        if counts.numpy()[NAN_SCORES]:
+        if (values := counts.numpy().astype(np.float64))[NAN_SCORES]:
             return dict.fromkeys(names, math.nan)
-        state = self.state(counts).items()
-        found = self.compute({name: part.numpy().astype(np.float64) for name, part in state})
+        found = self.compute(self.state(values))
         return {name: found[name] for name in names if name in found}
 
     def confusion(self, counts: Tensor) -> Ints | None:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 from torch import Tensor
 
@@ -179,8 +179,11 @@ class BatchMetrics:
 
     def _infer_size(self, outputs: Any, targets: Any, mask: Any, batch: Any) -> Size | float | None:
         shapes: list[tuple[int, ...]] = []
-        weights, trains = None, self._phase == TRAIN
-        if outputs is not None and targets is not None:
+        weights: Mapping[str, SupportsFloat] | None = None
+        trains, usual = self._phase == TRAIN, self._accumulator.usual
+        if usual and mask is None and usual.labels(outputs, targets):
+            weights, shapes = {"": float(usual.examples)}, [(usual.examples,)]
+        elif outputs is not None and targets is not None:
             try:
                 weights, shapes = self._heads.weigh(outputs, targets, mask, self._transfers)
             except Exception as error:

@@ -13,6 +13,7 @@ from nbmonitor.torch_utils.scalars import ListLength, examples_among, leading_si
 
 Shape = Sequence[int]
 _SEQUENCE_LAYERS = nn.RNNBase, nn.MultiheadAttention
+_FIRST = frozenset({0})
 
 
 @dataclass
@@ -90,6 +91,8 @@ class ExampleCounter:
             self._has_seen = True
         if not self._has_seen and batch is None and _is_flattened(outputs):
             return math.nan
+        if len(shapes) == 1 and self.batch_dim is None and self._axes == _FIRST:
+            return examples_among(shapes[0], batch)
         if len(self._axes) == 1:
             return self._along(min(self._axes), *given)
         if not self._axes:
