@@ -63,7 +63,9 @@ class ParameterSample:
             # A listener's copies are made at every step, so the sample's budget is not charged.
             with self._guard("updates for listeners" if for_listeners else "updates"):
                 wanted = (lambda _: True) if for_listeners else self._selects
-                self.reader.keep_copies(wanted, has_state=has_state, model_runs=model_runs)
+                self.reader.keep_copies(
+                    wanted, has_state=has_state, model_runs=model_runs, lent=for_listeners
+                )
 
     def read_gradients(self, scale: float, also: Iterable[nn.Parameter] = ()) -> None:
         """Call when the gradients are those that the update applies, times `scale`.

@@ -9,6 +9,7 @@
 #include <Python.h>
 #include <float.h>
 #include <math.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -25,6 +26,7 @@ enum { LOW, HIGH, FINITE, NON_FINITE, NON_ZERO, MEAN, MEAN_ABS, STD, BINS };
 enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT64 };
 /* A block stays in the first cache. LIFT is above the error of a place, which is under 2^24. */
 enum { BLOCK = 1024, MAX_BINS = 1024, MAX_PAIRED_BINS = 64, LIFT = 5 };
+enum { PAIRS = MAX_PAIRED_BINS * MAX_PAIRED_BINS, SPARES = 16 };
 /* Memory is asked for AHEAD bytes before it is read. */
 enum { LANES = 8, AHEAD = 4096 };
 
@@ -49,7 +51,7 @@ typedef struct {
     double wide[BLOCK];
     int32_t places[BLOCK];
     uint16_t pairs[BLOCK / 2];
-    uint32_t counts[MAX_PAIRED_BINS * MAX_PAIRED_BINS];
+    uint32_t counts[PAIRS + SPARES];
     Grid grid;
     double row[BINS + MAX_BINS];
 } Scratch;
@@ -217,9 +219,12 @@ INLINE void count_bins(const Source *source, int has_non_finite, double *counts,
     const int slots = is_paired ? MAX_PAIRED_BINS * bins : bins;
     uint32_t *table = scratch->counts;
     int32_t *places = scratch->places;
+    /* One counter's increments wait for each other, so pairs in zero's bin take turns at spares. */
+    const int zero = search(grid, 0), zeros = zero * MAX_PAIRED_BINS + zero;
     /* In stretches that 32 bits can count. */
     for (uint64_t start = 0; start < source->count;) {
         memset(table, 0, slots * sizeof *table);
+        memset(table + PAIRS, 0, SPARES * sizeof *table);
         for (int blocks = 0; blocks < 1 << 20 && start < source->count; blocks++, start += BLOCK) {
             Block block = load(source, start, scratch);
             if (has_non_finite) block = finite_part(block, scratch);
@@ -232,12 +237,14 @@ INLINE void count_bins(const Source *source, int has_non_finite, double *counts,
             int half = block.count / 2;
             for (int i = 0; i < half; i++) {
                 int first = places[i] >> bits, second = places[half + i] >> bits;
-                scratch->pairs[i] = (uint16_t)(first * MAX_PAIRED_BINS + second);
+                int pair = first * MAX_PAIRED_BINS + second;
+                scratch->pairs[i] = (uint16_t)(pair == zeros ? PAIRS + (i & (SPARES - 1)) : pair);
             }
 #pragma GCC unroll 8
             for (int i = 0; i < half; i++) table[scratch->pairs[i]]++;
             if (block.count % 2) counts[places[2 * half] >> bits]++;
         }
+        for (int i = 0; i < SPARES; i++) counts[zero] += 2.0 * table[PAIRS + i];
         uint32_t seconds[MAX_PAIRED_BINS] = {0};
         for (int bin = 0; bin < bins; bin++) {
             uint32_t firsts = is_paired ? 0 : table[bin];

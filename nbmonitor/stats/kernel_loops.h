@@ -64,8 +64,10 @@ INLINE void TYPED(place)(const REAL *x, int count, const Grid *grid, int32_t *pl
     }
     if (nearest >= 2 * LIFT) return;
     /* The lift has put these just above an edge, which they may not have reached. */
-    for (int i = 0; i < count; i++) {
-        if ((places[i] & fraction) < 2 * LIFT)
-            places[i] -= (x[i] < grid->edges[places[i] >> bits]) << bits;
+    uint8_t is_near[BLOCK + 1];
+    for (int i = 0; i < count; i++) is_near[i] = (places[i] & fraction) < 2 * LIFT;
+    for (const uint8_t *at = is_near; (at = memchr(at, 1, is_near + count - at)); at++) {
+        ptrdiff_t i = at - is_near;
+        places[i] -= (x[i] < grid->edges[places[i] >> bits]) << bits;
     }
 }

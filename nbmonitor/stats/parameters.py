@@ -20,6 +20,8 @@ from nbmonitor.torch_utils.ranks import Ranks
 # Smaller copies are not worth asking about.
 _SMALL_COPY_BYTES = 2**26
 _SMALL_SHARE = 0.05
+# numpy asks for them from this size on.
+_HUGE_PAGE_BYTES = 2**22
 _NO_ROOM = (
     "there is no room for a copy of the parameters. Narrow them with include= or exclude=, or "
     'leave "updates" out of tensors='
@@ -96,11 +98,12 @@ class ParameterReader:
         return table and NamedSummary(table.names, table.summary.divided(scale))
 
     def keep_copies(
-        self, wanted: Callable[[str], bool], *, has_state: bool, model_runs: bool
+        self, wanted: Callable[[str], bool], *, has_state: bool, model_runs: bool, lent: bool
     ) -> None:
         """Copy the parameters that can change, if the step will still have room.
 
-        In some steps the `model_runs`, with all that forward and backward allocate.
+        In some steps the `model_runs`, with all that forward and backward allocate. Copies that
+        are `lent` may be kept, so each has memory of its own.
         """
         names = [name for name in self._names(wanted) if _can_change(self.parameters[name])]
         try:
@@ -125,7 +128,9 @@ class ParameterReader:
                 return
         plain = [name for name in names if name not in self._quantized]
         with contextlib.suppress(torch.OutOfMemoryError, MemoryError):
-            copies = dict(zip(plain, internals.copies([stored[n] for n in plain]), strict=True))
+            tensors = [stored[name] for name in plain]
+            copy = _copies_in_one if not lent and _suit_huge_pages(tensors) else internals.copies
+            copies = dict(zip(plain, copy(tensors), strict=True))
             self._before = {n: copies[n] if n in copies else self._value(n) for n in names}
 
     def drop_copies(self) -> None:
@@ -198,6 +203,25 @@ class ParameterReader:
         if any(hasattr(tensor, "placements") for tensor in tensors.values()):
             raise RuntimeError("the model was sharded after watch. Call watch after fully_shard")
         return NamedSummary((*tensors,), summarise([*tensors.values()], bins, minus))
+
+
+def _suit_huge_pages(tensors: list[Tensor]) -> bool:
+    return (
+        all(type(each) is Tensor and devices.on_host(each) for each in tensors)
+        and len({(each.dtype, each.layout) for each in tensors}) == 1
+        and tensors[0].layout == torch.strided
+        and all(map(Tensor.is_contiguous, tensors))
+        and sum(each.nbytes for each in tensors) >= _HUGE_PAGE_BYTES
+    )
+
+
+def _copies_in_one(tensors: list[Tensor]) -> list[Tensor]:
+    """Page faults are most of what a copy costs, and numpy asks for huge pages."""
+    sizes = [each.numel() for each in tensors]
+    memory = np.empty(sum(sizes) * tensors[0].itemsize, np.uint8)
+    whole = torch.from_numpy(memory).view(tensors[0].dtype)
+    torch.cat([each.view(-1) for each in tensors], out=whole)
+    return list(map(Tensor.view_as, whole.split(sizes), tensors))
 
 
 def _can_change(parameter: nn.Parameter) -> bool:
