@@ -1,6 +1,8 @@
 """Statistics of modules' outputs and of their gradients, over one sampled batch."""
 
+import math
 import threading
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,7 +17,7 @@ from nbmonitor.records import TensorStats
 from nbmonitor.schema import Kind
 from nbmonitor.stats import units
 from nbmonitor.stats.detached import DetachedPart, DetachedParts
-from nbmonitor.stats.flatten import FlatValues, flatten
+from nbmonitor.stats.flatten import flatten
 from nbmonitor.stats.reduction import Reducer
 from nbmonitor.stats.summary import summary_of
 from nbmonitor.torch_utils import devices, internals
@@ -79,6 +81,9 @@ class ActivationSample:
         self._trace, self._guard, self._is_exact = trace, guard, is_exact
         self.took_a_part = False
         self._reducer = Reducer(bins)
+        # The tensor that was reduced last, its version then, and its row.
+        self._latest: tuple[weakref.ref[Tensor], int, int] | None = None
+        self._may_hook = False
         # Backward runs in a thread for each device.
         self._lock = threading.Lock()
         self._calls: Counter[str] = Counter()
@@ -118,7 +123,7 @@ class ActivationSample:
             return
         if is_outer := self._outer is None:
             self._outer, self._skipping = _OuterCall(name), internals.is_without_grad()
-            self.saw_other_call = True
+            self.saw_other_call, self._may_hook = True, not internals.autograd_is_compiled()
         if not self._skipping:
             self._trace.shapes.setdefault(name, [])
             self._detached.module_started(name, inputs, is_outer=is_outer)
@@ -171,9 +176,9 @@ class ActivationSample:
         """The records; without a scale, none of gradients. This waits for the devices."""
         self.discard()
         records, names = [], self._final_names()
-        rows = self._reducer.rows()
+        every = summary_of(self._reducer.rows())
         if kept := [name for name in self._rows if name in names]:
-            summary = summary_of(rows[[self._rows[name] for name in kept]])
+            summary = every.take([self._rows[name] for name in kept])
             values = np.hstack(
                 [summary.values, units.unit_fractions([*map(self._units.get, kept)])]
             )
@@ -185,7 +190,7 @@ class ActivationSample:
             if row is not None and name in names
         }
         if fired and gradient_scale is not None:
-            summary = summary_of(rows[[*fired.values()]]).divided(gradient_scale)
+            summary = every.take([*fired.values()]).divided(gradient_scale)
             records.append(TensorStats(step, "activation_gradients", (*fired,), *summary))
         return records
 
@@ -233,15 +238,24 @@ class ActivationSample:
         return names
 
     def _reduce(self, tensor: Tensor, may_repeat: bool) -> int:
-        with self._lock, outside_dispatch_modes():
-            return self._reducer.add_now(tensor, self._flatten, may_repeat=may_repeat)
+        """Its row's number, which is that of the latest if it `may_repeat` and does."""
+        version = -1 if tensor.is_inference() else internals.version(tensor)
+        with self._lock:
+            latest = self._latest
+            if not (may_repeat and latest and latest[0]() is tensor and latest[1] == version >= 0):
+                self._latest = latest = weakref.ref(tensor), version, self._add(tensor)
+            return latest[2]
 
-    def _flatten(self, tensor: Tensor) -> FlatValues:
-        source = flatten(tensor)
-        if self._is_exact or source.zeros or source.values.numel() <= MOST_VALUES:
-            return source
-        self.took_a_part = True
-        return source.thinned(PART_VALUES)
+    def _add(self, tensor: Tensor) -> int:
+        most = math.inf if self._is_exact else MOST_VALUES
+        is_whole = type(tensor) is Tensor and tensor.numel() <= most
+        if is_whole and (row := self._reducer.add_as_it_is(tensor)) is not None:
+            return row
+        with outside_dispatch_modes():
+            source = flatten(tensor)
+            if not source.zeros and source.values.numel() > most:
+                self.took_a_part, source = True, source.thinned(PART_VALUES)
+            return self._reducer.add(source, may_change=True)
 
     def _take(self, name: str, tensor: Tensor, module: nn.Module, layer: str | None) -> None:
         self._rows[name] = self._reduce(tensor, _hands_on(module))
@@ -278,6 +292,7 @@ class ActivationSample:
     def _follow_recomputation(self, name: str, outputs: Any) -> None:
         """A reentrant checkpoint builds its graph only now."""
         calls = self._without_graph.get(name, [])
+        self._may_hook = not internals.autograd_is_compiled()
         # Segments repeat in reverse, so several calls of one module cannot be told apart.
         if "activation_gradients" in self._kinds and len(calls) == 1:
             for tensor_name, tensor in named_outputs(calls.pop(), outputs):
@@ -315,7 +330,7 @@ class ActivationSample:
         )
 
     def _hook(self, tensor: Tensor, hook: Callable[[Any], None]) -> None:
-        if not internals.autograd_is_compiled():
+        if self._may_hook:
             self._handles.append(tensor.register_hook(uncompiled(hook)))
 
 

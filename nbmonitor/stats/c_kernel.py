@@ -42,6 +42,10 @@ def _is_plain(tensor: Tensor) -> bool:
         type(tensor) not in PLAIN_TYPES
         or tensor.dtype not in _DTYPES
         or not devices.on_host(tensor)
+        or tensor.layout is not torch.strided
+        or tensor.is_nested
+        or not tensor.is_contiguous()
+        or tensor.is_neg()
     ):
         return False
     # A tensor whose memory has been freed, as FSDP does, keeps its shape.

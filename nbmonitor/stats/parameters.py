@@ -37,8 +37,7 @@ class NamedSummary(NamedTuple):
     def rows_of(self, names: tuple[str, ...]) -> Summary:
         """The rows of some of the names."""
         place = {name: index for index, name in enumerate(self.names)}
-        chosen = [place[name] for name in names]
-        return Summary(self.summary.values[chosen], self.summary.counts[chosen])
+        return self.summary.take([place[name] for name in names])
 
 
 def joined(*tables: NamedSummary | None) -> NamedSummary | None:

@@ -1,9 +1,8 @@
 """Reduces tensors where they live to rows of `columns`, by the kernel that suits each."""
 
 import os
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 from nbmonitor.records import Floats, histogram_edges
 from nbmonitor.stats import c_kernel, columns, torch_kernel, torch_kernel_cpu
 from nbmonitor.stats.flatten import FlatValues
-from nbmonitor.torch_utils import devices, internals
+from nbmonitor.torch_utils import devices
 
 _VARIABLE = "NBMONITOR_KERNELS"
 
@@ -48,7 +47,6 @@ class Reducer:
         self._waiting: dict[_Group, dict[int, FlatValues]] = defaultdict(dict)
         self._copied: dict[_Group, int] = defaultdict(int)
         self._launched: list[tuple[_Group, list[int], torch_kernel.Launched]] = []
-        self._latest: tuple[weakref.ref[Tensor], int, int] | None = None
 
     def add(self, source: FlatValues, *, may_change: bool = False) -> int:
         """Returns its row's number. Unless it `may_change`, it may be read as late as `rows`."""
@@ -78,16 +76,13 @@ class Reducer:
                 self._launch(key)
         return index
 
-    def add_now(
-        self, tensor: Tensor, flat: Callable[[Tensor], FlatValues], *, may_repeat: bool
-    ) -> int:
-        """`add` a tensor that is about to be overwritten. If it `may_repeat` the last, look."""
-        version = -1 if tensor.is_inference() else internals.version(tensor)
-        latest = self._latest
-        if may_repeat and latest and latest[0]() is tensor and latest[1] == version >= 0:
-            return latest[2]
-        self._latest = weakref.ref(tensor), version, self.add(flat(tensor), may_change=True)
-        return self._latest[2]
+    def add_as_it_is(self, tensor: Tensor, minus: Tensor | None = None) -> int | None:
+        """`add` for the usual tensor, which needs no operator. None for any other."""
+        if not (self._uses_c and c_kernel.takes(source := FlatValues(tensor, minus))):
+            return None
+        self._done[self._count] = c_kernel.row(source, self._bins)
+        self._count += 1
+        return self._count - 1
 
     def rows(self) -> Floats:
         """All the rows, in order."""
@@ -95,9 +90,11 @@ class Reducer:
             raise RuntimeError(f"an earlier error has cost the statistics of {self._lost} tensors")
         for key in list(self._waiting):
             self._launch(key)
-        rows = columns.empty_rows(self._count, self._bins)
-        done = np.frombuffer(b"".join(self._done.values()))
-        rows[list(self._done)] = done.reshape(-1, rows.shape[1])
+        rows = np.frombuffer(bytearray().join(self._done.values()))
+        rows = done = rows.reshape(-1, columns.BINS + self._bins)
+        if len(done) < self._count:
+            rows = columns.empty_rows(self._count, self._bins)
+            rows[list(self._done)] = done
         for key, indices, launched in self._launched:
             with devices.on_stream(key.stream):
                 rows[indices] = launched.rows()
@@ -126,7 +123,7 @@ class Reducer:
         counts, is_constant = rows[:, columns.BINS :], low == high
         counts[is_constant] = 0
         missing = rows[:, columns.FINITE] - counts.sum(1)
-        if (chosen := np.flatnonzero(missing)).size:
+        if (chosen := missing.nonzero()[0]).size:
             value = np.where(is_constant, low, 0)[chosen, None]
             inner_edges = histogram_edges(low[chosen], high[chosen], self._bins)[:, 1:-1]
             counts[chosen, (inner_edges <= value).sum(1)] += missing[chosen]

@@ -1,6 +1,6 @@
 """Statistics and histograms of tensors, from the rows that `reduction` leaves."""
 
-import itertools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -27,8 +27,14 @@ class Summary(NamedTuple):
         """One statistic of every tensor."""
         return self.values[:, BASE_STATISTICS.index(statistic)]
 
+    def take(self, rows: list[int]) -> "Summary":
+        """The summary of some of the tensors."""
+        return Summary(self.values.take(rows, 0), self.counts.take(rows, 0))
+
     def divided(self, scale: float) -> "Summary":
         """The summary of the tensors divided by a positive `scale`."""
+        if scale == 1:
+            return self
         values = self.values.copy()
         values[:, _SCALED] /= scale
         return Summary(values, self.counts)
@@ -38,7 +44,11 @@ def summarise(
     tensors: Sequence[Tensor], bins: int, minus: Sequence[Tensor] | None = None
 ) -> Summary:
     """Describe each tensor, or its change from `minus`."""
-    return summary_of(reduced(itertools.starmap(flatten, with_minus(tensors, minus)), bins))
+    reducer = Reducer(bins)
+    for pair in with_minus(tensors, minus):
+        if reducer.add_as_it_is(*pair) is None:
+            reducer.add(flatten(*pair))
+    return summary_of(reducer.rows())
 
 
 def with_minus(
@@ -61,7 +71,7 @@ def summary_of(rows: Floats) -> Summary:
     """The statistics and histograms that reduced rows stand for."""
     finite, non_finite, non_zero = rows.T[columns.FINITE : columns.MEAN]
     low, high, *_, mean, mean_abs, std = np.where(finite > 0, rows.T[: columns.BINS], np.nan)
-    mean, std = np.clip(mean, low, high), np.where(low == high, 0, std)
+    mean, std = np.minimum(np.maximum(mean, low), high), np.where(low == high, 0, std)
     statistics = {
         "count": finite + non_finite,
         "mean": mean,
@@ -73,7 +83,7 @@ def summary_of(rows: Floats) -> Summary:
         "zero_fraction": (finite - non_zero) / finite,
         "non_finite": non_finite,
     }
-    values = np.stack([statistics[name] for name in BASE_STATISTICS], axis=1)
+    values = np.array([statistics[name] for name in BASE_STATISTICS]).T.copy()
     return Summary(values, rows[:, columns.BINS :].astype(np.int64))
 
 
@@ -88,4 +98,5 @@ def log_ratios(updates: Summary, parameters: Summary, statistic: str) -> Floats:
 
 def l2_norms(summary: Summary) -> Floats:
     """Each tensor's; 0 for an empty one, and NaN if any value is not finite."""
-    return np.where(summary.column("non_finite") > 0, np.nan, np.nan_to_num(summary.column("l2")))
+    norms = np.minimum(np.fmax(summary.column("l2"), 0), sys.float_info.max)
+    return np.where(summary.column("non_finite") > 0, np.nan, norms)

@@ -100,7 +100,8 @@ def unit_fractions(layers: Sequence[UnitStates | None]) -> Floats:
     for device in {each.margins.device for each in known.values()}:
         here = {index: each for index, each in known.items() if each.margins.device == device}
         affected = (torch.cat([each.margins for each in here.values()]) <= 0).cpu().numpy()
-        ends = np.cumsum([len(each.margins) for each in here.values()])
-        for (index, each), part in zip(here.items(), np.split(affected, ends), strict=False):
-            fractions[index, int(each.function != "relu")] = part.mean()
+        for index, each in here.items():
+            count = each.margins.numel()
+            part, affected = affected[:count], affected[count:]
+            fractions[index, int(each.function != "relu")] = np.count_nonzero(part) / count
     return fractions

@@ -107,7 +107,7 @@ class WatchedModels:
     def selects(self, name: str) -> bool:
         """Whether `include` and `exclude` let this tensor be recorded."""
         included = self._include is None or matches(name, self._include)
-        return included and not matches(name, self._exclude)
+        return included and not (self._exclude and matches(name, self._exclude))
 
     def why_nothing_is_selected(self) -> str | None:
         """The reason, if no pattern of `include` fits the model as it is now."""
