@@ -164,11 +164,12 @@ def _ratio(top: Floats, bottom: Floats) -> Floats:
 
 def _averaged(hits: Floats, true: Floats, predicted: Floats) -> dict[str, float]:
     """The macro averages over the classes that occur; 0 where none does."""
-    occurring = max(int(np.count_nonzero(true + predicted)), 1)
-    precision = float(_ratio(hits, predicted).sum()) / occurring
-    recall = float(_ratio(hits, true).sum()) / occurring
+    occurring = max(int(np.count_nonzero(both := true + predicted)), 1)
+    # They are whole numbers, and where one is 0, so are the hits.
+    ratios = hits / np.maximum([predicted, true, both], 1)
+    precision, recall, half_f1 = (each / occurring for each in ratios.sum(1).tolist())
     return {
-        "f1": float(_ratio(2 * hits, true + predicted).sum()) / occurring,
+        "f1": 2 * half_f1,
         "precision": precision,
         "recall": recall,
         "g_measure": (precision * recall) ** 0.5,

@@ -25,8 +25,8 @@ class FlatValues(NamedTuple):
 
     def as_vectors(self) -> "FlatValues":
         """The same with one axis and no graph, for work with operators."""
-        minus = None if self.minus is None else self.minus.detach().view(-1)
-        return self._replace(values=self.values.detach().view(-1), minus=minus)
+        values, minus, zeros, ends = self
+        return FlatValues(_vector(values), None if minus is None else _vector(minus), zeros, ends)
 
     def thinned(self, count: int) -> "FlatValues":
         """About `count` evenly spread values. The first is NaN if any of all is not finite."""
@@ -72,6 +72,12 @@ def _is_usual(tensor: Tensor) -> bool:
         return False
     is_real = tensor.dtype.is_floating_point and not tensor.is_neg()
     return is_real and tensor.is_contiguous() and not tensor.is_mps
+
+
+def _vector(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad or type(tensor) is not Tensor:
+        tensor = tensor.detach()
+    return tensor if tensor.ndim == 1 else tensor.view(-1)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ class Reducer:
                 devices.stream_of(values), values.dtype, type(values), source.minus is None
             )
             # On the CPU, the values may be a copy of another device's.
-            self._copied[key] += len(values) if may_change or devices.on_host(values) else 0
+            self._copied[key] += values.numel() if may_change or devices.on_host(values) else 0
             is_due = self._copied[key] >= torch_kernel.BLOCK * 3 // 4
             if may_change and not is_due:
                 source = source._replace(values=values.clone())

@@ -87,7 +87,7 @@ class _Blocks:
     """Yields each block's rows, which must not be written to, and three buffers of their shape."""
 
     def __init__(self, sources: Sequence[FlatValues], block: int) -> None:
-        self._sources, self.sizes = sources, [len(each.values) for each in sources]
+        self._sources, self.sizes = sources, [each.values.numel() for each in sources]
         like, typical = sources[0].values, sum(self.sizes) // len(sources)
         self.width = min(max(2 ** (typical // 16).bit_length(), _NARROWEST), _WIDEST, block)
         heights = [-(-size // self.width) for size in self.sizes]
@@ -118,7 +118,8 @@ class _Blocks:
         parts = []
         for owner, start, length in pieces:
             values: Tensor = self._sources[owner][field]  # type: ignore[assignment]
-            parts.append(values[start : start + length].to(self._filling.dtype))
+            values = values if length == self.sizes[owner] else values[start : start + length]
+            parts.append(values.to(self._filling.dtype))
             if length % self.width:
                 parts.append(self._filling[length % self.width :])
         if self._filling.dtype == self.dtype:

@@ -98,6 +98,35 @@ def test_batches_scored_together_equal_those_scored_at_once(
     np.testing.assert_allclose(together, metrics("at_once.h5"), rtol=1e-12)
 
 
+@pytest.mark.parametrize("ignored", [-100, 2])
+def test_usual_batches_among_others_equal_numpy(ignored):
+    torch.manual_seed(0)
+    outputs, hits, losses, expected = torch.empty(6, 4), [], [], {}
+    options = {"every": Every(metrics=5), "evaluation": Evaluation(ignore_index=ignored)}
+    with watch(classifier()[0], silence="all", **options) as monitor:
+        for _ in monitor.epochs(1):
+            for step in range(1, 41):
+                # With ties, in memory that the next batch overwrites.
+                given, targets = outputs.random_(3), torch.tensor([0, 1, 3])[torch.randint(3, (6,))]
+                if step % 4 == 0:
+                    targets[:3] = ignored
+                elif step % 7 == 0:
+                    given = given.T.contiguous().T
+                elif step % 9 == 0:
+                    given, targets = given[2:], targets[2:]
+                elif step == 37:
+                    given[1, 2] = torch.nan
+                monitor.step(float(step), outputs=given, targets=targets)
+                counted = targets.numpy() != ignored
+                hits += [*(given.numpy().argmax(1) == targets.numpy())[counted]]
+                losses += [step] * counted.sum()
+                expected[step] = np.mean(hits) if step < 37 else np.nan
+    found = monitor.run.series("train/accuracy")
+    assert found.index.tolist() == [1, *range(5, 41, 5)]
+    np.testing.assert_allclose(found, [expected[step] for step in found.index], rtol=1e-12)
+    assert monitor.run.series("train_epoch/loss").tolist() == pytest.approx([np.mean(losses)])
+
+
 def test_a_bad_target_among_batches_scored_together_is_the_only_one_left_out():
     with watch(classifier()[0], every=Every(metrics=5)) as monitor:
         with pytest.warns(MonitorWarning, match="Step 3: .* outside 0..2"):  # noqa: PT031

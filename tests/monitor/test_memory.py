@@ -63,6 +63,24 @@ def test_the_copy_is_never_there_while_a_model_that_needs_its_room_runs(copies, 
         reference.assert_recorded(monitor.run, "updates", "0.weight", {1: change})
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_lent", [False, True])
+def test_large_copies_share_their_memory_unless_a_listener_gets_them(dtype, is_lent, monkeypatch):
+    monkeypatch.setattr(parameters, "_HUGE_PAGE_BYTES", 0)
+    (model, optimizer), [(x, y)], spare = classifier(), batches(1), []
+    before = {name: each.detach().double() for name, each in model.to(dtype).named_parameters()}
+
+    class Keeps(Listener):
+        def on_update(self, event):
+            spare.append(event.before.untyped_storage().nbytes() - event.before.nbytes)
+
+    with watch(model, optimizer, listeners=[Keeps()] * is_lent) as monitor:
+        monitor.step(update(model, optimizer, x.to(dtype), y)[0])
+    assert spare == [0] * 4 * is_lent
+    for name, each in model.named_parameters():
+        reference.assert_recorded(monitor.run, "updates", name, {1: each.double() - before[name]})
+
+
 class RunsOut(TorchFunctionMode):
     """The first of our operators at the line `place` finds no memory. It notes what they return."""
 

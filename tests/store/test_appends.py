@@ -9,7 +9,7 @@ import nbmonitor
 from nbmonitor.records import Scalars
 from nbmonitor.store import appends, tables
 from nbmonitor.store.reader import RunReader
-from tests.store.helpers import full_disk, points, write_steps, writer_at
+from tests.store.helpers import full_disk, points, sample, write_steps, writer_at
 
 pytestmark = pytest.mark.usefixtures("only_explicit_flushes")
 
@@ -79,6 +79,20 @@ def test_a_refused_commit_leaves_the_ends_where_they_were(path):
     for name in NAMES:
         assert reader.series(name).values.tolist() == [step / 2 for step in range(1, 7)]
         assert not len(reader.series(name, superseded=True).steps)
+
+
+def test_a_refused_commit_leaves_no_tensor_names_behind(path):
+    writer = writer_at(path)
+    writer.write(sample(1, ["a"]))
+    writer.flush()
+    with full_disk(path):
+        writer.write(late := sample(2, ["b", "a"]))
+        writer.write(sample(2, ["c"], kind="updates"))
+        writer.flush()
+    writer.close()
+    reader = RunReader(path)
+    assert (reader.tensor_names("gradients"), reader.tensor_names("updates")) == (["a", "b"], ["c"])
+    assert reader.tensor_stats("gradients", "b")[1].tolist() == late.values[:1].tolist()
 
 
 @pytest.mark.parametrize("options", [{"compression": "gzip"}, {"track_order": True}, {}])
