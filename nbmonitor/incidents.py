@@ -16,12 +16,14 @@ _STORED = ("kind", "subject", "message", "micro_batch", "metadata", "rank", "evi
 class Origin(TypedDict, total=False):
     """Where a NaN or an infinity began. Only `where` is always there."""
 
-    where: Literal["input", "forward", "backward", "loss", "parameter", "buffer", "unknown"]
+    where: Literal[
+        "input", "forward", "backward", "loss", "gradient", "parameter", "buffer", "unknown"
+    ]
     # The module that made it, or that was given it as an input; the parameter or buffer.
     name: str
     # Of an input, such as "0", "pixel_values" or "0.mask"; "targets" where those spoil the loss.
     argument: str
-    # The first bad index on that tensor's first axis, and how many there are.
+    # The first bad example of that tensor, and how many there are.
     example: int
     examples: int
     operator: str
@@ -51,6 +53,10 @@ class Trouble(TypedDict, total=False):
     # Whether an optimizer stepped with non-finite gradients, and whether a GradScaler kept it from.
     applied: bool
     skipped: bool
+    # Of a skipped step: batch norm's statistics that its forward pass has ruined all the same.
+    ruined_buffers: list[str]
+    # Of a gradient spike: the ranks' gradients were averaged, so it may be any one's.
+    is_averaged: bool
 
 
 class KeptStep(Protocol):

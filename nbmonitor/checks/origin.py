@@ -1,15 +1,24 @@
 """Finds the origin of a batch's NaN or infinity, while the weights are those that it met."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from nbmonitor import signals
 from nbmonitor.checks.finite import non_finite_names
-from nbmonitor.checks.replay import Observer, Replay, of_parameter
+from nbmonitor.checks.replay import Observer, Replay, stored_results
+from nbmonitor.checks.stand_ins import between_modules, of_parameter
 from nbmonitor.checks.tracing import UnsafeError, is_finite, is_mask
 from nbmonitor.incidents import Origin
+from nbmonitor.torch_utils import internals
+from nbmonitor.torch_utils.loss_graph import nodes_behind
 from nbmonitor.torch_utils.models import WatchedModels
 from nbmonitor.torch_utils.outer_calls import OuterCall
+
+_ELSEWHERE = (
+    "the model's gradients were finite when it ran again without your hooks, so it comes from a "
+    "hook, another term of the loss or another rank"
+)
 
 
 def unknown(reason: str) -> Origin:
@@ -18,8 +27,9 @@ def unknown(reason: str) -> Origin:
 
 
 def has_bad_outputs(call: OuterCall) -> bool:
-    """Whether those that were kept are not all finite."""
-    return not all(map(is_finite, (call.outputs or {}).values()))
+    """Whether those that were kept hold more than a mask's minus infinity."""
+    outputs = (call.outputs or {}).values()
+    return any(not (is_finite(each) or (each < math.inf).all()) for each in outputs)
 
 
 def bad_parameter(models: WatchedModels) -> Origin | None:
@@ -31,8 +41,17 @@ def bad_parameter(models: WatchedModels) -> Origin | None:
     return None
 
 
+def calls_behind(roots: Iterable[Any], calls: Sequence[OuterCall]) -> list[OuterCall]:
+    """Without those whose graph does not lead to these nodes. One without a graph may feed them."""
+    numbers = set(map(internals.node_number, nodes_behind(roots)))
+    return [each for each in calls if not each.nodes or not numbers.isdisjoint(each.nodes)]
+
+
 class OriginSearch:
-    """Over the `calls` that led to one backward pass. Each repeat gets a `new_observer`."""
+    """Over the `calls` that led to one loss. Each repeat gets a `new_observer`.
+
+    Afterwards, `culprit` is the call in which it showed, if any.
+    """
 
     def __init__(
         self,
@@ -44,6 +63,7 @@ class OriginSearch:
     ) -> None:
         self._models, self._calls, self._new_observer = models, calls, new_observer
         self._is_complete = is_complete
+        self.culprit: OuterCall | None = None
 
     def run(self, *, loss_is_finite: bool) -> Origin:
         """If the loss is finite, the gradients are not."""
@@ -67,41 +87,55 @@ class OriginSearch:
             return unknown(f"running it again raised {type(error).__name__}{self._about_inputs()}")
 
     def _in_forward(self) -> Origin:
-        for call in self._calls:
-            if call.outputs is None or has_bad_outputs(call):
-                if found := self._replay(call).forward():
-                    return found
-                outputs = (call.outputs or {}).values()
-                # Minus infinity may be a mask's. Compiled code draws other random numbers.
-                is_beyond_masks = any(not (each < math.inf).all() for each in outputs)
-                if is_beyond_masks or (call.is_compiled and call.outputs is None):
-                    return unknown(f"{call.name} gave finite outputs when it was run again")
+        for index, call in enumerate(self._calls):
+            results = [*(call.outputs or {}).values(), *stored_results(call.module).values()]
+            if call.outputs is not None and all(map(is_finite, results)):
+                continue
+            found = self._replay(call).forward()
+            if found and found["where"] == "input" and _is_fed(call, self._calls[:index]):
+                return between_modules(call)
+            if found:
+                return found
+            # Compiled code draws other random numbers.
+            if has_bad_outputs(call) or (call.is_compiled and call.outputs is None):
+                return unknown(
+                    "the model's outputs were finite when it ran again without your hooks"
+                )
+        self.culprit = None
         if not self._is_complete:
             return unknown("the model was called too often in that step to keep every call")
         return {"where": "loss"}
 
     def _in_backward(self) -> Origin:
-        calls = [each for each in self._calls if any(each.gradients.values())]
+        calls = [each for each in self._calls if each.gradients]
         for index, call in reversed([*enumerate(calls)]):
-            sent = {name: each[-1] for name, each in call.gradients.items() if each}
-            sent = {name: each for name, each in sent.items() if each is not None}
-            finite = {name: each for name, each in sent.items() if is_finite(each)}
+            finite = {name: each for name, each in call.gradients.items() if is_finite(each)}
             # One output may have been computed from another, whose gradient it then spoils.
             if finite and (found := self._replay(call).backward(finite)):
                 return found
-            if len(finite) < len(sent):
-                if any(later.follows_others for later in calls[index + 1 :]):
-                    return unknown(f"it arises between modules, in the code after {call.name}")
-                return {"where": "loss", "in_backward": True}
-        return unknown("the gradients were finite when the model's calls were run again")
+            if len(finite) < len(call.gradients):
+                self.culprit = call
+                later = [each for each in calls[index + 1 :] if each.follows_others]
+                return (
+                    between_modules(later[0]) if later else {"where": "loss", "in_backward": True}
+                )
+        self.culprit = None
+        return unknown(_ELSEWHERE)
 
     def _replay(self, call: OuterCall) -> Replay:
+        self.culprit = call
         if self._models.sharded or self._models.flattened:
             raise UnsafeError("the model is sharded, so one rank cannot run it again alone")
         return Replay(self._models, call, self._new_observer())
 
     def _about_inputs(self) -> str:
-        for call in self._calls[:1]:
-            if any(not (is_finite(each) or is_mask(each)) for each, _ in call.inputs):
-                return f". An input of {call.name} is not finite"
-        return ""
+        inputs = self.culprit.inputs if self.culprit else []
+        is_bad = any(not (is_finite(each) or is_mask(each)) for each, _ in inputs)
+        return ". After the call, one of its inputs was not finite" if is_bad else ""
+
+
+def _is_fed(call: OuterCall, earlier: Sequence[OuterCall]) -> bool:
+    """Whether its bad input looks like the output of a frozen module, which leaves no graph."""
+    others = (each for each in earlier if each.module is not call.module and not each.nodes)
+    shapes = {tensor.shape for each in others for tensor in (each.outputs or {}).values()}
+    return any(each.shape in shapes and not is_finite(each) for each, _ in call.inputs)

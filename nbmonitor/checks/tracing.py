@@ -16,6 +16,10 @@ _UNSET = ("empty", "new_empty", "resize", "set_")
 # A mask's infinities are meant. A tensor from outside may have been spoilt by the very call that
 # is repeated, so it explains only what nothing else does.
 MASK, OUTSIDE, MADE = range(3)
+SPOILT: Origin = {
+    "where": "unknown",
+    "reason": "the model keeps state that is no longer finite, so it cannot run again as it did",
+}
 
 
 class UnsafeError(Exception):
@@ -58,24 +62,23 @@ def bad_examples(tensor: Tensor) -> Origin:
 
 
 class Tracer(internals.DispatchMode):
-    """`place` says where the running operator is. `outside` is the origin of what came from there.
+    """`place` says where the running operator is. `from_numpy` is the origin of a bad array.
 
     Sources are kept by memory, which a tensor shares with its views.
     """
 
-    def __init__(self, place: Callable[[str], Origin], outside: Origin) -> None:
+    def __init__(self, place: Callable[[str], Origin]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._place, self._outside = place, outside
+        self._place = place
+        self.from_numpy: Origin | None = None
         self._own: set[int] = set()
         self._sources: dict[int, Source] = {}
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._count = 0
 
-    def adopt(self, copy: Tensor, weight: int = MASK, origin: Origin | None = None) -> None:
-        """This may be written to. If it is not finite, `origin` is why."""
+    def adopt(self, copy: Tensor) -> None:
+        """This may be written to."""
         self._own.add(_memory(copy))
-        if origin is not None:
-            self.explain(copy, weight, origin)
 
     def explain(self, tensor: Tensor, weight: int, origin: Origin) -> None:
         """Say why a tensor that is there from the start is not finite."""
@@ -88,7 +91,7 @@ class Tracer(internals.DispatchMode):
         if (found := self._sources.get(_memory(tensor))) is not None:
             return found
         weight = OUTSIDE if tensor.isnan().any() else MASK
-        return self._new_source(weight, tensor, self._outside)
+        return self._new_source(weight, tensor, SPOILT)
 
     def rewind_generators(self) -> None:
         """Put back the state of each generator that an operator was given."""
@@ -123,6 +126,8 @@ class Tracer(internals.DispatchMode):
 
     def _trace(self, name: str, tensor: Tensor, sources: list[Source], is_meant: bool) -> Source:
         found, has_nan = first_source(sources), bool(tensor.isnan().any())
+        if name == "lift_fresh" and self.from_numpy and not is_mask(tensor):
+            return self._new_source(MADE, tensor, self.from_numpy)
         if found and (found.weight > MASK or not has_nan):
             return found._replace(has_nan=has_nan)
         weight = MASK if is_meant and not has_nan and not tensor.isposinf().any() else MADE

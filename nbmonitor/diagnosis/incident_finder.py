@@ -140,7 +140,11 @@ class IncidentFinder:
     def _judge(self, facts: StepFacts) -> None:
         report = facts.report("non_finite")
         # What an earlier update has ruined stays so, whatever is skipped now.
-        has_ruined = bool(facts.ruined or "update_step" in report.get("origin", {}))
+        has_ruined = bool(
+            facts.ruined
+            or report.get("ruined_buffers")
+            or "update_step" in report.get("origin", {})
+        )
         if (facts.skipped or report.get("skipped")) and not has_ruined:
             self._skip(facts)
             return

@@ -21,10 +21,11 @@ _ADVICE = {
     "whose targets are all ignored.",
     "parameter": "Lower the learning rate, or clip the gradients. Keep the parameters in float32 "
     "and use autocast; in float16, Adam's eps rounds to 0.",
+    "gradient": "Look at the code between backward and the optimizer's step.",
     "buffer": "Look at what writes to it. Batch norm's statistics keep a NaN that they once saw.",
 }
 # In the order of a step, in which the earlier may cause the later on another rank.
-_PLACES = ("parameter", "buffer", "input", "forward", "loss", "backward")
+_PLACES = ("parameter", "buffer", "input", "forward", "loss", "backward", "gradient")
 
 
 def best_report(reports: Sequence[Trouble]) -> Trouble:
@@ -40,6 +41,8 @@ def best_report(reports: Sequence[Trouble]) -> Trouble:
         best["applied"] = True
     if any(report.get("skipped") for report in reports):
         best["skipped"] = True
+    if ruined := [name for report in reports for name in report.get("ruined_buffers", ())]:
+        best["ruined_buffers"] = [*dict.fromkeys(ruined)]
     if any(report.get("loss_is_finite") is False for report in reports):
         best["loss_is_finite"] = False
     return best
@@ -63,40 +66,49 @@ def advice_for(origin: Mapping[str, Any]) -> str:
 
 def origin_sentence(origin: Origin) -> str:
     """For an origin that `is_known`."""
-    name = origin.get("name", _ROOT).replace(_ROOT, "the model")
-    operator = f" ({origin['operator']})" if origin.get("operator") else ""
+    name = origin.get("name", _ROOT)
+    module = "the model" if name == _ROOT else f"module {name}"
+    operator = f", in {origin['operator']}" if origin.get("operator") else ""
     match origin["where"]:
         case "input":
             argument = origin.get("argument")
             what = "an input" if argument is None else f"argument {argument}"
-            what = "the targets" if argument == "targets" else f"{what} of {name}"
+            what = "the targets" if argument == "targets" else f"{what} of {module}"
             return f"It came with the input: in {what}{_examples(origin)}."
         case "forward" | "backward" as direction:
-            return f"It began in the {direction} pass of {name}{operator}{_examples(origin)}."
+            return f"It began in the {direction} pass of {module}{operator}{_examples(origin)}."
         case "loss" if origin.get("in_backward"):
             return f"It began in the backward pass of the loss{operator}, whose value was finite."
+        case "loss" if origin.get("argument") == "targets":
+            return f"It began in the loss{operator}, from the targets{_examples(origin)}."
+        case "loss" if operator:
+            return f"It began in the loss{operator}."
         case "loss":
-            culprit = ", from the targets" if origin.get("argument") == "targets" else ""
-            return f"It began in the loss{operator}{culprit}{_examples(origin)}."
+            return (
+                "The modules' outputs were finite: it began in the loss, or the code leading to it."
+            )
+        case "gradient":
+            return f"It came into the gradient of {name} after backward, which had left it finite."
         case "parameter" if "update_step" in origin:
-            return f"That step's update put it into {name}, though the gradients were finite."
+            return (
+                f"That step's update, or code just after it, put it into the parameter {name}. "
+                "The gradients were finite."
+            )
         case where:
             return f"It is first seen in the {where} {name}."
 
 
 def layers_sentence(layers: Mapping[str, bool], *, in_order: bool) -> str:
     """What a step's layer norms show: for each layer, going backward, whether it is non-finite."""
-    bad, names = [name for name, is_bad in layers.items() if is_bad], list(layers)
+    bad = [name for name, is_bad in layers.items() if is_bad]
     if not bad:
         return "Every recorded layer's gradient is finite." if layers else ""
     if len(bad) == len(layers):
         return "No layer's gradient is finite."
-    if not in_order or bad[0] == names[0]:
-        return f"The gradient is not finite in {name_list(bad)}, and finite in the other layers."
-    return (
-        f"The gradients are finite after {bad[0]}, and not from there backward: in {len(bad):,} of "
-        f"{counted(len(layers), 'layer')}."
-    )
+    share = f"The gradient is not finite in {len(bad):,} of {counted(len(layers), 'layer')}"
+    if in_order:
+        return f"{share}. Going backward, the first is layer {bad[0]}."
+    return f"{share}: {name_list(bad)}."
 
 
 def _examples(origin: Origin) -> str:

@@ -95,19 +95,23 @@ def non_finite(
         sentences = [f"The loss is {facts.loss} at step {step}."]
     elif report.get("loss_is_finite") is False:
         sentences = [f"The loss is not finite at step {step}."]
-    elif facts.bad_gradient or report:
+    elif facts.bad_gradient or report.get("loss_is_finite"):
         sentences = [f"A gradient holds NaN or infinity at step {step}."]
     else:
         sentences = [f"NaN or infinity shows at step {step}."]
     if origins.is_known(origin):
         sentences.append(origins.origin_sentence(origin))
     else:
-        if facts.ruined:
+        if facts.is_only_sampled:
             which = f"{counted(len(facts.ruined), 'parameter')} ({name_list(facts.ruined)})"
             sentences.append(f"It is in {which}.")
         reason = origin.get("reason") or "nothing was kept from which to run the step again"
         sentences.append(origins.layers_sentence(layers, in_order=in_order))
         sentences.append(f"Its origin is not known: {reason.rstrip('.')}.")
+    if buffers := report.get("ruined_buffers"):
+        sentences.append(
+            f"The GradScaler skipped the update, but it has ruined {name_list(buffers)}."
+        )
     if bad := [name for name, is_bad in layers.items() if is_bad and step == facts.step]:
         evidence["non_finite_layers"] = bad[:_LAYERS_LISTED]
     message, subject = " ".join(filter(None, sentences)), origins.subject_of(origin)
@@ -146,11 +150,16 @@ def spike(facts: StepFacts, kind: IncidentKind, jump: Jump, metadata: dict[int, 
         subject, message = jump.layer, f"The gradient's norm {change}"
         if subject is not None:
             factor = layers[subject]
-            message += f" Going backward, it begins at {subject}: {factor:.3g} times its usual."
+            times = f"{factor:,.0f}" if 100 <= factor < 1e7 else f"{factor:.3g}"
+            message += f" Going backward, it begins at layer {subject}, whose norm is {times} times the usual."
             evidence |= {"kind": "gradients", "tensor": jump.parameter}
         if facts.clipped:
             message += " It was clipped."
-    return _incident(step, kind, subject, message, facts.report(kind), metadata.get(step), evidence)
+    report, batches = facts.report(kind), metadata.get(step)
+    if report.get("is_averaged"):
+        # Only a rank's own loss can show that the batch was that rank's.
+        report, batches = facts.report("loss_spike"), None
+    return _incident(step, kind, subject, message, report, batches, evidence)
 
 
 def _incident(

@@ -4,13 +4,11 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from nbmonitor.diagnosis import RULES
-from nbmonitor.incidents import Trouble
-from nbmonitor.monitor.kept_steps import KeptSteps
 from nbmonitor.monitor.nan_finder import NanFinder
 from nbmonitor.monitor.norm_reader import NormReader
 from nbmonitor.monitor.options import Options
@@ -18,7 +16,7 @@ from nbmonitor.monitor.scaler_tracker import ScalerTracker
 from nbmonitor.monitor.step_norms import StepNorms
 from nbmonitor.monitor.suspects import ObservedBatch
 from nbmonitor.monitor.trouble import TroubleWatch
-from nbmonitor.records import Entry
+from nbmonitor.monitor.trouble_reports import TroubleReports
 from nbmonitor.schema import TRAIN
 from nbmonitor.session.losses import Batch
 from nbmonitor.session.session import Session
@@ -27,18 +25,18 @@ from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.backward_calls import backward_calls
 from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
 from nbmonitor.torch_utils.devices import Transfers
+from nbmonitor.torch_utils.loss_graph import may_train
 from nbmonitor.torch_utils.optimizer_hooks import OptimizerHooks
 from nbmonitor.torch_utils.outer_calls import OuterCalls
 from nbmonitor.torch_utils.ranks import Ranks
+
+T = TypeVar("T")
 
 _WHAT = "gradient norms at every step"
 
 
 class EveryStep:
-    """Has `trouble` unless the diagnosis is off. What another rank must hear goes to `outbox`.
-
-    `loaded` gives the loader's batch.
-    """
+    """Has `trouble` unless the diagnosis is off. `loaded` gives the loader's batch."""
 
     def __init__(
         self,
@@ -53,18 +51,19 @@ class EveryStep:
         self._options, self._ranks, self._scalers = options, ranks, scalers
         self._transfers = transfers
         self._reader = NormReader(session, options, ranks, transfers)
-        self._calls = OuterCalls(options.models)
-        self.kept = KeptSteps(ranks.rank)
+        self._calls = OuterCalls(options.models, lambda: session.position.step + 1)
+        self.reports = TroubleReports(session, ranks)
         self.loaded: Callable[[], Any] = lambda: None
-        self.outbox: list[Entry] = []
         self.trouble: TroubleWatch | None = None
         # Apple's MPS has no way to wait for a part of its work.
         can_wait = all(each.type in ("cpu", "cuda") for each in options.models.devices())
         if can_wait and not options.silenced.issuperset(RULES):
-            finder = NanFinder(options, self.kept, trace, writes=ranks.writes)
-            parts = finder, self.kept, self._report, scalers.may_skip
+            finder = NanFinder(options, self.reports.kept, trace, writes=ranks.writes)
+            parts = self._calls, finder, self.reports, scalers.may_skip
             self.trouble = TroubleWatch(session, options, transfers, *parts)
-        self._used_model = self._is_armed = self._has_stopped = False
+        # That of the batch whose backward pass is under way.
+        self._backward_step = 0
+        self._is_armed = self._has_stopped = False
 
     @property
     def wants_sample(self) -> bool:
@@ -76,6 +75,7 @@ class EveryStep:
         with self._guard(_WHAT):
             self._reader.look_again()
             self._calls.look_again()
+            self._scalers.note_bystanders()
             optimizers = self._options.optimizers.values()
             if any(isinstance(each, DeepSpeedOptimizer) for each in optimizers):
                 self._give_up("DeepSpeed keeps the gradients to itself")
@@ -109,43 +109,49 @@ class EveryStep:
         backward_calls.unfollow(self)
         self._calls.disarm()
 
-    def settle(self) -> None:
-        """Training has stopped, perhaps in the middle of a step."""
+    def catch_up(self) -> None:
+        """Report what is known, as the loop may have stopped in the middle of a step."""
         if self._is_armed and self.trouble is not None and self._session.running:
-            self.disarm()
-            with self._guard(_WHAT):
-                norms = self._close_norms(only_if_bad=True)
-                if norms is not None and not self._options.models.sharded:
-                    self._session.queue.put(norms.row(self._position.step + 1))
-                self.trouble.settle(self._calls.take(), norms)
+            self._run(self.trouble.catch_up)
+
+    def settle(self) -> None:
+        """Training has stopped."""
+        if self._is_armed and self._session.running:
+            self._run(self._queue_unfinished)
+        self.catch_up()
         self.disarm()
-        self._calls.take()
+        if self.trouble is not None:
+            self.trouble.forget_step()
 
     def stop(self) -> None:
         """Remove every hook, for good."""
         self.settle()
         self._has_stopped = True
 
-    def backward_started(self, losses: Sequence[Any]) -> None:
+    def backward_started(self, losses: Sequence[Any]) -> bool:
         """From `backward_calls`."""
-        self._run(self._before_backward, losses)
+        return bool(self._run(self._before_backward, losses))
 
     def backward_ended(self) -> None:
         """From `backward_calls`."""
         self._run(self._after_backward)
 
-    def clipping_started(self, norm: Tensor | None, limit: float | None) -> None:
+    def clipping_started(
+        self, parameters: list[Tensor], norm: Tensor | None, limit: float | None
+    ) -> bool:
         """From `backward_calls`."""
-        self._run(self._reader.before_clipping, norm, limit)
+        if is_ours := any(id(each) in self._reader.ids for each in parameters):
+            self._run(self._reader.before_clipping, norm, limit)
+        return is_ours
 
     def value_clipping_ended(self) -> None:
         """From `backward_calls`."""
         self._run(self._reader.after_value_clipping)
 
-    def observed(self, told: ObservedBatch) -> None:
+    def observed(self, told: ObservedBatch, loss: Any) -> None:
         """The loop has told of a training batch."""
         if self.trouble is not None:
-            self._run(self.trouble.observed, told, bool(self._calls.calls), self._calls.take)
+            self._run(self.trouble.observed, told, loss)
 
     def before_update(self, hooked: OptimizerHooks) -> None:
         """The optimizer is about to apply the gradients."""
@@ -153,33 +159,36 @@ class EveryStep:
 
     def end_step(self, step: int, batches: list[Batch]) -> StepNorms | None:
         """Queues the step's norms. Returns them where they are a shard's, for the ranks to add."""
-        shares: list[StepNorms] = []
-        self._run(self._end_step, step, batches, shares)
-        return shares[0] if shares else None
+        return self._run(self._end_step, step, batches)
 
-    def _run(self, work: Callable[..., None], *arguments: Any) -> None:
+    def _run(self, work: Callable[..., T], *arguments: Any) -> T | None:
         """As under the guard, for less."""
         if self._position.phase != TRAIN or self._has_stopped:
-            return
+            return None
         guard = self._guard
         if guard.annotation is not None:
             work = guard.annotation()(work)
         began, before = time.perf_counter(), guard.seconds
         try:
-            work(*arguments)
+            return work(*arguments)
         except Exception as error:
             guard.failed(_WHAT, error)
-        hooks, self._calls.seconds = self._calls.seconds, 0.0
-        guard.seconds = before + hooks + time.perf_counter() - began
+            return None
+        finally:
+            hooks, self._calls.seconds = self._calls.seconds, 0.0
+            guard.seconds = before + hooks + time.perf_counter() - began
 
-    def _before_backward(self, losses: Sequence[Any]) -> None:
-        calls = self._calls.take()
-        self._used_model = any(each.has_grad for each in calls[0])
+    def _before_backward(self, losses: Sequence[Any]) -> bool:
+        # Backward reaches FSDP2's gathered parameters, and not its shards.
+        if not (self._options.models.sharded or may_train(losses, self._reader.ids)):
+            return False
+        self._backward_step = self._position.step + 1
         if self.trouble is not None:
-            self.trouble.backward_started(calls, self.loaded(), losses)
+            self._backward_step = self.trouble.backward_started(self.loaded(), losses)
+        return True
 
     def _after_backward(self) -> None:
-        norms = self._reader.after_backward(used_model=self._used_model)
+        norms = self._reader.after_backward(self._backward_step)
         if self.trouble is not None:
             self.trouble.backward_ended(norms)
 
@@ -199,20 +208,21 @@ class EveryStep:
         if self.trouble is not None:
             self.trouble.before_update(norms, self._reader.read)
 
-    def _end_step(self, step: int, batches: list[Batch], shares: list[StepNorms]) -> None:
-        norms = self._close_norms(only_if_bad=False)
-        if norms is not None and self._options.models.sharded:
-            shares.append(norms)
-        elif norms is not None:
-            self._session.queue.put(norms.row(step))
+    def _end_step(self, step: int, batches: list[Batch]) -> StepNorms | None:
+        norms, is_sharded = self._close_norms(only_if_bad=False), self._options.models.sharded
+        if norms is not None and not is_sharded:
+            self._session.queue.put(norms.row())
         if self.trouble is not None:
             self.trouble.end_step(step, batches, norms)
-            self._calls.saw_compiled = False
-            # A loop may end its step between the forward pass and backward.
-            if norms is not None:
-                self._calls.take()
+            self._calls.end_step(step)
             if self._is_armed:
                 self._calls.arm()
+        return norms if is_sharded else None
+
+    def _queue_unfinished(self) -> None:
+        norms = self._close_norms(only_if_bad=True)
+        if norms is not None and not self._options.models.sharded:
+            self._session.queue.put(norms.row())
 
     def _close_norms(self, *, only_if_bad: bool) -> StepNorms | None:
         """Gradients that no optimizer has applied count where they are not a partial sum."""
@@ -230,12 +240,3 @@ class EveryStep:
         self._guard.unavailable(_WHAT, reason)
         self.disarm()
         self._has_stopped = True
-
-    def _report(self, step: int, trouble: Trouble) -> None:
-        if self._ranks.size > 1:
-            if trouble["kind"] == "gradient_spike":
-                # The ranks' gradients have been averaged, so none can tell whose batch it was.
-                return
-            trouble["rank"] = self._ranks.rank
-        entry = Entry(step, "evidence", {"trouble": trouble})
-        (self._session.emit if self._ranks.writes else self.outbox.append)(entry)

@@ -38,11 +38,9 @@ class KeptBatch:
     weights: Weights | None
 
     @classmethod
-    def of(
-        cls, call: OuterCall | None, loaded: Any, targets: Any, weights: Weights | None
-    ) -> "KeptBatch":
-        """`call` is the batch's first."""
-        parts = {"targets": _on_cpu(targets), "module": None, "args": None, "kwargs": None}
+    def of(cls, call: OuterCall | None, loaded: Any, weights: Weights | None) -> "KeptBatch | None":
+        """None if nothing of the batch is there."""
+        parts: dict[str, Any] = dict.fromkeys(("module", "args", "kwargs"))
         batch = _on_cpu(loaded)
         if call is not None:
             args, kwargs = _on_cpu(call.args), _on_cpu(call.kwargs)
@@ -52,10 +50,10 @@ class KeptBatch:
             if batch is None:
                 given = (*args, kwargs) if kwargs else args
                 batch = given[0] if len(given) == 1 else given
-        return cls(batch, parts, weights)
+        return None if batch is None else cls(batch, parts, weights)
 
     def save(self, path: Path, incident: Incident) -> None:
-        """In plain containers, which `torch.load` takes by default."""
+        """Nothing but the batch can be of a class that `torch.load` refuses."""
         weights = self.weights
         about = ("step", "kind", "subject", "message", "micro_batch", "metadata")
         contents = {name: getattr(incident, name) for name in about} | self.parts
@@ -90,21 +88,24 @@ class KeptSteps:
         values = {key: _on_cpu(dict(root.state_dict())) for key, root in models.roots.items()}
         return Weights(values.get("", values), size, are_updated)
 
-    def add(self, kind: IncidentKind, step: int, kept: KeptBatch) -> None:
+    def add(self, kind: IncidentKind, step: int, kept: KeptBatch, targets: Any) -> None:
         """An earlier one may have to go."""
-        self._kept[kind, step] = kept
+        self._kept[kind, step], kept.parts["targets"] = kept, _on_cpu(targets)
         same = [key for key in self._kept if key[0] == kind]
         for key in same[_FIRST:-_LATEST]:
             del self._kept[key]
 
     def joined(self, incidents: Iterable[Incident]) -> list[Incident]:
         """The run's incidents, with what this process has kept of each."""
-        return [
-            dataclasses.replace(each, kept=self._kept.get((each.kind, each.step)))
-            if each.rank in (None, self._rank)
-            else each
-            for each in incidents
-        ]
+        return [dataclasses.replace(each, kept=self._of(each)) for each in incidents]
+
+    def _of(self, incident: Incident) -> KeptBatch | None:
+        found = self._kept.get((incident.kind, incident.step))
+        if incident.rank is None:
+            return found
+        # Among ranks, only the loss shows whose batch has made the gradients spike.
+        found = found or self._kept.get(("loss_spike", incident.step))
+        return found if incident.rank == self._rank else None
 
 
 def _on_cpu(value: Any) -> Any:

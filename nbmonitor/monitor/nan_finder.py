@@ -2,18 +2,28 @@
 
 import contextlib
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable
 
-from nbmonitor.checks.origin import OriginSearch, unknown
+import numpy as np
+
+from nbmonitor.checks.finite import non_finite_names
+from nbmonitor.checks.origin import OriginSearch, calls_behind, unknown
+from nbmonitor.checks.tracing import is_finite
 from nbmonitor.incidents import Origin
-from nbmonitor.monitor.kept_steps import KeptSteps
+from nbmonitor.monitor.kept_steps import KeptBatch, KeptSteps
 from nbmonitor.monitor.options import Options
+from nbmonitor.monitor.step_norms import StepNorms
 from nbmonitor.monitor.suspects import FoundNan, MicroBatch
 from nbmonitor.records import TensorStats
 from nbmonitor.stats.activations import ActivationSample, ModuleTrace
+from nbmonitor.stats.norms import GradientNorms
+from nbmonitor.torch_utils.models import clean_name, dotted
+from nbmonitor.torch_utils.outer_calls import OuterCall
 
 _AT_ONCE, _FIRST_GAP = 3, 20
+_BUFFERS_NAMED = 10
 _TOO_LATE = "the weights had been updated before it showed, so the step cannot run again"
 
 
@@ -44,24 +54,72 @@ class NanFinder:
         self._kinds = kinds if writes and options.every.tensors else frozenset()
         self._samples: list[ActivationSample] = []
 
-    def find(self, batch: MicroBatch, step: int, *, loss_is_finite: bool) -> FoundNan:
-        """If the loss is finite, the gradients are not."""
+    def find(
+        self,
+        batch: MicroBatch,
+        last_update: int | None,
+        loss_is_finite: bool,
+        are_finite: bool | None,
+    ) -> FoundNan:
+        """If the loss is finite, the gradients are not. `are_finite` is None before they arrive."""
         if batch.is_stale:
-            return FoundNan(batch, unknown(_TOO_LATE), loss_is_finite, None, [])
-        search = OriginSearch(
-            self._models, batch.calls, self._new_sample, is_complete=batch.is_complete
-        )
+            return self._found(batch, unknown(_TOO_LATE), None)
+        calls = calls_behind(batch.roots, batch.calls) if any(batch.roots) else batch.calls
+        # A teacher's NaN would be in the gradients too.
+        calls = [each for each in calls if each.nodes or not are_finite]
+        search = OriginSearch(self._models, calls, self._new_sample, is_complete=batch.is_complete)
         try:
             origin = search.run(loss_is_finite=loss_is_finite)
             is_shown = self._samples and origin["where"] != "unknown"
-            records = self._samples[-1].finish(step, 1.0) if is_shown else []
+            records = self._samples[-1].finish(batch.step, 1.0) if is_shown else []
         finally:
             while self._samples:
                 self._samples.pop().discard()
-        weights = self._kept.copy_weights(self._models, "non_finite", are_updated=False)
-        return FoundNan(
-            batch, _first_bad(origin, records) | origin, loss_is_finite, weights, records
+        if origin["where"] == "parameter" and last_update is not None:
+            origin["update_step"] = last_update
+        held = (
+            each
+            for optimizer in self._options.optimizers.values()
+            for group in optimizer.param_groups
+            for each in group["params"]
         )
+        if origin["where"] == "loss" and not all(map(is_finite, held)):
+            origin = unknown("the optimizer holds a parameter outside the model that is not finite")
+        call = search.culprit or next((each for each in calls if each.nodes), None)
+        batch.calls = calls
+        return self._found(batch, _first_bad(origin, records) | origin, call)._replace(
+            records=records
+        )
+
+    def after_backward(
+        self, batch: MicroBatch, norms: StepNorms, applied: GradientNorms
+    ) -> FoundNan:
+        """Backward left the gradients finite, and those that are `applied` are not."""
+        # Clipping spreads it to all.
+        found = norms.updates[-1].unclipped()
+        values = (applied if math.isfinite(found.total) else found).values[norms.columns.places]
+        origin = unknown("the loop has changed the gradients after backward")
+        if len(bad := np.flatnonzero(~np.isfinite(values))) in range(1, len(values)):
+            name = norms.columns.names[bad[0]]
+            origin = Origin(where="gradient", name=name, kind="gradients", tensor=name)
+        return self._found(batch, origin, next(iter(batch.calls), None))
+
+    def _found(self, batch: MicroBatch, origin: Origin, call: OuterCall | None) -> FoundNan:
+        is_late = origin.get("reason") == _TOO_LATE
+        call = call or next((each for each in batch.calls if is_late and each.is_intact()), None)
+        weights = (
+            None
+            if is_late
+            else self._kept.copy_weights(self._models, "non_finite", are_updated=False)
+        )
+        buffers = {
+            dotted(key, clean_name(name)): buffer
+            for key, root in self._models.roots.items()
+            for name, buffer in root.named_buffers()
+            if name.endswith(("running_mean", "running_var"))
+        }
+        kept = KeptBatch.of(call, batch.loaded, weights)
+        return FoundNan(batch, origin, kept, [], non_finite_names(buffers)[:_BUFFERS_NAMED])
 
     def _new_sample(self) -> ActivationSample:
         options, trace = self._options, copy.deepcopy(self._trace())

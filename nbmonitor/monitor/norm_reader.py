@@ -1,6 +1,7 @@
 """Reads every gradient's norm at every step: as backward leaves it, or as clipping finds it."""
 
 import math
+from collections.abc import Container
 
 import numpy as np
 from torch import Tensor
@@ -26,13 +27,14 @@ class NormReader:
     def __init__(
         self, session: Session, options: Options, ranks: Ranks, transfers: Transfers
     ) -> None:
-        self._series, self._transfers = session.series, transfers
+        self._series, self._position, self._transfers = session.series, session.position, transfers
         self._models, self._optimizers = options.models, options.optimizers
         self._uses_c, self._own_part = kernel_name() == "c", norms.whole
         if self._models.sharded:
             self._own_part = lambda gradient: own_share(gradient, None, ranks).values
         # The watched ones, and any others that an optimizer holds.
         self._parameters: list[Tensor] = []
+        self.ids: Container[int] = ()
         self._columns = Columns((), ALL)
         # By the id of an optimizer: how many parameters it held, and their places.
         self._held: dict[int, tuple[int, Places]] = {}
@@ -41,7 +43,7 @@ class NormReader:
         self.latest: GradientNorms | None = None
         self._before_clipping: GradientNorms | None = None
         self._clippings: list[Clipping] = []
-        self._state: list[tuple[int, int]] | None = None
+        self._latest_step = self._recorded_step = 0
         self._step: StepNorms | None = None
         self._stepped: set[int] = set()
         self._is_applied = False
@@ -72,7 +74,7 @@ class NormReader:
         if [*found] != [*map(id, self._parameters)]:
             self._parameters, self._step = [*found.values()], None
             self.latest = self._before_clipping = None
-        index = {key: place for place, key in enumerate(found)}
+        self.ids = index = {key: place for place, key in enumerate(found)}
 
         def places(some: list[Tensor]) -> Places:
             chosen = sorted({index[id(each)] for each in some})
@@ -83,31 +85,22 @@ class NormReader:
         self._held = {key: (len(some), places(some)) for key, some in held.items()}
         self._all_held = places([each for some in held.values() for each in some]) if held else ALL
 
-    def after_backward(self, *, used_model: bool) -> GradientNorms | None:
-        """Returns what it has read. The pass may have been another model's."""
-        state = None
-        if not used_model:
-            gradients = (each.grad for each in self._parameters)
-            state = [(id(each), internals.version(each)) for each in gradients if each is not None]
-            if state == self._state or not state:
-                return None
-        self._state, self._before_clipping, self._clippings = state, None, []
-        self.latest, self._is_applied = self.read(), False
+    def after_backward(self, step: int) -> GradientNorms:
+        """Of a batch of this step. Returns what it has read."""
+        self._before_clipping, self._clippings, self._is_applied = None, [], False
+        self.latest, self._latest_step = self.read(), step
         return self.latest
 
     def before_clipping(self, norm: Tensor | None, limit: float | None) -> None:
         """The loop may have averaged or unscaled the gradients since backward."""
-        if self._is_applied and self.latest is None:
+        latest, found = self.latest, None
+        if self._is_applied and latest is None:
             self._before_clipping, self._clippings, self._is_applied = None, [], False
-        found = (
-            self._transfers.number(norm)
-            if type(norm) is Tensor and not self._models.sharded
-            else None
-        )
+        if type(norm) is Tensor and not self._models.sharded:
+            found = self._transfers.number(norm)
         if self._before_clipping is None:
-            latest = self.latest
-            is_known = isinstance(found, float) and latest is not None and latest.is_on_host
-            is_same = is_known and math.isclose(found, latest.total, rel_tol=1e-4)  # type: ignore[arg-type, union-attr]
+            total = latest.total if latest and latest.is_on_host else math.nan
+            is_same = isinstance(found, float) and math.isclose(found, total, rel_tol=1e-4)
             self._before_clipping = latest if is_same else self.read()
         if limit is not None:
             self._clippings.append(Clipping(found, float(limit)))
@@ -128,19 +121,26 @@ class NormReader:
             self._stepped.add(id(optimizer))
             if len(self._optimizers) > 1:
                 series += f"/{hooked.key or type(optimizer).__name__}"
-        if self.latest is None and (self._is_applied or self._before_clipping is None):
+        latest, changed = self.latest, None
+        if latest is None and (self._is_applied or self._before_clipping is None):
             # The loop has set them itself.
             self._before_clipping, self._clippings = self.read(), []
-        read = self.latest, self._before_clipping
-        self._is_applied, self._state = True, None
-        if (read[1] or read[0]).is_empty:  # type: ignore[union-attr]
+        elif latest and hooked and scale is None and self._before_clipping is None:
+            changed = (
+                None if self._is_applied or latest.are_current(self._parameters) else self.read()
+            )
+        read, self._is_applied = (latest, self._before_clipping), True
+        if all(each is None or each.is_empty for each in read):
             return None
         self._claim(series, *[CLIPPED] * bool(self._clippings))
         updates = self._step.updates if self._step else []
-        self._step = step = StepNorms(self._columns, CLIPPED in self._claimed)
+        # A loop may end its step before the update, which then is of the step before.
+        is_late = latest and self._recorded_step < self._latest_step
+        number = self._latest_step if is_late else self._position.step + 1
+        self._step = step = StepNorms(number, self._columns, CLIPPED in self._claimed)
         # Of an optimizer that steps twice, the last update.
         step.updates = [each for each in updates if each.series != series]
-        step.updates.append(Update(series, places, *read, self._clippings[:], scale))
+        step.updates.append(Update(series, places, *read, self._clippings[:], scale, changed))
         if len(self._stepped) == len(self._optimizers) > 1:
             self._claim(UNCLIPPED_NORM)
             step.whole = self._all_held
@@ -150,6 +150,8 @@ class NormReader:
         """The step's norms, if it had any."""
         step, self._step = self._step, None
         self._stepped.clear()
+        if step is not None:
+            self._recorded_step = step.step
         if self._is_applied:
             self.latest = None
         return step

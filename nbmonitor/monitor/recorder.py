@@ -50,7 +50,7 @@ class Recorder:
             self._ranks.disconnect()
             self.session.close()
             raise
-        self.kept = self.loop.every_step.kept if self.loop.every_step else KeptSteps()
+        self.kept = self.loop.every_step.reports.kept if self.loop.every_step else KeptSteps()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.resume_point()
@@ -97,6 +97,8 @@ class Recorder:
             session.writer.restore_if_deleted()
         if loop is not None and self.is_ours:
             loop.finish_left_epoch()
+            if loop.every_step is not None:
+                loop.every_step.catch_up()
             self._flush(loop)
         elif session.writer is not None:
             # After a full disk, a closed writer goes on trying.

@@ -18,7 +18,7 @@ class ScalerTracker:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.scale: LossScale | None = None
-        self._known = weakref.WeakSet[GradScaler]()
+        self._known, self._bystanders = weakref.WeakSet[GradScaler](), weakref.WeakSet[GradScaler]()
         # For each update of the open step, the scale of the scaler that made it.
         self.updates: list[LossScale | None] = []
         # Whether the loop has gone on without the scaler.
@@ -48,8 +48,13 @@ class ScalerTracker:
         return scale.send(transfers) if scale else None
 
     def is_hidden(self) -> bool:
-        """Whether no optimizer has stepped yet, and some scaler may have scaled the loss."""
-        return self.scale is None and not self._has_updated and bool(scalers_in_use())
+        """Whether a scaler that has yet to step an optimizer may have scaled the loss."""
+        return self.scale is None and not self._bystanders.issuperset(scalers_in_use())
+
+    def note_bystanders(self) -> None:
+        """Those that are there while the loop updates without them are another loop's."""
+        if self.scale is None and self._has_updated:
+            self._bystanders.update(scalers_in_use())
 
     def may_skip(self) -> bool:
         """Whether a scaler would keep gradients that are not finite from being applied."""

@@ -36,6 +36,7 @@ class Update(NamedTuple):
     """What was read of the gradients that an optimizer applies, to the parameters at `places`.
 
     `scale` is a GradScaler's. It may have been divided out by the time of `before_clipping`.
+    `changed` are there if the loop has changed them by hand, which is clipping if they shrank.
     """
 
     series: str
@@ -44,11 +45,18 @@ class Update(NamedTuple):
     before_clipping: GradientNorms | None
     clippings: list[Clipping]
     scale: Value | None
+    changed: GradientNorms | None
+
+    def unclipped(self) -> GradientNorms:
+        """As the loop has made them."""
+        norms, changed = self.before_clipping or self.after_backward, self.changed
+        assert norms is not None
+        has_grown = changed and math.isfinite(norms.total) and not changed.total <= norms.total
+        return changed if changed and has_grown else norms
 
     def unscaled(self) -> tuple[Floats, float]:
         """All the norms, and what they have been divided by."""
-        scaled, norms = self.after_backward, self.before_clipping or self.after_backward
-        assert norms is not None
+        scaled, norms = self.after_backward, self.unclipped()
         if self.scale is None or scaled is None:
             return norms.values, 1.0
         values, scale = norms.values, float(self.scale)
@@ -77,7 +85,7 @@ class ArrivedNorms(NamedTuple):
             name: each if isinstance(each, float) else total(row[each])
             for name, each in self.totals.items()
         }
-        if self.is_clipped is not None:
+        if self.is_clipped is not None and not any(map(math.isnan, points.values())):
             is_over = self.limit is not None and max(points.values()) > self.limit
             points[CLIPPED] = float(self.is_clipped or is_over)
         return row[self.columns.places], points
@@ -86,14 +94,20 @@ class ArrivedNorms(NamedTuple):
 class StepNorms:
     """Nothing is looked at before `arrived`. The overall total is over the places `whole`."""
 
-    def __init__(self, columns: Columns, has_clipped: bool) -> None:
-        self.columns, self.has_clipped = columns, has_clipped
+    def __init__(self, step: int, columns: Columns, has_clipped: bool) -> None:
+        self.step, self.columns, self.has_clipped = step, columns, has_clipped
         self.updates: list[Update] = []
         self.whole: Places | None = None
 
-    def row(self, step: int) -> NormsRow:
+    @property
+    def is_on_host(self) -> bool:
+        """Whether they can be read at once."""
+        last = self.updates[-1]
+        return (last.before_clipping or last.after_backward).is_on_host  # type: ignore[union-attr]
+
+    def row(self) -> NormsRow:
         """For the record queue."""
-        return NormsRow(step, self.columns.names, lambda: self.result)
+        return NormsRow(self.step, self.columns.names, lambda: self.result)
 
     @functools.cached_property
     def result(self) -> tuple[Floats, dict[str, float]] | None:
@@ -103,12 +117,12 @@ class StepNorms:
     @property
     def total(self) -> float | None:
         """`UNCLIPPED_NORM`. In the usual loop, it takes none of the work of `result`."""
-        series, places, after_backward, before_clipping, clippings, scale = self.updates[0]
+        series, places, _, _, clippings, scale, _ = update = self.updates[0]
         if series == UNCLIPPED_NORM and scale is None:
             if len(clippings) == 1 and clippings[0].norm is not None:
                 return float(clippings[0].norm)
-            if places is ALL and (norms := before_clipping or after_backward):
-                return norms.total
+            if places is ALL:
+                return update.unclipped().total
         return self.result[1].get(UNCLIPPED_NORM) if self.result else None
 
     def arrived(self) -> ArrivedNorms:

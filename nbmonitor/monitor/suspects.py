@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbmonitor.incidents import Origin, Trouble
-from nbmonitor.monitor.kept_steps import Weights
+from nbmonitor.monitor.kept_steps import KeptBatch, Weights
 from nbmonitor.monitor.step_norms import StepNorms
 from nbmonitor.records import TensorStats
 from nbmonitor.session.losses import TOTAL, Batch, mean_losses, without_empty
@@ -13,16 +13,21 @@ from nbmonitor.stats.norms import GradientNorms
 from nbmonitor.torch_utils.outer_calls import OuterCall
 from nbmonitor.torch_utils.scalars import Value
 
-# Of a step's earlier micro-batches, the inputs of so many bytes are held.
-_MOST_BYTES = 2**27
+# Of an update's earlier micro-batches, the inputs of about so many bytes are held.
+MOST_BYTES = 2**27
 
 
 @dataclass(slots=True, eq=False)
 class MicroBatch:
-    """The calls that led to one backward pass. `observed` batches of its step came before it."""
+    """The calls that led to one loss, whose graph ends in `roots`.
 
+    `observed` batches of its step came before it.
+    """
+
+    step: int
     calls: list[OuterCall]
     is_complete: bool
+    roots: list[Any]
     loaded: Any
     observed: int
     losses: list[Value]
@@ -45,11 +50,19 @@ class MicroBatch:
         return self.norms.total if self.norms else 0.0
 
     def keep_inputs_only(self) -> None:
-        """It will not be run again."""
-        self.is_stale = True
-        del self.calls[1:]
+        """It will not be run again. What stays is the first call of its step that is trained."""
+        if self.is_stale:
+            return
+        trained = [each for each in self.calls if each.nodes and each.step == self.step]
         for call in self.calls:
-            call.outputs, call.gradients, call.settings = None, {}, []
+            call.gradients.clear()
+            call.outputs, call.settings = None, []
+        self.calls, self.roots, self.is_stale = trained[:1], [], True
+
+    def intact_call(self, suspect: "Suspect") -> OuterCall | None:
+        """None if its inputs' memory may have been filled with a later batch."""
+        is_last = self is suspect.micro_batches[-1] and suspect.norms is not None
+        return next((each for each in self.calls if is_last or each.is_intact()), None)
 
 
 class ObservedBatch(NamedTuple):
@@ -65,9 +78,9 @@ class FoundNan(NamedTuple):
 
     micro_batch: MicroBatch
     origin: Origin
-    loss_is_finite: bool
-    weights: Weights | None
+    kept: KeptBatch | None
     records: list[TensorStats]
+    ruined_buffers: list[str]
 
 
 @dataclass(slots=True, eq=False)
@@ -82,12 +95,14 @@ class Suspect:
     norms: StepNorms | None = None
     events: list[Any] = field(default_factory=list)
     nan: FoundNan | None = None
-    # Whether its gradients spiked, once that is known, and the weights before their update.
+    is_reported: bool = False
+    # Whether its gradients spiked, once that is known, and the weights that were kept for that.
     has_spike: bool | None = None
     weights: Weights | None = None
     # Whether an optimizer stepped, and whether with gradients that were not finite.
     is_updated: bool = False
     is_ruined: bool = False
+    # The bytes of its inputs.
     size: int = 0
 
     @property
@@ -100,44 +115,50 @@ class Suspect:
 
     def add(self, micro_batch: MicroBatch) -> None:
         """Let go of earlier inputs where they are large."""
-        batches = self.micro_batches
-        if batches:
-            self.size += sum(call.size for call in batches[-1].calls[:1])
-        for each in batches[-2:] if self.size > _MOST_BYTES else ():
+        for each in self.micro_batches[-2:] if self.size > MOST_BYTES else ():
             if each.is_stale:
                 each.calls, each.loaded = [], None
-        batches.append(micro_batch)
+        self.size += micro_batch.calls[0].size if micro_batch.calls else 0
+        self.micro_batches.append(micro_batch)
+
+    def drop_inputs(self) -> None:
+        """Let go of all its data."""
+        self.observed = [each._replace(targets=None) for each in self.observed]
+        for each in self.micro_batches:
+            each.calls, each.loaded = [], None
 
     def with_highest_loss(self) -> MicroBatch | None:
         """By what the loop has told, if it has told of each."""
+        own = [each for each in self.micro_batches if each.step == self.step]
         losses = [sum(map(float, each.batch[0].values())) for each in self.observed]
         if len(losses) > 1 and any(losses):
-            index = losses.index(max(losses))
-            return next((each for each in self.micro_batches if each.observed == index), None)
-        return max(self.micro_batches, key=lambda each: each.loss, default=None)
-
-    def with_highest_gradient(self) -> MicroBatch | None:
-        """The one that added most to the norm."""
-        norms = [0.0, *(each.norm for each in self.micro_batches)]
-        gains = {each: norms[at + 1] - norms[at] for at, each in enumerate(self.micro_batches)}
-        return max(gains, key=gains.__getitem__, default=None)
+            return next((each for each in own if each.observed == losses.index(max(losses))), None)
+        return max(own, key=lambda each: each.loss, default=None)
 
     def with_bad_gradient(self) -> MicroBatch | None:
         """The first after which they were not finite."""
         return next((each for each in self.micro_batches if not math.isfinite(each.norm)), None)
 
-    def told_of(self, micro_batch: MicroBatch) -> ObservedBatch | None:
-        """Where the loop tells of a step only once, that is of all its micro-batches."""
-        index = micro_batch.observed if len(self.observed) > 1 else 0
-        return self.observed[index] if index < len(self.observed) else None
+    def targets_of(self, micro_batch: MicroBatch) -> Any:
+        """Those that the loop has passed."""
+        told = self._told_of(micro_batch)
+        return told.targets if told else None
 
     def describe(self, micro_batch: MicroBatch) -> Trouble:
-        """Which one it is."""
+        """Which one it is. Nothing, for one of an earlier step."""
+        if micro_batch.step != self.step:
+            return {}
         index, count = self.micro_batches.index(micro_batch), len(self.micro_batches)
         if len(self.observed) > 1:
             index = micro_batch.observed
             count = max(len(self.observed), index + 1)
         found: Trouble = {"micro_batch": index, "micro_batches": count}
-        if (told := self.told_of(micro_batch)) and told.metadata:
+        if (told := self._told_of(micro_batch)) and told.metadata:
             found["metadata"] = told.metadata[0]
         return found
+
+    def _told_of(self, micro_batch: MicroBatch) -> ObservedBatch | None:
+        """Where the loop tells of a step only once, that is of all its micro-batches."""
+        index = micro_batch.observed if len(self.observed) > 1 else 0
+        is_told = micro_batch.step == self.step and index < len(self.observed)
+        return self.observed[index] if is_told else None

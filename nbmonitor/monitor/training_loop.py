@@ -84,7 +84,7 @@ class TrainingLoop:
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:
             parts = self.heads, self.clock, schedule, self.system, shared
-            outbox = self.every_step.outbox if self.every_step else []
+            outbox = self.every_step.reports.outbox if self.every_step else []
             self.rank_sync = RankSync(session, options, ranks, *parts, outbox)
         self._epoch_results = EpochResults(session, metrics, self.system)
         self.next_epoch = session.start.last_epoch + 1
@@ -166,7 +166,7 @@ class TrainingLoop:
             self.tick()
             return
         if self.every_step is not None:
-            self.every_step.observed(ObservedBatch(batch, targets, labels))
+            self.every_step.observed(ObservedBatch(batch, targets, labels), loss)
         if self.sampler.probes.is_active:
             with self._guard("findings"):
                 self.sampler.probes.batch_observed(loss, outputs)

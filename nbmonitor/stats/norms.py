@@ -32,6 +32,7 @@ class GradientNorms:
         present = [each for each in gradients if each is not None]
         self._sent: list[tuple[list[int], Tensor]] = []
         self._total: float | None = None
+        self._state = _state_of(present)
         self.is_empty, self.is_on_host = not present, True
         found = c_kernel.norms(present) if uses_c else None
         if found is not None and len(present) == len(gradients):
@@ -62,6 +63,11 @@ class GradientNorms:
             self._total = total(self.values)
         return self._total
 
+    def are_current(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether no gradient has been replaced or changed since, other than through `.data`."""
+        gradients = [each.grad for each in parameters]
+        return self._state == _state_of([each for each in gradients if each is not None])
+
     def _launch(
         self, places: Sequence[int], gradients: list[Tensor], transfers: devices.Transfers
     ) -> None:
@@ -75,6 +81,10 @@ class GradientNorms:
             norms = torch.stack(internals.norms(tensors, 2, dtype))
             self.is_on_host &= devices.on_host(norms)
             self._sent.append(([*group], transfers.send(norms)))
+
+
+def _state_of(gradients: list[Tensor]) -> list[int]:
+    return [*map(id, gradients), *map(internals.version, gradients)]
 
 
 def total(norms: Floats) -> float:

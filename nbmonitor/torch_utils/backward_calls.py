@@ -20,14 +20,16 @@ from nbmonitor.torch_utils.internals import CompiledCall
 class Follower(Protocol):
     """Hears of the user's own calls, outside compiled code. None of these may raise."""
 
-    def backward_started(self, losses: Sequence[Any]) -> None:
-        """A backward pass from these is about to add to the gradients."""
+    def backward_started(self, losses: Sequence[Any]) -> bool:
+        """A backward pass from these is about to run. Return whether its end matters."""
 
     def backward_ended(self) -> None:
-        """It has returned, so DDP has averaged them."""
+        """It has returned, so DDP has averaged the gradients."""
 
-    def clipping_started(self, norm: Tensor | None, limit: float | None) -> None:
-        """Gradients whose `norm` this is are about to be clipped. By value, both are None."""
+    def clipping_started(
+        self, parameters: list[Tensor], norm: Tensor | None, limit: float | None
+    ) -> bool:
+        """The same for clipping. By value, the gradients' `norm` and the `limit` are None."""
 
     def value_clipping_ended(self) -> None:
         """They have been clipped by value."""
@@ -89,8 +91,7 @@ class _BackwardCalls:
 
     def _backward(self, run: Callable[..., Any], losses: Any, *args: Any, **kwargs: Any) -> Any:
         followers = self._hearing() if kwargs.get("accumulate_grad") else []
-        for follower in followers:
-            follower.backward_started(losses)
+        followers = [each for each in followers if each.backward_started(losses)]
         result = run(losses, *args, **kwargs)
         for follower in followers:
             follower.backward_ended()
@@ -105,18 +106,26 @@ class _BackwardCalls:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        parameters = _listed(parameters)
         for follower in self._hearing():
-            follower.clipping_started(total_norm, max_norm)
+            follower.clipping_started(parameters, total_norm, max_norm)
         return clip(parameters, max_norm, total_norm, *args, **kwargs)
 
-    def _clip_value(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        followers = self._hearing()
-        for follower in followers:
-            follower.clipping_started(None, None)
-        result = clip(*args, **kwargs)
+    def _clip_value(
+        self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        parameters = _listed(parameters)
+        followers = [
+            each for each in self._hearing() if each.clipping_started(parameters, None, None)
+        ]
+        result = clip(parameters, *args, **kwargs)
         for follower in followers:
             follower.value_clipping_ended()
         return result
+
+
+def _listed(parameters: Any) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
 backward_calls = _BackwardCalls()

@@ -1,9 +1,14 @@
-"""What a loss's autograd graph shows of the scores that it was computed from."""
+"""What a loss's autograd graph shows of the scores, calls and parameters that it comes from."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from nbmonitor.torch_utils.internals import node_number
+from nbmonitor.torch_utils.nested import leaves
 
 # The terms of a loss are near its end.
 _MAX_NODES = 64
@@ -40,6 +45,47 @@ def logit_sources(losses: Iterable[Any]) -> list[Source]:
         elif node is not None and len(nodes) < _MAX_NODES:
             nodes.extend(each for each, _ in node.next_functions)
     return [each for each in found if each.node is not None]
+
+
+def roots_of(losses: Any) -> list[Any]:
+    """The last nodes of a loss, or of several in a container."""
+    if type(losses) is tuple and len(losses) == 1 and type(losses[0]) is Tensor:
+        return [losses[0].grad_fn]
+    return [getattr(each, "grad_fn", None) for _, each in leaves(losses, 2, Tensor)]
+
+
+def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
+    """Each node of their graph once, the nearest first."""
+    seen = {None, *(nodes := [*filter(None, roots)])}
+    for node in nodes:
+        yield node
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+
+
+def may_train(losses: Any, ids: Container[int]) -> bool:
+    """Whether backward from these may reach a parameter with one of the ids."""
+    if not all(roots := roots_of(losses)):
+        return True
+    for node in nodes_behind(roots):
+        if id(getattr(node, "variable", node)) in ids:
+            return True
+        # A reentrant checkpoint has a graph of its own inside.
+        if isinstance(node, BackwardCFunction) and "Compiled" not in type(node).__name__:
+            return True
+    return False
+
+
+def bad_losses_in_memory(numbers: range) -> list[Any]:
+    """The last nodes of non-finite losses that some variable holds, and that follow these nodes."""
+    scalars = (each for each in gc.get_objects() if type(each) is Tensor and not each.ndim)
+    later = (
+        each for each in scalars if each.grad_fn and node_number(each.grad_fn) >= numbers.start
+    )
+    bad = [each.grad_fn for each in later if not each.isfinite()]
+    return [root for root in bad if any(node_number(n) in numbers for n in nodes_behind([root]))]
 
 
 def _source(node: Any, number: int) -> Source:

@@ -4,9 +4,11 @@ It holds references, and copies nothing but the random state. Its two global hoo
 while compiled code runs, and the first also for the modules inside a call.
 """
 
+import functools
 import operator
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 
 from nbmonitor import signals
 from nbmonitor.torch_utils import devices, internals
-from nbmonitor.torch_utils.compiled_calls import compiled_calls
+from nbmonitor.torch_utils.compiled_calls import compiled_calls, uncompiled
 from nbmonitor.torch_utils.forward_hooks import (
     may_observe,
     named_outputs,
@@ -39,6 +41,7 @@ Attributes = tuple[list[dict[str, Any]], list[str]]
 class OuterCall:
     """One call, and the state in which it began. None of its tensors has a graph."""
 
+    step: int
     name: str
     module: nn.Module
     has_grad: bool
@@ -49,6 +52,8 @@ class OuterCall:
     # The plain values that the user's modules hold, such as counters: where, and what they were.
     attributes: Attributes
     settings: list[Any]
+    # The numbers of the autograd nodes that it has made.
+    nodes: range
     args: Any = ()
     kwargs: Any = None
     # Each tensor among those, with its version.
@@ -59,8 +64,12 @@ class OuterCall:
     # By name. None if they are large, or were not seen.
     outputs: dict[str, Tensor] | None = None
     # What backward has sent to each, on the CPU.
-    gradients: dict[str, list[Tensor]] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
     size: int = 0
+
+    def is_intact(self) -> bool:
+        """Whether no input has been changed in place."""
+        return all(was == -1 or was == internals.version(each) for each, was in self.inputs)
 
     def keep(self, _: str, value: Any) -> Any:
         """An argument's leaf, as it is to be held."""
@@ -77,8 +86,8 @@ class OuterCall:
 class OuterCalls:
     """`take` gives the calls since the last time. The hooks add their time to `seconds`."""
 
-    def __init__(self, models: WatchedModels) -> None:
-        self._models = models
+    def __init__(self, models: WatchedModels, open_step: Callable[[], int]) -> None:
+        self._models, self._open_step = models, open_step
         self._before_hooks, self._after_hooks, *_ = internals.global_hooks()
         self._names: dict[int, str] = {}
         self._attributes: dict[int, Attributes] = {}
@@ -130,6 +139,12 @@ class OuterCalls:
         self.calls, self.is_complete, self._without_grad = [], True, 0
         return found
 
+    def end_step(self, step: int) -> None:
+        """Only a call with a graph may yet have its backward pass."""
+        if self.calls:
+            self.calls = [each for each in self.calls if each.nodes and each.step == step]
+        self.is_complete, self.saw_compiled, self._without_grad = True, False, 0
+
     def compiled_started(self, call: CompiledCall) -> None:
         """Step aside."""
         self.pause()
@@ -174,20 +189,20 @@ class OuterCalls:
         self._module = module
         self._before_hooks.pop(self._key, None)
         has_grad, device = torch.is_grad_enabled(), self._device
-        self._without_grad += not has_grad
+        self._without_grad = 0 if has_grad else self._without_grad + 1
         calls = self.calls
-        if self._without_grad > _MOST_WITHOUT_GRAD and not has_grad:
-            self.calls, self.is_complete = [each for each in calls if each.has_grad], False
+        if self._without_grad > _MOST_WITHOUT_GRAD:
+            self.calls = [each for each in calls if each.has_grad]
             return
         while calls and (len(calls) >= _MOST_CALLS or sum(map(_size_of, calls)) > _MOST_BYTES):
-            self.is_complete = False
-            del calls[0]
+            self.is_complete &= not calls.pop(0).nodes
         try:
             kind = device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             places = self._attributes.get(id(module)) or self._find_attributes(module)
             state = devices.random_states(device), places, [*map(dict.get, *places)]
-            call = OuterCall(name, module, has_grad, is_compiled, device, dtype, *state)
+            about = self._open_step(), name, module, has_grad, is_compiled, device, dtype
+            call = OuterCall(*about, *state, range(internals.next_node_number(), 0))
             # Before the model takes anything out of a dict.
             call.args = tuple([map_leaves(each, "", call.keep) for each in args])
             self._open = call
@@ -199,6 +214,7 @@ class OuterCalls:
         if call is None or kwargs is None:
             return
         try:
+            call.nodes = range(call.nodes.start, internals.next_node_number() * call.has_grad)
             call.kwargs = {key: map_leaves(each, "", call.keep) for key, each in kwargs.items()}
             if results:
                 self._keep_outputs(call, named_outputs(call.name, *results))
@@ -217,8 +233,9 @@ class OuterCalls:
         for name, tensor in outputs:
             kept[name], size = tensor.detach(), size + _size(tensor)
             # A device shows a bad gradient only after the update, too late to repeat the call.
-            if self._may_hook and tensor.grad_fn is not None and devices.on_host(tensor):
-                tensor.register_hook(call.gradients.setdefault(name, []).append)
+            if self._may_hook and (node := tensor.grad_fn) is not None and devices.on_host(tensor):
+                hook = functools.partial(_keep_gradient, call.gradients, name, tensor.output_nr)
+                node.register_prehook(uncompiled(hook))
         if size <= _MOST_BYTES:
             call.outputs, call.size = kept, call.size + size
 
@@ -227,6 +244,12 @@ class OuterCalls:
         places = [(names, key) for names in own for key in names if type(names[key]) in _SETTINGS]
         found = [names for names, _ in places], [key for _, key in places]
         return self._attributes.setdefault(id(module), found)
+
+
+def _keep_gradient(kept: dict[str, Tensor], name: str, index: int, gradients: Any) -> None:
+    """Without its graph, which would hold this hook, and so itself, for ever."""
+    if (gradient := gradients[index]) is not None and internals.is_accumulating():
+        kept[name] = gradient.detach() if gradient.requires_grad else gradient
 
 
 def _size(tensor: Tensor) -> int:

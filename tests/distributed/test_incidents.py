@@ -42,7 +42,7 @@ def test_the_norms_are_those_of_the_whole_averaged_gradients(folder, results, ca
     np.testing.assert_allclose(run.layers("gradient_norm"), expected, rtol=1e-6)
     totals = np.linalg.norm(expected, axis=1)
     np.testing.assert_allclose(run.series("gradient_norm/before_clipping"), totals, rtol=1e-5)
-    assert run.series("gradient_norm/clipped").tolist() == (totals > 1).tolist()
+    assert run.series("gradient_norm/clipped").tolist() == (totals[: STEP - 1] > 1).tolist()
 
 
 def test_shards_are_not_run_again(folder):

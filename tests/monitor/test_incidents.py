@@ -2,8 +2,11 @@
 
 import collections
 import contextlib
+import copy
 import math
+import pickle
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -273,8 +276,8 @@ def test_under_a_scaler_only_what_it_does_not_skip_is_an_incident(fault):
             scaler.step(optimizer)
             scaler.update()
             monitor.step(loss)
-    # That loss is NaN, and its gradients are not.
-    if fault in ("update", "loss"):
+    # That loss is NaN with finite gradients, and that input ruins batch norm's statistics.
+    if fault in ("update", "loss", "input"):
         assert_origin(monitor.run, fault)
     else:
         assert monitor.run.series("amp/skipped")[STEP] == 1
@@ -408,3 +411,229 @@ def test_the_bad_output_is_sampled_at_its_step():
     assert run.stats("activations", "left").loc[STEP, "non_finite"] == 64
     assert run.stats("activations", "right").loc[STEP, "non_finite"] == 0
     assert run.stats("gradients", "head.weight").loc[STEP, "non_finite"] == 24
+
+
+def test_a_gradient_penalty_leaves_no_batch_alive():
+    (model, optimizer), alive = classifier(), []
+    with watch(model, optimizer) as monitor:
+        for step in range(30):
+            x, y = batch_of(step)
+            alive.append(weakref.ref(x))
+            loss = F.cross_entropy(model(x), y)
+            gradients = torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+            optimizer.zero_grad()
+            (loss + sum(each.square().sum() for each in gradients)).backward()
+            optimizer.step()
+            monitor.step(loss)
+        assert sum(each() is not None for each in alive) == 1
+        pickle.dumps(model(x))
+
+
+NOISE, CALLS = np.random.default_rng(0), 0
+
+
+class Annealer:
+    def __init__(self):
+        self.calls, self.sums = 0, np.zeros(1)
+
+    def value(self):
+        global CALLS
+        self.calls, CALLS = self.calls + 1, CALLS + 1
+        self.sums += NOISE.random()
+        return 1.0
+
+
+def test_the_objects_and_variables_that_forward_reaches_are_put_back():
+    class Annealed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.annealer.value()
+
+    model, reference, calls = Annealed(6, 1), copy.deepcopy(NOISE), CALLS
+    model.annealer = Annealer()
+    monitor = train_simply(model, lambda is_due, x: ((spoilt(x) if is_due else x,), {}))
+    assert [each.subject for each in monitor.incidents] == ["input"]
+    assert model.annealer.calls == CALLS - calls == STEP + 1
+    assert model.annealer.sums[0] == sum(reference.random() for _ in range(STEP + 1))
+    assert NOISE.random() == reference.random()
+
+
+def run_steps(model, loss_at, *, before_update=lambda _: None):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with watch(model, optimizer) as monitor:
+        for step in range(1, STEP + 2):
+            optimizer.zero_grad()
+            (loss := loss_at(step == STEP, batch_of(step)[0])).backward()
+            before_update(step == STEP)
+            optimizer.step()
+            monitor.step(loss)
+    return monitor.incidents
+
+
+@pytest.mark.parametrize("rollouts", [1, 40])
+@pytest.mark.parametrize("fault", ["second view", "spike", "loss"])
+def test_the_batch_is_that_of_the_call_that_was_trained_on(fault, rollouts):
+    model, given = classifier()[0], []
+
+    def loss_at(is_due, x):
+        with torch.no_grad():
+            for _ in range(rollouts):
+                model(x[:1] * (math.nan if is_due and fault == "loss" else 1))
+        # A batch that the loop drops.
+        model(spoilt(x) if is_due else x)
+        views = (x * 30, x) if is_due and fault == "spike" else (x, x + 1)
+        views = (x, spoilt(x)) if is_due and fault == "second view" else views
+        given.append(views[fault == "second view"])
+        loss = (model(views[0]) - model(views[1])).square().mean()
+        return loss + (math.nan if is_due and fault == "loss" else 0)
+
+    incident = run_steps(model, loss_at)[0]
+    subject = {"second view": "input", "spike": incident.subject, "loss": "loss"}[fault]
+    assert (incident.step, incident.subject) == (STEP, subject)
+    torch.testing.assert_close(incident.batch, given[STEP - 1], equal_nan=True)
+
+
+def test_code_after_a_frozen_backbone_is_not_taken_for_the_input():
+    model = nn.ModuleList([nn.Linear(6, 4).requires_grad_(False), nn.Linear(4, 1)])
+
+    def loss_at(is_due, x):
+        features = model[0](x) * (not is_due)
+        return model[1](features / features.norm()).square().mean()
+
+    [incident] = run_steps(model, loss_at)
+    assert (incident.step, incident.subject) == (STEP, None)
+    assert "between modules" in incident.message
+
+
+def test_a_loss_that_a_module_keeps_for_the_loop_is_that_modules():
+    class Router(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(x)
+            self.balance = (scores.square() + self.shift).log().mean()
+            return scores
+
+    model = nn.Sequential(Router(6, 4), nn.Linear(4, 1))
+
+    def loss_at(is_due, x):
+        model[0].shift = -1e3 if is_due else 1.0
+        return model(x).square().mean() + model[0].balance
+
+    assert [(each.step, each.subject) for each in run_steps(model, loss_at)] == [(STEP, "0")]
+
+
+@pytest.mark.parametrize("form", ["numpy", "object", "time first", "packed"])
+def test_the_bad_example_in_batches_of_other_forms(form):
+    class Batch:
+        def __init__(self, x):
+            self.x = x
+
+    class Reader(nn.LSTM):
+        def forward(self, given):
+            given = torch.tensor(given) if form == "numpy" else getattr(given, "x", given)
+            return super().forward(given)[1][0]
+
+    model = Reader(2, 3, batch_first=form != "time first")
+
+    def loss_at(is_due, x):
+        x = x.reshape(8, 3, 2).clone()
+        x[5, 1] *= math.nan if is_due else 1
+        packed = nn.utils.rnn.pack_sequence([*x[:7], x[7].repeat(2, 1)], enforce_sorted=False)
+        forms = {"numpy": x.numpy(), "object": Batch(x), "time first": x.transpose(0, 1)}
+        return model(forms.get(form, packed)).square().mean()
+
+    [incident] = run_steps(model, loss_at)
+    assert (incident.subject, incident.evidence["example"]) == ("input", 5)
+
+
+@pytest.mark.parametrize(
+    ("factor", "kind", "subject"),
+    [(math.nan, "non_finite", "2.bias"), (1e4, "gradient_spike", "2")],
+)
+def test_a_gradient_that_the_loop_changes_after_backward(factor, kind, subject):
+    model = classifier()[0]
+
+    def before_update(is_due):
+        model[2].bias.grad.mul_(factor if is_due else 1)
+
+    incident = run_steps(model, lambda _, x: model(x).mean(), before_update=before_update)[0]
+    assert (incident.step, incident.kind, incident.subject) == (STEP, kind, subject)
+
+
+@pytest.mark.parametrize("order", ["step, update", "step, backward, update", "a step for each"])
+@pytest.mark.parametrize("factor", [math.nan, 1e4])
+def test_the_batch_is_right_wherever_the_loop_ends_its_step(order, factor):
+    model, optimizer = classifier()
+    with watch(model, optimizer) as monitor:
+        for step in range(1, 3 * STEP + 6):
+            x, y = batch_of(step)
+            logits = model(x)
+            logits.register_hook(lambda each, by=factor if step == 3 * STEP + 1 else 1: each * by)
+            loss = F.cross_entropy(logits * 1, y)
+            if order != "step, backward, update":
+                loss.backward()
+            if order != "a step for each":
+                monitor.step(loss, metadata=step)
+            if order == "step, backward, update":
+                loss.backward()
+            if order != "a step for each" or step % 3 == 0:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+            if order == "a step for each":
+                monitor.step(loss, metadata=step)
+    [incident] = monitor.incidents
+    # A spike is in the norm of the whole update.
+    is_later = order == "a step for each" and factor == factor
+    assert (incident.step, incident.metadata) == (3 * STEP + 1 + 2 * is_later, 3 * STEP + 1)
+    assert torch.equal(incident.batch, batch_of(3 * STEP + 1)[0])
+
+
+def test_the_second_update_of_a_step_meets_what_the_first_has_ruined():
+    net = Branches()
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    ruin_at(2 * STEP - 1, optimizer, net.right.weight)
+    with watch(net, optimizer) as monitor:
+        for step in range(1, STEP + 2):
+            for index in range(2):
+                optimizer.zero_grad()
+                (loss := loss_with(None, net, net, *batch_of(step, index))).backward()
+                optimizer.step()
+            monitor.step(loss)
+    assert_origin(monitor.run, "update")
+
+
+@pytest.mark.parametrize("fault", ["input", "loss", "backward"])
+def test_an_open_monitor_knows_why_its_loop_broke(fault):
+    net = Branches()
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    with watch(net, optimizer) as monitor:
+        for step in range(1, STEP + 2):
+            loss = loss_with(fault if step == STEP else None, net, net, *batch_of(step))
+            if loss.isnan():
+                break
+            optimizer.zero_grad()
+            loss.backward()
+            if not nn.utils.clip_grad_norm_(net.parameters(), 1.0).isfinite():
+                break
+            optimizer.step()
+            monitor.step(loss)
+        assert [(each.step, each.subject) for each in monitor.incidents] == [
+            (STEP, SUBJECTS[fault])
+        ]
+    assert_origin(monitor.run, fault)
+
+
+def test_a_look_at_the_trained_model_and_a_late_scalers_first_skip_are_no_incidents():
+    (model, optimizer), scaler = classifier(), torch.amp.GradScaler("cpu", enabled=False)
+    with watch(model, optimizer) as monitor:
+        for step, (x, y) in enumerate(batches(STEP + 3), 1):
+            if step == STEP:
+                scaler = torch.amp.GradScaler("cpu")
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            scaler.scale(loss).backward()
+            model[0].bias.grad *= math.inf if step == STEP else 1
+            scaler.step(optimizer)
+            scaler.update()
+            monitor.step(loss)
+        model.eval()(spoilt(x))
+    assert (monitor.incidents, monitor.findings) == ([], [])

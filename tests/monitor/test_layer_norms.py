@@ -253,3 +253,19 @@ def test_without_gradients_nothing_of_torchs_is_wrapped_and_closing_unwraps():
     train(second, other, torch.optim.SGD(other.parameters()), 2)
     second.close()
     assert (len(second.run.layers("gradient_norm")), places()) == (2, before)
+
+
+def test_another_models_backward_and_clipping_are_not_taken_for_ours():
+    (model, optimizer), (other, _), expected = classifier(), classifier(1), []
+    with watch(model, optimizer) as monitor:
+        for batch in batches(STEPS):
+            optimizer.zero_grad()
+            loss = backward(model, *batch)
+            expected.append(norms_of(model))
+            clip_grad_norm_(model.parameters(), 0.01)
+            backward(other, *batch)
+            clip_grad_norm_(other.parameters(), 1e9)
+            optimizer.step()
+            monitor.step(loss)
+    assert_norms(monitor.run, expected)
+    np.testing.assert_allclose(monitor.run.series(BEFORE), np.linalg.norm(expected, axis=1), 1e-5)
