@@ -151,7 +151,7 @@ def spike(facts: StepFacts, kind: IncidentKind, jump: Jump, metadata: dict[int, 
         if subject is not None:
             factor = layers[subject]
             times = f"{factor:,.0f}" if 100 <= factor < 1e7 else f"{factor:.3g}"
-            message += f" Going backward, it begins at layer {subject}, whose norm is {times} times the usual."
+            message += f" Going backward, it begins at layer {subject}: {times} times the usual."
             evidence |= {"kind": "gradients", "tensor": jump.parameter}
         if facts.clipped:
             message += " It was clipped."

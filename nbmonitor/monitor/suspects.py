@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nbmonitor.checks.origin import calls_behind
 from nbmonitor.incidents import Origin, Trouble
 from nbmonitor.monitor.kept_steps import KeptBatch, Weights
 from nbmonitor.monitor.step_norms import StepNorms
@@ -50,19 +51,22 @@ class MicroBatch:
         return self.norms.total if self.norms else 0.0
 
     def keep_inputs_only(self) -> None:
-        """It will not be run again. What stays is the first call of its step that is trained."""
+        """It will not be run again. What stays are its step's calls on data that have a graph."""
         if self.is_stale:
             return
         trained = [each for each in self.calls if each.nodes and each.step == self.step]
         for call in self.calls:
             call.gradients.clear()
             call.outputs, call.settings = None, []
-        self.calls, self.roots, self.is_stale = trained[:1], [], True
+        self.calls = [each for each in trained if not each.follows_others] or trained[:1]
+        # Only among several is the graph needed, to tell which were trained on.
+        self.roots, self.is_stale = self.roots * (len(self.calls) > 1), True
 
     def intact_call(self, suspect: "Suspect") -> OuterCall | None:
-        """None if its inputs' memory may have been filled with a later batch."""
+        """The first that was trained on. None if its inputs' memory may hold a later batch."""
         is_last = self is suspect.micro_batches[-1] and suspect.norms is not None
-        return next((each for each in self.calls if is_last or each.is_intact()), None)
+        calls = calls_behind(self.roots, self.calls) if any(self.roots) else self.calls
+        return next((each for each in calls[:1] if is_last or each.is_intact()), None)
 
 
 class ObservedBatch(NamedTuple):
@@ -118,7 +122,7 @@ class Suspect:
         for each in self.micro_batches[-2:] if self.size > MOST_BYTES else ():
             if each.is_stale:
                 each.calls, each.loaded = [], None
-        self.size += micro_batch.calls[0].size if micro_batch.calls else 0
+        self.size += sum(each.size for each in micro_batch.calls)
         self.micro_batches.append(micro_batch)
 
     def drop_inputs(self) -> None:
