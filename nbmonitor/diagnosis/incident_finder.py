@@ -68,7 +68,7 @@ class IncidentFinder:
         # Of the skips since the last update, the first with a known origin, or else the first.
         self._first_skip: StepFacts | None = None
         self._has_collapsed = self._has_done_harm = False
-        self._last_update = self._last_bad = -math.inf
+        self.last_spike = self._last_update = self._last_bad = -math.inf
 
     def add_scalars(self, record: Scalars) -> None:
         """Queue the points that it needs."""
@@ -154,6 +154,7 @@ class IncidentFinder:
                 self._conclude(onset, facts.step, is_harmless=not onset.is_harmful)
             self._onset = self._first_skip = None
         for kind in facts.spikes:
+            self.last_spike = facts.step
             self._list_spike(facts, kind)
 
     def _is_sound_again(self, facts: StepFacts) -> bool:

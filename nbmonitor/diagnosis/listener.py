@@ -174,6 +174,9 @@ class Diagnosis(Listener):
             self._last_full_sample = step if is_full else self._last_full_sample
             for rule in self._rules:
                 self._filter.consider(rule.on_sample(sample))
+        elif step - self._incidents.last_spike < _SAMPLE_GAP:
+            for rule in self._rules:
+                rule.on_spike_sample(sample)
 
     def _check(self, step: int, *, ending: bool = False) -> None:
         state = self._state

@@ -49,7 +49,16 @@ class UpdateRatios(Rule):
         return frozenset({"plateau"}) if finding.severity == "note" else NO_PROGRESS
 
     def on_sample(self, sample: TensorSample) -> None:
-        """Keep the ratios of the matrices that got a gradient."""
+        """Keep the latest ratios, and the highest."""
+        if now := self._add_to_peak(sample):
+            self._latest.append(now)
+
+    def on_spike_sample(self, sample: TensorSample) -> None:
+        """The largest update often comes a few steps into the trouble."""
+        self._add_to_peak(sample)
+
+    def _add_to_peak(self, sample: TensorSample) -> _SampleRatios | None:
+        """Returns the ratios of the matrices that got a gradient."""
         parameters, norms = self.state.model.parameters, sample.gradient_norms
         ratios = {
             name: ratio
@@ -58,7 +67,7 @@ class UpdateRatios(Rule):
             if not norms or norms.get(name)
         }
         if not ratios:
-            return
+            return None
         fastest = max(ratios, key=ratios.__getitem__)
         typical = median(ratios.values())
         now = _SampleRatios(sample.step, typical, ratios[fastest], fastest)
@@ -66,7 +75,7 @@ class UpdateRatios(Rule):
             self._steady_peak = max(self._steady_peak, typical)
         if self._peak is None or typical > self._peak.typical:
             self._peak = now
-        self._latest.append(now)
+        return now
 
     def on_check(self) -> Finding | None:
         """Judge them with the loss."""

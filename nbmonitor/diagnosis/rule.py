@@ -44,6 +44,9 @@ class Rule:
         """Tensors were sampled. Samples less than about ten steps apart are left out."""
         return None
 
+    def on_spike_sample(self, sample: TensorSample) -> None:
+        """A sample just after a spike, which is too near the last one for `on_sample`."""
+
     def on_evidence(self, step: int, data: Mapping[str, Any]) -> Finding | None:
         """The monitor saw something in the loop itself."""
         return None
