@@ -35,6 +35,8 @@ class LayerNormTables:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
+        if known := self._file.labels.get(f"{self._path}/names"):
+            return known
         lines = self._names.read().tobytes().splitlines()
         return tuple(json.loads(b"[" + b",".join(lines) + b"]"))
 
@@ -76,6 +78,7 @@ class LayerNormTables:
             self._file.last_steps[key] = int(steps[-1])
         else:
             self._file.last_steps[key] = self._merge(records)
+        self._file.labels[f"{self._path}/names"] = self.names
 
     def _merge(self, records: Sequence[LayerNorms]) -> int:
         """Returns the last step."""
