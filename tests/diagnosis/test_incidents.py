@@ -115,10 +115,14 @@ def test_a_healthy_run_has_none():
         (
             {"where": "input", "name": "a", "argument": "mask", "example": 5, "examples": 3},
             "input",
-            "argument mask of a, at example 5 and 2 more",
+            "argument mask of module a, at example 5 and 2 more",
         ),
-        ({"where": "forward", "name": "b", "operator": "log"}, "b", "forward pass of b (log)"),
-        ({"where": "backward", "name": "c"}, "c", "backward pass of c"),
+        (
+            {"where": "forward", "name": "b", "operator": "log"},
+            "b",
+            "forward pass of module b, in log",
+        ),
+        ({"where": "backward", "name": "c"}, "c", "backward pass of module c"),
         ({"where": "loss", "in_backward": True}, "loss", "backward pass of the loss"),
         ({"where": "buffer", "name": "b.mean"}, "b.mean", "buffer b.mean"),
         ({"where": "unknown", "name": "b", "reason": "it is sharded"}, None, "it is sharded"),
@@ -141,7 +145,7 @@ def test_without_evidence_the_layer_norms_tell_the_step_and_blame_nothing():
     run.ruin(138)
     [incident], [finding] = run.diagnose()
     assert brief([finding]) == [(137, "error", None)]
-    assert "finite after a, and not from there backward" in finding.message
+    assert "2 of 4 layers. Going backward, the first is layer a." in finding.message
     assert (incident.metadata, incident.evidence["non_finite_layers"]) == ("b137", ["a", "d"])
 
 

@@ -59,7 +59,7 @@ def test_nan_that_arises_between_modules_blames_none_of_them():
 
     [finding] = findings_of(network(), loss=loss)
     assert (finding.rule, finding.step, finding.subject) == ("non_finite", 10, None)
-    assert "finite after 0," in finding.message
+    assert "the first is layer 0." in finding.message
 
 
 def test_nan_in_a_buffer_at_the_start_does_not_hide_a_later_nan_loss():
