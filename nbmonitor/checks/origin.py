@@ -42,9 +42,15 @@ def bad_parameter(models: WatchedModels) -> Origin | None:
 
 
 def calls_behind(roots: Iterable[Any], calls: Sequence[OuterCall]) -> list[OuterCall]:
-    """Without those whose graph does not lead to these nodes. One without a graph may feed them."""
+    """Those whose graph leads to these nodes."""
     numbers = set(map(internals.node_number, nodes_behind(roots)))
-    return [each for each in calls if not each.nodes or not numbers.isdisjoint(each.nodes)]
+    return [each for each in calls if not numbers.isdisjoint(each.nodes)]
+
+
+def with_feeders(trained: Sequence[OuterCall], calls: Sequence[OuterCall]) -> list[OuterCall]:
+    """Also those that may have fed them, as a teacher or a generator does, but no dropped batch."""
+    modules = {id(each.module) for each in trained}
+    return [c for c in calls if c in trained or not (c.nodes and id(c.module) in modules)]
 
 
 class OriginSearch:
@@ -94,6 +100,8 @@ class OriginSearch:
             found = self._replay(call).forward()
             if found and found["where"] == "input" and _is_fed(call, self._calls[:index]):
                 return between_modules(call)
+            if found and found["where"] == "unknown" and not self._is_complete:
+                break
             if found:
                 return found
             # Compiled code draws other random numbers.

@@ -1,6 +1,7 @@
 """The Python state that a model's own code can reach, saved so that a repeat changes none."""
 
 import contextlib
+import sys
 import sysconfig
 import types
 from collections.abc import Iterable
@@ -79,8 +80,6 @@ class ReachableState(SavedState):
 
 
 def _is_users(kind: type) -> bool:
-    """By its code, as a notebook's classes have no file."""
-    functions = (each for each in vars(kind).values() if isinstance(each, types.FunctionType))
-    files = (each.__code__.co_filename for each in functions)
-    # A dataclass's methods are generated, whoever has declared it.
-    return any(not each.startswith((*_LIBRARIES, "<string>")) for each in files)
+    """A notebook's classes have no file, and nor have the built-in ones."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or bool(file and not file.startswith(_LIBRARIES))

@@ -145,7 +145,7 @@ def test_without_evidence_the_layer_norms_tell_the_step_and_blame_nothing():
     run.ruin(138)
     [incident], [finding] = run.diagnose()
     assert brief([finding]) == [(137, "error", None)]
-    assert "in 2 of 4 layers. Going backward, the first is layer a" in finding.message
+    assert "2 of 4 layers. Going backward, the first is layer a." in finding.message
     assert (incident.metadata, incident.evidence["non_finite_layers"]) == ("b137", ["a", "d"])
 
 
