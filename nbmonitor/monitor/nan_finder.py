@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nbmonitor.checks.finite import non_finite_names
-from nbmonitor.checks.origin import OriginSearch, calls_behind, unknown
+from nbmonitor.checks.origin import OriginSearch, calls_behind, unknown, with_feeders
 from nbmonitor.checks.tracing import is_finite
 from nbmonitor.incidents import Origin
 from nbmonitor.monitor.kept_steps import KeptBatch, KeptSteps
@@ -64,9 +64,10 @@ class NanFinder:
         """If the loss is finite, the gradients are not. `are_finite` is None before they arrive."""
         if batch.is_stale:
             return self._found(batch, unknown(_TOO_LATE), None)
-        calls = calls_behind(batch.roots, batch.calls) if any(batch.roots) else batch.calls
+        trained = [each for each in batch.calls if each.nodes]
+        trained = calls_behind(batch.roots, trained) if any(batch.roots) else trained
         # A teacher's NaN would be in the gradients too.
-        calls = [each for each in calls if each.nodes or not are_finite]
+        calls = trained if are_finite and trained else with_feeders(trained, batch.calls)
         search = OriginSearch(self._models, calls, self._new_sample, is_complete=batch.is_complete)
         try:
             origin = search.run(loss_is_finite=loss_is_finite)
@@ -85,8 +86,7 @@ class NanFinder:
         )
         if origin["where"] == "loss" and not all(map(is_finite, held)):
             origin = unknown("the optimizer holds a parameter outside the model that is not finite")
-        call = search.culprit or next((each for each in calls if each.nodes), None)
-        batch.calls = calls
+        call = search.culprit or next(iter(trained), None)
         return self._found(batch, _first_bad(origin, records) | origin, call)._replace(
             records=records
         )

@@ -637,3 +637,13 @@ def test_a_look_at_the_trained_model_and_a_late_scalers_first_skip_are_no_incide
             monitor.step(loss)
         model.eval()(spoilt(x))
     assert (monitor.incidents, monitor.findings) == ([], [])
+
+
+def test_a_generators_nan_is_not_taken_for_the_discriminators_input():
+    model = nn.ModuleDict({"generator": Branches(), "discriminator": nn.Linear(3, 1)})
+
+    def loss_at(is_due, x):
+        model.generator.left.fault = "forward" if is_due else None
+        return model.discriminator(model.generator(x).detach()).mean()
+
+    assert [each.subject for each in run_steps(model, loss_at)] == ["generator.left"]
