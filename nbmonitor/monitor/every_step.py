@@ -25,7 +25,7 @@ from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.backward_calls import backward_calls
 from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
 from nbmonitor.torch_utils.devices import Transfers
-from nbmonitor.torch_utils.loss_graph import may_train
+from nbmonitor.torch_utils.loss_graph import may_train, roots_of
 from nbmonitor.torch_utils.optimizer_hooks import OptimizerHooks
 from nbmonitor.torch_utils.outer_calls import OuterCalls
 from nbmonitor.torch_utils.ranks import Ranks
@@ -63,6 +63,8 @@ class EveryStep:
             self.trouble = TroubleWatch(session, options, transfers, *parts)
         # That of the batch whose backward pass is under way.
         self._backward_step = 0
+        self._loss_distance: int | None = None
+        self._is_sharded = options.models.sharded
         self._is_armed = self._has_stopped = False
 
     @property
@@ -179,12 +181,19 @@ class EveryStep:
             guard.seconds = before + hooks + time.perf_counter() - began
 
     def _before_backward(self, losses: Sequence[Any]) -> bool:
-        # Backward reaches FSDP2's gathered parameters, and not its shards.
-        if not (self._options.models.sharded or may_train(losses, self._reader.ids)):
-            return False
+        roots, calls = roots_of(losses), self._calls.calls
+        # A loss that lies as far behind the model's call as the last one did is the same loss.
+        distance = None
+        if calls and roots[0] is not None and (made := calls[-1].nodes):
+            distance = internals.node_number(roots[0]) - made.stop
+        if distance is None or distance != self._loss_distance:
+            # Backward reaches FSDP2's gathered parameters, and not its shards.
+            if not (self._is_sharded or may_train(roots, self._reader.ids)):
+                return False
+            self._loss_distance = distance
         self._backward_step = self._position.step + 1
         if self.trouble is not None:
-            self._backward_step = self.trouble.backward_started(self.loaded(), losses)
+            self._backward_step = self.trouble.backward_started(self.loaded(), losses, roots)
         return True
 
     def _after_backward(self) -> None:
@@ -202,14 +211,13 @@ class EveryStep:
             reason = "backward runs under torch.compile, where the gradients may also be clipped"
             self._guard.unavailable(_WHAT, reason)
         else:
-            norms = self._reader.add_update(
-                hooked, self._scalers.scale_of_update(self._transfers, has_stepped=True)
-            )
+            scale = self._scalers.scale_of_update(self._transfers, has_stepped=True)
+            norms = self._reader.add_update(hooked, scale)
         if self.trouble is not None:
             self.trouble.before_update(norms, self._reader.read)
 
     def _end_step(self, step: int, batches: list[Batch]) -> StepNorms | None:
-        norms, is_sharded = self._close_norms(only_if_bad=False), self._options.models.sharded
+        norms, is_sharded = self._close_norms(only_if_bad=False), self._is_sharded
         if norms is not None and not is_sharded:
             self._session.queue.put(norms.row())
         if self.trouble is not None:
@@ -221,7 +229,7 @@ class EveryStep:
 
     def _queue_unfinished(self) -> None:
         norms = self._close_norms(only_if_bad=True)
-        if norms is not None and not self._options.models.sharded:
+        if norms is not None and not self._is_sharded:
             self._session.queue.put(norms.row())
 
     def _close_norms(self, *, only_if_bad: bool) -> StepNorms | None:

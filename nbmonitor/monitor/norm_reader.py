@@ -130,17 +130,19 @@ class NormReader:
                 None if self._is_applied or latest.are_current(self._parameters) else self.read()
             )
         read, self._is_applied = (latest, self._before_clipping), True
-        if all(each is None or each.is_empty for each in read):
+        if (found := self._before_clipping or latest) is None or found.is_empty:
             return None
-        self._claim(series, *[CLIPPED] * bool(self._clippings))
-        updates = self._step.updates if self._step else []
+        if series not in self._claimed or self._clippings:
+            self._claim(series, *[CLIPPED] * bool(self._clippings))
+        # Of an optimizer that steps twice, the last update.
+        updates = (
+            [each for each in self._step.updates if each.series != series] if self._step else []
+        )
         # A loop may end its step before the update, which then is of the step before.
         is_late = latest and self._recorded_step < self._latest_step
         number = self._latest_step if is_late else self._position.step + 1
         self._step = step = StepNorms(number, self._columns, CLIPPED in self._claimed)
-        # Of an optimizer that steps twice, the last update.
-        step.updates = [each for each in updates if each.series != series]
-        step.updates.append(Update(series, places, *read, self._clippings[:], scale, changed))
+        step.updates = [*updates, Update(series, places, *read, self._clippings[:], scale, changed)]
         if len(self._stepped) == len(self._optimizers) > 1:
             self._claim(UNCLIPPED_NORM)
             step.whole = self._all_held

@@ -11,7 +11,7 @@ from nbmonitor.monitor.step_norms import StepNorms
 from nbmonitor.records import TensorStats
 from nbmonitor.session.losses import TOTAL, Batch, mean_losses, without_empty
 from nbmonitor.stats.norms import GradientNorms
-from nbmonitor.torch_utils.outer_calls import OuterCall
+from nbmonitor.torch_utils.outer_calls import OuterCall, size_of
 from nbmonitor.torch_utils.scalars import Value
 
 # Of an update's earlier micro-batches, the inputs of about so many bytes are held.
@@ -122,7 +122,7 @@ class Suspect:
         for each in self.micro_batches[-2:] if self.size > MOST_BYTES else ():
             if each.is_stale:
                 each.calls, each.loaded = [], None
-        self.size += sum(each.size for each in micro_batch.calls)
+        self.size += sum(map(size_of, micro_batch.calls))
         self.micro_batches.append(micro_batch)
 
     def drop_inputs(self) -> None:

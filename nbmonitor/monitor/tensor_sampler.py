@@ -33,7 +33,7 @@ from nbmonitor.session.rows import RecordRow, Row, ValuesRow
 from nbmonitor.session.session import Session
 from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
 from nbmonitor.torch_utils.devices import Transfers, wait_for
-from nbmonitor.torch_utils.internals import outside_dispatch_modes
+from nbmonitor.torch_utils.internals import is_in_scalers_step, outside_dispatch_modes
 from nbmonitor.torch_utils.optimizer_hooks import (
     OptimizerHooks,
     ParametersByOptimizer,
@@ -236,13 +236,13 @@ class TensorSampler:
         try:
             if state.rates.due and not state.rates.sets_own_rate:
                 state.rates.read_into(self._values)
-            # Looking costs a walk up the stack, which is spared where no gradient is read.
+            # Looking costs a walk up the stack, which a loop without a scaler is mostly spared.
             if (
-                self.every_step is not None
-                or self._scalers.scale is not None
+                self._scalers.scale is not None
                 or state.request is not NOTHING
                 or state.found_at > position.step
                 or not self._update_intervals
+                or (self.every_step is not None and is_in_scalers_step())
             ) and self._scalers.before_update():
                 self._schedule_step()
             if state.request is not NOTHING or listeners.want_updates:

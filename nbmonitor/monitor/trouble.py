@@ -59,12 +59,12 @@ class TroubleWatch:
         self._last_update: int | None = None
         self._is_ruined = self.wants_sample = False
 
-    def backward_started(self, loaded: Any, losses: Sequence[Any]) -> int:
+    def backward_started(self, loaded: Any, losses: Sequence[Any], roots: list[Any]) -> int:
         """A micro-batch's forward pass is over. Returns the step in which that was."""
         numbers = [self._number(each) for each in losses if type(each) is Tensor]
         if len(self._open.micro_batches) >= _MOST_MICRO_BATCHES:
             self._open, self._observed = Suspect(), 0
-        return self._add_batch(loaded, roots_of(losses), numbers).step
+        return self._add_batch(loaded, roots, numbers).step
 
     def backward_ended(self, norms: GradientNorms) -> None:
         """They are of the gradients so far."""
@@ -72,14 +72,19 @@ class TroubleWatch:
             last = batches[-1]
             last.norms, last.norm_events = norms, self._transfers.latest_events()
             self._observed = len(self._open.observed)
-            is_here = norms.is_on_host and not last.loss_events
-            self._examine(batches[-2:] if is_here else batches[-2:-1])
+            if not norms.is_on_host or last.loss_events:
+                self._examine(batches[-2:-1])
+            elif math.isfinite(norms.total + last.loss):
+                last.is_examined, self._is_ruined = True, False
+                last.keep_inputs_only()
+            else:
+                self._examine([last])
 
     def observed(self, told: ObservedBatch, loss: Any) -> None:
         """A loop that guards itself against a NaN loss has no backward pass."""
         suspect, has_calls = self._open, bool(self._calls.calls)
-        numbers = told.batch[0].values() if has_calls else ()
-        if any(type(each) is float and not math.isfinite(each) for each in numbers):
+        numbers = told.batch[0].values()
+        if has_calls and any(type(each) is float and not math.isfinite(each) for each in numbers):
             self._without_backward(roots_of(loss), [math.nan])
         if not self._calls.calls:
             self._observed = len(suspect.observed) + 1
@@ -111,8 +116,11 @@ class TroubleWatch:
         suspect.batches = batches
         for each in suspect.micro_batches[-2:]:
             each.keep_inputs_only()
-        self._held.append(suspect)
-        self._judge_arrived()
+        if suspect.events or self._held:
+            self._held.append(suspect)
+            self._judge_arrived()
+        else:
+            self._judge(suspect)
 
     def catch_up(self) -> None:
         """The loop may have stopped, perhaps in the middle of a step, on seeing a NaN."""

@@ -22,9 +22,7 @@ IS_BUILT = _kernel is not None
 USES_AVX2: bool = IS_BUILT and _kernel.has_avx2()
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
-_form = operator.attrgetter("__class__", "layout", "is_nested", "dtype")
 _dtype = operator.attrgetter("dtype")
-_PLAIN_FORMS = {(Tensor, torch.strided, False, dtype) for dtype in _DTYPES}
 
 
 def takes(source: FlatValues) -> bool:
@@ -47,14 +45,16 @@ def row(source: FlatValues, bins: int) -> bytes:
 def norms(tensors: list[Tensor]) -> Floats | None:
     """The L2 norm of each. None unless all are plain and contiguous."""
     # No loop in Python, since this runs at every step.
-    if not (_PLAIN_FORMS.issuperset(map(_form, tensors)) and all(map(devices.on_host, tensors))):
+    if {*map(type, tensors)} != {Tensor} or not all(map(devices.on_host, tensors)):
         return None
-    table = array("q", map(Tensor.data_ptr, tensors))
-    if not (all(table) and all(map(Tensor.is_contiguous, tensors))):
+    try:
+        table = [*map(Tensor.data_ptr, tensors)]
+        if not (all(table) and all(map(Tensor.is_contiguous, tensors))):
+            return None
+        table += (*map(Tensor.numel, tensors), *map(_DTYPES.__getitem__, map(_dtype, tensors)))
+    except (RuntimeError, KeyError):  # A sparse one has no address.
         return None
-    table.extend(map(Tensor.numel, tensors))
-    table.extend(map(_DTYPES.__getitem__, map(_dtype, tensors)))
-    return np.frombuffer(_kernel.norms(table.tobytes(), USES_AVX2))
+    return np.frombuffer(_kernel.norms(array("q", table).tobytes(), USES_AVX2))
 
 
 def _is_plain(tensor: Tensor) -> bool:

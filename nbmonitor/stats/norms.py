@@ -28,17 +28,16 @@ class GradientNorms:
         *,
         uses_c: bool,
     ) -> None:
-        gradients = [each.grad for each in parameters]
-        present = [each for each in gradients if each is not None]
+        present = _gradients_of(parameters)
         self._sent: list[tuple[list[int], Tensor]] = []
         self._total: float | None = None
         self._state = _state_of(present)
         self.is_empty, self.is_on_host = not present, True
         found = c_kernel.norms(present) if uses_c else None
-        if found is not None and len(present) == len(gradients):
+        if found is not None and len(present) == len(parameters):
             self._values, self._total = found, math.hypot(*found.tolist())
             return
-        places = [index for index, each in enumerate(gradients) if each is not None]
+        places = [index for index, each in enumerate(parameters) if each.grad is not None]
         self._values = np.array([NO_GRADIENT if p.requires_grad else FROZEN for p in parameters])
         if found is None:
             with torch.no_grad():
@@ -65,8 +64,7 @@ class GradientNorms:
 
     def are_current(self, parameters: Sequence[Tensor]) -> bool:
         """Whether no gradient has been replaced or changed since, other than through `.data`."""
-        gradients = [each.grad for each in parameters]
-        return self._state == _state_of([each for each in gradients if each is not None])
+        return self._state == _state_of(_gradients_of(parameters))
 
     def _launch(
         self, places: Sequence[int], gradients: list[Tensor], transfers: devices.Transfers
@@ -81,6 +79,10 @@ class GradientNorms:
             norms = torch.stack(internals.norms(tensors, 2, dtype))
             self.is_on_host &= devices.on_host(norms)
             self._sent.append(([*group], transfers.send(norms)))
+
+
+def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [gradient for each in parameters if (gradient := each.grad) is not None]
 
 
 def _state_of(gradients: list[Tensor]) -> list[int]:

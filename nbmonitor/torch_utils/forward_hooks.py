@@ -163,6 +163,8 @@ def may_observe() -> bool:
 
 def named_outputs(name: str, outputs: Any) -> list[tuple[str, Tensor]]:
     """A call's floating-point tensors. The first has `name`, and the others their path too."""
+    if type(outputs) is Tensor and outputs.is_floating_point():
+        return [(name, outputs)]
     found: list[tuple[str, Tensor]] = []
     for path, leaf in leaves(outputs, 4, PackedSequence):
         value = leaf.data if isinstance(leaf, PackedSequence) else leaf

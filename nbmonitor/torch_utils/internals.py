@@ -63,6 +63,8 @@ COMPILER, EXPORTER = "torch._dynamo", "torch.export._trace"
 
 _EVAL_FRAME = "torch._dynamo.eval_frame"
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+# Schedulers and wrappers of optimizers each put a frame or two in between.
+_SCALER_STEP, _SCALER_DEPTH = GradScaler.step.__code__, 16
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -75,6 +77,16 @@ def calling_instance(kind: type[T], method: str | None = None) -> T | None:
             if isinstance(owner, kind):
                 return owner
     return None
+
+
+def is_in_scalers_step() -> bool:
+    """Whether a `GradScaler` makes the optimizer's step. It looks only a little way up."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_SCALER_DEPTH):
+        if frame is None or frame.f_code is _SCALER_STEP:
+            return frame is not None
+        frame = frame.f_back
+    return False
 
 
 def stepping_optimizers() -> list[Optimizer]:
@@ -269,6 +281,12 @@ def is_tracing() -> bool:
     """Whether `torch.jit.trace`, or a transform such as `vmap`, is following the operators."""
     transform = torch._C._functorch.peek_interpreter_stack()
     return bool(torch._C._get_tracing_state()) or transform is not None
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Have dynamo pass over this function's frames, which costs less than disabling it."""
+    if module := sys.modules.get(_EVAL_FRAME):
+        module.skip_code(function.__code__)
 
 
 def is_recomputation() -> bool:

@@ -65,9 +65,9 @@ def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
                 nodes.append(earlier)
 
 
-def may_train(losses: Any, ids: Container[int]) -> bool:
-    """Whether backward from these may reach a parameter with one of the ids."""
-    if not all(roots := roots_of(losses)):
+def may_train(roots: list[Any], ids: Container[int]) -> bool:
+    """Whether backward from these nodes may reach a parameter with one of the ids."""
+    if not all(roots):
         return True
     for node in nodes_behind(roots):
         if id(getattr(node, "variable", node)) in ids:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from nbmonitor import signals
 from nbmonitor.torch_utils import devices, internals
-from nbmonitor.torch_utils.compiled_calls import compiled_calls, uncompiled
+from nbmonitor.torch_utils.compiled_calls import compiled_calls
 from nbmonitor.torch_utils.forward_hooks import (
     may_observe,
     named_outputs,
@@ -32,7 +32,7 @@ from nbmonitor.torch_utils.nested import map_leaves
 _MOST_CALLS, _MOST_WITHOUT_GRAD, _MOST_BYTES = 64, 16, 2**26
 _SETTINGS = (bool, int, float, str, type(None))
 _CPU = torch.device("cpu")
-_size_of = operator.attrgetter("size")
+size_of = operator.attrgetter("size")
 
 Attributes = tuple[list[dict[str, Any]], list[str]]
 
@@ -71,15 +71,18 @@ class OuterCall:
         """Whether no input has been changed in place."""
         return all(was == -1 or was == internals.version(each) for each, was in self.inputs)
 
-    def keep(self, _: str, value: Any) -> Any:
-        """An argument's leaf, as it is to be held."""
+    def keep_all(self, value: Any) -> Any:
+        """An argument, as it is to be held."""
+        return self._keep("", value) if type(value) is Tensor else map_leaves(value, "", self._keep)
+
+    def _keep(self, _: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         if value.requires_grad:
             self.follows_others |= value.grad_fn is not None
             self.tracked.add(id(value := value.detach()))
         self.inputs.append((value, -1 if value.is_inference() else internals.version(value)))
-        self.size += _size(value)
+        self.size += value.numel() * value.itemsize
         return value
 
 
@@ -107,6 +110,7 @@ class OuterCalls:
         """Layers come and go."""
         self._names = {id(module): name for name, module, _ in self._models.modules()}
         self._device = next((each for each in self._models.devices() if each.type != "cpu"), _CPU)
+        internals.never_compile(_keep_gradient)
         self._attributes, self._may_hook = {}, not internals.autograd_is_compiled()
 
     def arm(self) -> None:
@@ -194,7 +198,7 @@ class OuterCalls:
         if self._without_grad > _MOST_WITHOUT_GRAD:
             self.calls = [each for each in calls if each.has_grad]
             return
-        while calls and (len(calls) >= _MOST_CALLS or sum(map(_size_of, calls)) > _MOST_BYTES):
+        while calls and (len(calls) >= _MOST_CALLS or sum(map(size_of, calls)) > _MOST_BYTES):
             self.is_complete &= not calls.pop(0).nodes
         try:
             kind = device.type
@@ -204,7 +208,7 @@ class OuterCalls:
             about = self._open_step(), name, module, has_grad, is_compiled, device, dtype
             call = OuterCall(*about, *state, range(internals.next_node_number(), 0))
             # Before the model takes anything out of a dict.
-            call.args = tuple([map_leaves(each, "", call.keep) for each in args])
+            call.args = tuple(map(call.keep_all, args))
             self._open = call
         except Exception as error:
             self._lose_call(error)
@@ -215,7 +219,7 @@ class OuterCalls:
             return
         try:
             call.nodes = range(call.nodes.start, internals.next_node_number() * call.has_grad)
-            call.kwargs = {key: map_leaves(each, "", call.keep) for key, each in kwargs.items()}
+            call.kwargs = dict(zip(kwargs, map(call.keep_all, kwargs.values()), strict=True))
             if results:
                 self._keep_outputs(call, named_outputs(call.name, *results))
             self.calls.append(call)
@@ -231,11 +235,11 @@ class OuterCalls:
     def _keep_outputs(self, call: OuterCall, outputs: list[tuple[str, Tensor]]) -> None:
         kept, size = {}, 0
         for name, tensor in outputs:
-            kept[name], size = tensor.detach(), size + _size(tensor)
+            kept[name], size = tensor.detach(), size + tensor.numel() * tensor.itemsize
             # A device shows a bad gradient only after the update, too late to repeat the call.
             if self._may_hook and (node := tensor.grad_fn) is not None and devices.on_host(tensor):
                 hook = functools.partial(_keep_gradient, call.gradients, name, tensor.output_nr)
-                node.register_prehook(uncompiled(hook))
+                node.register_prehook(hook)
         if size <= _MOST_BYTES:
             call.outputs, call.size = kept, call.size + size
 
@@ -247,13 +251,9 @@ class OuterCalls:
 
 
 def _keep_gradient(kept: dict[str, Tensor], name: str, index: int, gradients: Any) -> None:
-    """Without its graph, which would hold this hook, and so itself, for ever."""
-    if (gradient := gradients[index]) is not None and internals.is_accumulating():
-        kept[name] = gradient.detach() if gradient.requires_grad else gradient
-
-
-def _size(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.itemsize
+    """Not one with a graph, which would hold this hook, and so itself, for ever."""
+    if (gradient := gradients[index]) is not None and not gradient.requires_grad:
+        kept[name] = gradient
 
 
 def _is_torchs(module: nn.Module) -> bool:
