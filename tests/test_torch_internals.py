@@ -221,3 +221,33 @@ def test_a_module_compiled_in_place_is_called_through_an_attribute():
     assert callable(vars(layer)[internals.COMPILED_CALL])
     setattr(layer, internals.COMPILED_CALL, lambda: "called")
     assert layer() == "called"
+
+
+def test_backward_and_clipping_go_through_the_functions_that_we_wrap(monkeypatch):
+    heard, layer = [], nn.Linear(1, 1)
+    for place in (internals.RUN_BACKWARD, internals.CLIP_WITH_NORM):
+        monkeypatch.setattr(*place, lambda *args, **kwargs: heard.append((args, kwargs)))
+    (loss := layer(torch.ones(1)).sum()).backward()
+    norm = nn.utils.clip_grad_norm_(layer.parameters(), 3.0)
+    (losses, *_), options = heard[0]
+    assert (losses, options["accumulate_grad"]) == ((loss,), True)
+    assert heard[1][0][:3] == ([*layer.parameters()], 3.0, norm)
+
+
+def test_autograds_nodes_are_numbered_in_order_and_the_running_one_is_known():
+    first, running = internals.next_node_number(), []
+    doubled = torch.ones(1, requires_grad=True) * 2
+    assert (internals.node_number(doubled.grad_fn), internals.next_node_number()) == (
+        first,
+        first + 1,
+    )
+    doubled.register_hook(lambda _: running.append(internals.running_node()))
+    doubled.backward()
+    assert running == [doubled.grad_fn]
+
+
+def test_what_an_operator_writes_to():
+    target, other = torch.ones(1), torch.ones(1)
+    assert internals.written_arguments(torch.ops.aten.add.Tensor, (target, other), {}) == []
+    [written] = internals.written_arguments(torch.ops.aten.add.out, (other, other), {"out": target})
+    assert written is target

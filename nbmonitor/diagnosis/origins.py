@@ -75,6 +75,9 @@ def origin_sentence(origin: Origin) -> str:
             what = "an input" if argument is None else f"argument {argument}"
             what = "the targets" if argument == "targets" else f"{what} of {module}"
             return f"It came with the input: in {what}{_examples(origin)}."
+        case "backward" if "tensor" in origin:
+            first = f"and shows first in the gradient of {origin['tensor']}'s output"
+            return f"It began in the backward pass of {module}{operator}, {first}."
         case "forward" | "backward" as direction:
             return f"It began in the {direction} pass of {module}{operator}{_examples(origin)}."
         case "loss" if origin.get("in_backward"):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nbmonitor import signals
 from nbmonitor.checks.origin import bad_parameter, has_bad_outputs
+from nbmonitor.diagnosis.incident_filter import IncidentFilter
 from nbmonitor.diagnosis.spikes import gradient_spikes, loss_spikes
 from nbmonitor.incidents import IncidentKind
 from nbmonitor.monitor.nan_finder import Allowance, NanFinder
@@ -50,7 +51,8 @@ class TroubleWatch:
         self._transfers, self._calls = transfers, calls
         self._finder, self._reports = finder, reports
         self._allowance, self._is_scaled = Allowance(), is_scaled
-        self._loss_spikes, self._gradient_spikes = loss_spikes(), gradient_spikes()
+        self._detectors = {"loss_spike": loss_spikes(), "gradient_spike": gradient_spikes()}
+        self._filter, self._first_step = IncidentFilter(), session.position.step
         self._open, self._held = Suspect(), deque[Suspect]()
         # The steps since the last update, whose gradients the next one applies.
         self._accumulated = deque[Suspect](maxlen=_MOST_ACCUMULATED)
@@ -100,7 +102,7 @@ class TroubleWatch:
         if norms is None or self._models.sharded or not norms.is_on_host:
             return
         if (norm := norms.total) is not None and math.isfinite(norm):
-            self._judge_gradients(suspect, norm, are_updated=False)
+            self._judge_gradients(suspect, norms, are_updated=False)
         elif not self._is_scaled() and not math.isfinite((applied := read()).total):
             # Otherwise the loop has mended or dropped them.
             suspect.is_ruined = True
@@ -215,18 +217,14 @@ class TroubleWatch:
             event.synchronize()
         norms, accumulated = suspect.norms, self._accumulated
         if suspect.has_spike is None and norms and not self._models.sharded:
-            norm = norms.total
-            if norm is not None and math.isfinite(norm):
-                self._judge_gradients(suspect, norm, are_updated=True)
+            self._judge_gradients(suspect, norms, are_updated=True)
         for batch in suspect.micro_batches if suspect.events else ():
             self._look_at(suspect, batch)
         if suspect.nan:
             self._report_nan(suspect)
         elif suspect.has_spike and norms:
             self._reports.of_gradient_spike(norms.step, [*accumulated, suspect])
-        loss = suspect.loss
-        if loss is not None and math.isfinite(loss) and self._loss_spikes.is_spike(loss):
-            self._note_spike(suspect, "loss_spike", are_updated=suspect.is_updated)
+        if self._is_spike("loss_spike", suspect, suspect.step, suspect.loss, suspect.is_updated):
             self._reports.of_loss_spike(suspect)
         if norms or suspect.is_updated:
             accumulated.clear()
@@ -241,13 +239,28 @@ class TroubleWatch:
             suspect.is_reported = True
             self._reports.of_nan(suspect, suspect.nan, is_scaled=self._is_scaled())
 
-    def _judge_gradients(self, suspect: Suspect, norm: float, *, are_updated: bool) -> None:
-        suspect.has_spike = self._gradient_spikes.is_spike(norm)
-        if suspect.has_spike:
-            self._note_spike(suspect, "gradient_spike", are_updated=are_updated)
+    def _judge_gradients(self, suspect: Suspect, norms: StepNorms, *, are_updated: bool) -> None:
+        if (norm := norms.total) is not None:
+            suspect.has_spike = self._is_spike(
+                "gradient_spike", suspect, norms.step, norm, are_updated
+            )
 
-    def _note_spike(self, suspect: Suspect, kind: IncidentKind, *, are_updated: bool) -> None:
-        if self._allowance.take(kind, self._position.step):
+    def _is_spike(
+        self,
+        kind: IncidentKind,
+        suspect: Suspect,
+        step: int,
+        value: float | None,
+        are_updated: bool,
+    ) -> bool:
+        """Whether the diagnosis, which gets the same values, is going to list one."""
+        detector = self._detectors[kind]
+        if value is None or not (math.isfinite(value) and detector.is_spike(value)):
+            return False
+        if self._filter.admit(kind, step, step - self._first_step, value - detector.usual) is None:
+            return False
+        if self._allowance.take(kind, step):
             self.wants_sample = True
             copy = self._reports.kept.copy_weights
             suspect.weights = suspect.weights or copy(self._models, kind, are_updated=are_updated)
+        return True

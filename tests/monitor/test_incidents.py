@@ -403,7 +403,9 @@ def test_a_run_that_keeps_spiking_has_few_samples_and_keeps_few_batches():
     usual = len(calm.run.stats("gradients", "2.weight"))
     monitor, _ = spiking(lambda step: step > 30 and step % 5 == 0, 400)
     assert len(monitor.run.stats("gradients", "2.weight")) <= usual + 20
-    assert 0 < sum(each.batch is not None for each in monitor.incidents) <= 8
+    has_batch = [each.batch is not None for each in monitor.incidents]
+    assert 20 <= len(has_batch) < 40
+    assert has_batch == [True] * 4 + [False] * (len(has_batch) - 8) + [True] * 4
 
 
 def test_the_bad_output_is_sampled_at_its_step():

@@ -34,6 +34,8 @@ export function originOf({ kind, subject, evidence }: Incident): string | undefi
       return `${name}, in its ${where} pass`;
     case "loss":
       return inBackward ? "The loss, in its backward pass" : "The loss";
+    case "gradient":
+      return `The gradient of ${name}, after backward`;
     case "parameter":
     case "buffer":
       return `The ${where} ${name}`;
