@@ -15,6 +15,7 @@ from nbmonitor.schema import LOSS_SCALE, TRAINING_LOSS
 from nbmonitor.text import counted, name_list
 
 _LAYERS_LISTED = 10
+_NOT_KEPT = 'the step was not kept to run again, which needs "gradients" among the tensors'
 
 
 class Spike(NamedTuple):
@@ -105,7 +106,7 @@ def non_finite(
         if facts.is_only_sampled:
             which = f"{counted(len(facts.ruined), 'parameter')} ({name_list(facts.ruined)})"
             sentences.append(f"It is in {which}.")
-        reason = origin.get("reason") or "nothing was kept from which to run the step again"
+        reason = origin.get("reason") or _NOT_KEPT
         sentences.append(origins.layers_sentence(layers, in_order=in_order))
         sentences.append(f"Its origin is not known: {reason.rstrip('.')}.")
     if buffers := report.get("ruined_buffers"):

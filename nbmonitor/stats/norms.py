@@ -34,11 +34,13 @@ class GradientNorms:
         self._state = _state_of(present)
         self.is_empty, self.is_on_host = not present, True
         found = c_kernel.norms(present) if uses_c else None
-        if found is not None and len(present) == len(parameters):
-            self._values, self._total = found, math.hypot(*found.tolist())
+        self._frozen: list[int] = []
+        if found is not None and len(present) == len(parameters) and all(norms := found.tolist()):
+            self._values, self._total = found, math.hypot(*norms)
             return
+        self._frozen = [index for index, each in enumerate(parameters) if not each.requires_grad]
         places = [index for index, each in enumerate(parameters) if each.grad is not None]
-        self._values = np.array([NO_GRADIENT if p.requires_grad else FROZEN for p in parameters])
+        self._values = np.full(len(parameters), NO_GRADIENT)
         if found is None:
             with torch.no_grad():
                 parts = [*map(own_part, present)]
@@ -52,7 +54,10 @@ class GradientNorms:
         """One for each parameter, or `NO_GRADIENT` or `FROZEN`."""
         for places, norms in self._sent:
             self._values[places] = norms.tolist()
-        self._sent = []
+        if self._frozen:
+            # It has no gradient, or the zeros that `zero_grad(set_to_none=False)` leaves.
+            self._values[[each for each in self._frozen if self._values[each] <= 0]] = FROZEN
+        self._sent, self._frozen = [], []
         return self._values
 
     @property

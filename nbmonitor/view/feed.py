@@ -31,6 +31,7 @@ _RATES = {
 _LEAST_REST = {"norms": 3.0, "past": 3.0, "latest": 0.9, "norms_tail": 0.45}
 _TAIL_POINTS = 800
 _TAIL_CELLS = 12_000
+_URGENT_INCIDENTS = 8
 
 
 class _NormsFeed:
@@ -68,7 +69,7 @@ class Feed:
         self._history = history
         self._rests_until = dict.fromkeys(_RATES, float("-inf"))
         self._sent: dict[str, object] = {}
-        self._batch_count = 0
+        self._batch_count = self._incidents_seen = 0
         self._tail = EMPTY
         self._norms = _NormsFeed(history.layers)
         self._schema_revision = 0
@@ -79,6 +80,9 @@ class Feed:
         """The frames that have changed and are due; with `force`, all that have changed."""
         history, now = self._history, monotonic()
         due = {name for name, until in self._rests_until.items() if force or now >= until}
+        # Show must find an incident's sample, which a later one has replaced as the latest.
+        if self._incidents_seen < (count := min(history.info.incidents.count, _URGENT_INCIDENTS)):
+            self._incidents_seen, due = count, due | {"past", "notes"}
         frames = self._series(due) | self._norms.frames(due)
         others: dict[str, tuple[int, Callable[[], bytes]]] = {
             "structure": (history.info.structure_revision, history.pack_structure),

@@ -49,6 +49,9 @@ class IncidentLog:
         edges = (self.steps[:, None] + offsets).ravel()[np.argsort(distances, None, "stable")]
         self.edges = edges[np.sort(np.unique(edges, return_index=True)[1])]
 
+    def nan_steps(self) -> set[int]:
+        return {each["step"] for each in self._incidents if each["kind"] == "non_finite"}
+
     def to_json(self) -> list[dict[str, Any]]:
         return sorted(self._incidents, key=lambda incident: incident["step"])
 

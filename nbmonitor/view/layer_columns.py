@@ -49,11 +49,15 @@ def widen(values: NDArray[np.float32], parameters: int) -> NDArray[np.float32]:
 
 
 def thin(columns: Columns, limit: int, pinned: Ints) -> Columns:
-    """At most `limit` columns of about equal width. Those at the positions `pinned` begin one."""
+    """At most `limit` columns of one width. Those at the positions `pinned` begin one."""
     # An edge ranks by the highest bit that changes at it, so a wider column is a union of narrower.
     ranks = np.frexp(columns.firsts[1:] ^ columns.lasts[:-1])[1].astype(np.uint8)
     ranks[pinned[pinned > 0] - 1] = np.iinfo(np.uint8).max
-    starts = np.concatenate([[0], np.sort(np.argsort(ranks, kind="stable")[1 - limit :]) + 1])
+    # Whole ranks only. The maxima of two widths side by side would look like a change of level.
+    needed = np.sort(ranks)[-limit] if columns.size > limit else 0
+    within = np.frexp(columns.firsts ^ columns.lasts)[1].max()
+    highest_dropped = min(max(needed, within), np.iinfo(np.uint8).max - 1)
+    starts = np.concatenate([[0], np.flatnonzero(ranks > highest_dropped)[: limit - 1] + 1])
     stops = np.append(starts[1:], columns.size)
     values, merged = columns.values[starts], np.flatnonzero(stops - starts > 1)
     # Most columns stay as they are, and `reduceat` is slow along this axis. Of the merged ones,

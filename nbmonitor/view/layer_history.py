@@ -111,7 +111,7 @@ class LayerHistory:
     def thin(self, columns: Columns, cells: int) -> Columns:
         """As many columns as fit, with edges around incidents and where a state changes."""
         limit = min(max(cells // max(len(self.numbers), 1), _MIN_COLUMNS), _MAX_COLUMNS)
-        if columns.size <= limit:
+        if columns.size <= limit and np.array_equal(columns.firsts, columns.lasts):
             return columns
 
         def beginning_at(steps: Ints, share: float) -> Ints:

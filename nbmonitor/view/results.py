@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from nbmonitor.redaction import Redactor, without_home
-from nbmonitor.schema import TRAIN, TRAIN_EPOCH, TRAINING_LOSS, VALIDATION, Schema, SeriesInfo
+from nbmonitor.schema import (
+    CLIPPED,
+    TRAIN,
+    TRAIN_EPOCH,
+    TRAINING_LOSS,
+    VALIDATION,
+    Schema,
+    SeriesInfo,
+)
 from nbmonitor.text import run_name
 
 if TYPE_CHECKING:
@@ -111,7 +119,7 @@ def _values(reader: RunReader, schema: Schema) -> dict[Measure, float]:
     found = {}
     for name in reader.series_names():
         # A run that is still training may have gained a series since the schema was read.
-        if name not in schema or schema[name].role not in _RESULT_ROLES:
+        if name not in schema or schema[name].role not in _RESULT_ROLES or name == CLIPPED:
             continue
         if not len(values := reader.series(name).values):
             continue

@@ -96,7 +96,7 @@ class RunInfo:
             "finding_count": self._finding_count,
             "incidents": self.incidents.to_json(),
             "incident_count": self.incidents.count,
-            "batches": self.spikes.to_json(),
+            "batches": self.spikes.to_json(self.incidents.nan_steps()),
         }
 
     def summary(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The batch metadata behind the sharpest jumps of the loss."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -67,8 +68,13 @@ class Spikes:
         """The steps of spikes whose batch has not been seen."""
         return sorted(self._scores.keys() - self._texts.keys())
 
-    def to_json(self) -> list[dict[str, Any]]:
-        return [{"step": step, "text": text} for step, text in sorted(self._texts.items())]
+    def to_json(self, nan_steps: Collection[int]) -> list[dict[str, Any]]:
+        """A NaN loss's batch is sound if NaNs are known to have begun only at other steps."""
+        return [
+            {"step": step, "text": text}
+            for step, text in sorted(self._texts.items())
+            if self._scores[step] < np.inf or step in nan_steps or not nan_steps
+        ]
 
     def _score(self, steps: Ints, values: Floats) -> None:
         joined = np.concatenate([self._before, values])

@@ -224,6 +224,19 @@ def test_the_steps_at_which_layers_freeze_thaw_and_lose_their_gradient():
     assert changes == [[13, "0.bias"], [17, "0.bias"], [33, "0.weight"], [33, "0.bias"]]
 
 
+@pytest.mark.usefixtures("_each_kernel")
+def test_a_frozen_layer_that_keeps_its_cleared_gradient_is_frozen():
+    model, optimizer = classifier()
+    with watch(model, optimizer) as monitor:
+        for step, batch in enumerate(batches(STEPS), 1):
+            model[0].bias.requires_grad_(step < 7)
+            optimizer.zero_grad(set_to_none=False)
+            loss = backward(model, *batch)
+            optimizer.step()
+            monitor.step(loss)
+    assert monitor.run.layer_changes.to_numpy().tolist() == [[7, "0.bias", "frozen"]]
+
+
 def test_a_parameter_that_joins_the_optimizer_is_there_from_its_first_step():
     model, optimizer = classifier()
     with watch(model, optimizer) as monitor:

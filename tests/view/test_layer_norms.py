@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbmonitor.records import FROZEN, NO_GRADIENT, UNMEASURED, Finding
+from nbmonitor.records import FROZEN, NO_GRADIENT, UNMEASURED, Entry, Finding
 from nbmonitor.schema import CLIPPED, TRAINING_LOSS, UNCLIPPED_NORM
 from nbmonitor.view import feed
 from nbmonitor.view.feed import Feed
@@ -67,8 +67,17 @@ def test_each_column_holds_the_maxima_of_its_steps(length, block, seed):
     for record in in_blocks(values, block, steps):
         layers.add(record)
     columns = unpack_norms(layers.pack())[1:]
-    assert len(columns[0]) == min(length, 40)
+    assert min(length, 12) <= len(columns[0]) <= 40
     assert_are_maxima(columns, steps, values)
+
+
+@pytest.mark.parametrize("length", [2_900, 4_100, 9_000])
+def test_thinned_columns_have_one_width_so_that_a_steady_norm_has_one_colour(length):
+    layers = LayerHistory(IncidentLog())
+    for record in in_blocks(np.ones((length, 3), np.float32), 10):
+        layers.add(record)
+    firsts, lasts, _ = unpack_norms(layers.pack())[1:]
+    assert len(set((lasts - firsts)[1:-1].tolist())) == 1
 
 
 def test_a_small_run_is_neither_thinned_nor_rounded():
@@ -210,3 +219,12 @@ def test_of_many_incidents_the_nans_and_largest_spikes_stay_as_short_text_withou
     assert '"ids": [0, 1' in text
     assert len(text) < 700
     assert secret not in text
+
+
+def test_the_batch_of_the_first_nan_loss_is_not_blamed_for_an_earlier_nan():
+    records = [
+        Entry(8, "batch", {"metadata": ["sound"]}),
+        scalars([7, 8], **{TRAINING_LOSS: [1.0, np.nan]}),
+    ]
+    assert [each["step"] for each in history_of(records).info.notes()["batches"]] == [8]
+    assert history_of([*records, incident(7, "non_finite")]).info.notes()["batches"] == []

@@ -37,6 +37,8 @@ export interface Line {
   optional?: boolean;
   /** The edges of a band around the line. */
   spread?: [low: Series, high: Series];
+  /** The stretches of steps across which this line alone is not drawn. */
+  breaks?: Range[];
 }
 
 export interface LineSpec extends Heading {
@@ -129,12 +131,15 @@ export class LineChart {
 
     const marks = spec.marks ?? [];
     const picked = marks.filter(({ style }) => style === "picked");
-    const gaps = gapsAmong(marks, x);
+    const shared = gapsAmong(marks, x);
     const columns = size.width * Math.min(devicePixelRatio, 2);
     const faint: Stroke[] = [];
     const strong: Stroke[] = [];
     const dots = drawn.map(({ line, xs, values, smoothed, color, dashed }) => {
       const opacity = spotlight === undefined || spotlight === line.name ? 1 : 0.15;
+      const place = (step: number) => x.position(line.timeline.position(axis, step));
+      const own = (line.breaks ?? []).map(([from, to]): Range => [place(from), place(to)]);
+      const gaps = [...shared, ...own];
       const raw = breakAt(project(xs, values, x, y, columns), gaps);
       const across = Math.min(last(raw.xs), 1) - Math.max(at(raw.xs, 0), 0);
       const sparse = (xs.length - 1) * DOT_SPACING <= across * size.width;

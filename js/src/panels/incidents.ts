@@ -17,7 +17,7 @@ import type { Stage } from "../ui/stage";
 import { pairs } from "../ui/table";
 import { incidentMarks, marksFor } from "./events";
 import { factsOf, severityOf, titleOf } from "./incident-facts";
-import { isWithin, openIncident, placeOfIncident, showPlace } from "./navigation";
+import { isWithin, openIncident, placeOfIncident, showCloseUp, showPlace } from "./navigation";
 
 // The steps shown each way. nbmonitor/view/incident_log.py keeps as many from being thinned.
 const REACH = 40;
@@ -119,7 +119,7 @@ export class Incidents implements Part {
     )
       return;
     const place = placeOfIncident(run, incident);
-    const show = () => place && showPlace(run, stage, place, incident.step);
+    const show = () => place && showCloseUp(run, stage, place, incident.step);
     const head = el(
       "div",
       "finding-head",
@@ -140,7 +140,9 @@ export class Incidents implements Part {
     const { run, stage } = this;
     const { timeline } = run;
     const picked: Mark = { style: "picked", from: timeline.position(stage.axis, incident.step) };
-    const series = run.detailed([TRAINING_LOSS, UNCLIPPED_NORM], stage.zoomSteps);
+    // With several optimizers, the total is missing where one of them rests.
+    const parts = [...run.series.keys()].filter((name) => name.startsWith(`${UNCLIPPED_NORM}/`));
+    const series = run.detailed([TRAINING_LOSS, UNCLIPPED_NORM, ...parts], stage.zoomSteps);
     const norms = run.layerNorms(stage.zoomSteps);
     if (norms && this.#rowsChanged(run.structure, norms.names.length)) {
       const nodes = flatten(buildTree(norms.names, run.structure.model));
@@ -148,11 +150,16 @@ export class Incidents implements Part {
     }
     const gutter = norms && this.#heatmap.gutterFor(this.#rows);
     const cards = CURVES.flatMap(({ name, title, remark, color }, index) => {
-      const [points, chart] = [series.get(name), this.#curves[index]];
-      if (!points || !chart) return [];
+      const names = name === UNCLIPPED_NORM && parts.length ? parts : [name];
+      const lines = names.flatMap((each, at) => {
+        const [points, label] = [series.get(each), each.slice(name.length + 1) || title];
+        return points ? [{ name: each, label, color: color + at, series: points, timeline }] : [];
+      });
+      const chart = this.#curves[index];
+      if (!lines.length || !chart) return [];
       const marks = [...marksFor(run, stage, [name], () => false), picked];
-      const lines = [{ name, label: title, color, series: points, timeline }];
-      chart.show({ title, remark, lines, marks, gutter, legend: "none", scale: "wide" });
+      const legend = lines.length > 1 ? undefined : "none";
+      chart.show({ title, remark, lines, marks, gutter, legend, scale: "wide" });
       return [chart.card.element];
     });
     if (norms) {

@@ -7,6 +7,8 @@ import { NORM, NORM_RATIO } from "../data/statistics";
 import type { Kind } from "../data/tensors";
 import type { Stage } from "../ui/stage";
 
+const CLOSE_UP_STEPS = 25;
+
 interface Place {
   kind: Kind;
   tensor: string | undefined;
@@ -43,8 +45,8 @@ export function openIncident(stage: Stage, incident: Incident): void {
 }
 
 /** Picks `step`, and zooms in on it. */
-export function zoomAround(run: Run, stage: Stage, step: number): void {
-  const reach = Math.max(run.timeline.lastStep / 20, 25);
+export function zoomAround(run: Run, stage: Stage, step: number, steps?: number): void {
+  const reach = steps ?? Math.max(run.timeline.lastStep / 20, CLOSE_UP_STEPS);
   const place = (at: number) => run.timeline.position(stage.axis, at);
   stage.change({ step });
   stage.zoomTo([place(step - reach), place(step + reach)]);
@@ -57,7 +59,7 @@ export function showFinding(run: Run, stage: Stage, finding: Finding): void {
   const place = incident ? placeOfIncident(run, incident) : placeOf(run, rule, subject, step);
   const [usual, ...statistics] = EVIDENCE.get(rule) ?? [];
   if (place) {
-    showPlace(run, stage, place, step);
+    (incident ? showCloseUp : showPlace)(run, stage, place, step);
   } else if (incident) {
     openIncident(stage, incident);
   } else if (usual && run.has(usual) && !run.series.has(subject ?? "")) {
@@ -77,6 +79,12 @@ export function showPlace(run: Run, stage: Stage, place: Place, step: number): v
   const statistic = place.statistics?.find((name) => run.statistics(kind).includes(name));
   const statistics = { ...stage.state.statistics, [kind]: statistic };
   stage.change({ tab: "layers", kind, statistics, tensor, step, search: "", zoom: undefined });
+}
+
+/** The same for an incident, whose sample would be a sliver beside that of the next step. */
+export function showCloseUp(run: Run, stage: Stage, place: Place, step: number): void {
+  showPlace(run, stage, place, step);
+  zoomAround(run, stage, step, CLOSE_UP_STEPS);
 }
 
 /** The tensor that shows an incident, if the run has one. */

@@ -101,7 +101,8 @@ export class TensorDetail {
       model.modules?.find((each) => each.name === name)?.type,
       (parameter?.shape?.length ?? 0) > 1 && parameter?.shape?.join(" × "),
       typeof count === "number" && plural(count, "value"),
-      parameter?.trainable === false && "frozen",
+      // Where there are norms, they tell when. A GAN freezes a model only between its updates.
+      parameter?.trainable === false && !this.run.norms?.index.has(name) && "frozen",
       remarksOn(this.run.notes, [name]),
     ]
       .filter(Boolean)
@@ -167,24 +168,30 @@ class KindRow {
 
     const chosen = run.statistic(kind, stage.state.statistics[kind]);
     const norms = isEveryStep(chosen) ? run.layerNorms(stage.zoomSteps) : undefined;
-    if (norms) this.#showNorm(name, norms, marks);
-    else this.#showStatistic(name, tensors, chosen, marks);
+    const withIdle = [...this.#idleMarks(name), ...marks];
+    if (norms) this.#showNorm(name, norms, withIdle);
+    else this.#showStatistic(name, tensors, chosen, withIdle);
+  }
+
+  #idleMarks(name: string): Mark[] {
+    const { run, stage } = this;
+    const stretches = run.normsBehind(this.kind, stage.zoomSteps)?.idleStretches(name) ?? [];
+    return stretches.map(({ steps, state }): Mark => {
+      const from = run.timeline.position(stage.axis, steps[0] - 0.5);
+      const to = run.timeline.position(stage.axis, steps[1] + 0.5);
+      const text = `Steps ${integer(steps[0])} to ${integer(steps[1])}: ${describeState(state)}`;
+      return { style: "gap", from, to, text, caption: describeState(state) };
+    });
   }
 
   #showNorm(name: string, norms: LayerNorms, marks: Mark[]): void {
     const { stage } = this;
     const { timeline } = this.run;
-    const idle = norms.idleStretches(name).map(({ steps, state }): Mark => {
-      const from = timeline.position(stage.axis, steps[0] - 0.5);
-      const to = timeline.position(stage.axis, steps[1] + 0.5);
-      const text = `Steps ${integer(steps[0])} to ${integer(steps[1])}: ${describeState(state)}`;
-      return { style: "gap", from, to, text, caption: describeState(state) };
-    });
     const series = norms.track(name);
     this.#statistic.show({
       title: "Norm",
       remark: series.thinned ? "peaks, before clipping" : "before clipping",
-      marks: [...idle, ...marks],
+      marks,
       onPick: (step) => stage.change({ step }),
       legend: "none",
       lines: [{ name: `${name} norm`, label: "Norm", color: 0, series, timeline }],

@@ -16,7 +16,12 @@ const known = new WeakMap<Tensors, Shape[]>();
 export function ratioLines(run: Run, updates: Tensors): Line[] {
   const shapes = known.get(updates) ?? build(run, updates);
   known.set(updates, shapes);
-  return shapes.map((shape) => ({ ...shape, timeline: run.timeline }));
+  // A frozen layer has no samples, and a line across them would say that it went on learning.
+  const norms = run.norms?.cellsIfIdle && run.norms;
+  return shapes.map((shape) => {
+    const breaks = norms?.idleStretches(shape.name).map(({ steps }) => steps);
+    return { ...shape, breaks, timeline: run.timeline };
+  });
 }
 
 /** The usual range is that of weight matrices: a bias starts near zero, and a gain near one. */
