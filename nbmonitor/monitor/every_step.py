@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from nbmonitor import signals
 from nbmonitor.diagnosis import RULES
 from nbmonitor.monitor.nan_finder import NanFinder
 from nbmonitor.monitor.norm_reader import NormReader
@@ -86,6 +87,7 @@ class EveryStep:
             elif self._options.models.sharded and not self._ranks.connected:
                 self._give_up("the parameters are sharded, and this rank has only its own part")
 
+    @signals.deferred()
     def arm(self) -> None:
         """Training may go on."""
         if not self._has_stopped:
@@ -223,8 +225,6 @@ class EveryStep:
         if self.trouble is not None:
             self.trouble.end_step(step, batches, norms)
             self._calls.end_step(step)
-            if self._is_armed:
-                self._calls.arm()
         return norms if is_sharded else None
 
     def _queue_unfinished(self) -> None:

@@ -68,8 +68,10 @@ class _BackwardCalls:
         self._unwrap()
 
     def compiled_ended(self, call: CompiledCall) -> None:
-        """Come back."""
+        """Come back, unless a signal's handler has closed the last monitor meanwhile."""
         self._wrap()
+        if not self._followers:
+            self._unwrap()
 
     def _wrap(self) -> None:
         for place, method in () if compiled_calls.any_running else self._wrappers.items():

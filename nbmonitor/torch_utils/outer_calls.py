@@ -115,25 +115,21 @@ class OuterCalls:
 
     def arm(self) -> None:
         """Hear of the calls of this thread."""
-        if not self._is_armed:
-            self._is_armed = True
-            compiled_calls.follow(self)
-            for option in internals.forward_hook_options():
-                option[self._key] = True
-        silence_hooks_warning()
-        self._thread, self._module, self._open = threading.get_ident(), None, None
-        self._insert()
+        self._is_armed = True
+        compiled_calls.follow(self)
+        for option in internals.forward_hook_options():
+            option[self._key] = True
+        self._reset()
 
     def disarm(self) -> None:
         """Remove the hooks."""
         self._is_armed, self._module, self._open = False, None, None
-        self.pause()
+        self._remove()
         for option in internals.forward_hook_options():
             option.pop(self._key, None)
         compiled_calls.unfollow(self)
 
-    def pause(self) -> None:
-        """Until `arm`, or the end of the next compiled call."""
+    def _remove(self) -> None:
         self._before_hooks.pop(self._key, None)
         self._after_hooks.pop(self._key, None)
 
@@ -148,10 +144,11 @@ class OuterCalls:
         if self.calls:
             self.calls = [each for each in self.calls if each.nodes and each.step == step]
         self.is_complete, self.saw_compiled, self._without_grad = True, False, 0
+        self._reset()
 
     def compiled_started(self, call: CompiledCall) -> None:
         """Step aside."""
-        self.pause()
+        self._remove()
         self.saw_compiled |= call.module is None
         if self._open is not None:
             self._open.is_compiled = True
@@ -164,11 +161,20 @@ class OuterCalls:
             self._end(call.keywords, call.outputs)
         self._insert()
 
+    def _reset(self) -> None:
+        """An interrupt may have left a call open, and the loop may have moved to another thread."""
+        silence_hooks_warning()
+        self._thread, self._module, self._open = threading.get_ident(), None, None
+        self._insert()
+
     def _insert(self) -> None:
         if self._is_armed and not compiled_calls.any_running:
             self._after_hooks[self._key] = self._after
             if self._module is None:
                 self._before_hooks[self._key] = self._before
+            # A signal's handler may have closed the monitor meanwhile.
+            if not self._is_armed:
+                self._remove()
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.compiler.is_compiling():

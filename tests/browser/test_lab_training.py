@@ -1,6 +1,7 @@
 """The dashboard in a real JupyterLab, while a cell trains."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -315,7 +316,8 @@ def test_twenty_reruns_leave_no_growing_memory_in_the_page_or_the_kernel(open_no
     growth = {key: (after[key] - before[key]) / 17 for key in ("bytes", "nodes", "objects")}
 
     assert after["widgets"] == 0
-    assert after["ours"] == before["ours"]
+    # How many blocks of records the last run holds depends on the clock. A leak adds one a run.
+    assert max((Counter(after["ours"]) - Counter(before["ours"])).values(), default=0) < 8
     # Jupyter keeps a little of each run. One dashboard is over 130 kB, and hundreds of nodes.
     assert growth["bytes"] < 50_000
     assert growth["nodes"] < 50

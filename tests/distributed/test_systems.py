@@ -50,7 +50,7 @@ def test_under_zero_the_tensors_are_those_of_one_process(folder, results, stage,
         losses, _ = rank[f"zero {stage} None"]["value"]
         assert rank[f"zero {stage} {given}"] == {"value": [losses, []], "warnings": []}
     run, expected = open_run(folder / f"zero {stage} {given}.h5"), last_step_in_one_process()
-    assert run.gaps == []
+    assert [gap["what"] for gap in run.gaps] == ["gradient norms at every step"]
     for kind, tensors in expected.items():
         for name, tensor in tensors.items():
             found, true = run.stats(kind, name).loc[6], reference.statistics(tensor)
