@@ -30,7 +30,7 @@ _MINUTES = 5
 
 
 def dashboard(rounds: int) -> None:
-    """Default settings, dashboard live, for a minute (targets: 4.5% at 10 ms steps, 2.5% at 75 ms)"""
+    """A minute at default settings, dashboard live (targets: 4.5% at 10 ms steps, 2.5% at 75 ms)"""
     _report(MODELS, rounds)
 
 

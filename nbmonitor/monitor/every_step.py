@@ -18,6 +18,7 @@ from nbmonitor.monitor.step_norms import StepNorms
 from nbmonitor.monitor.suspects import ObservedBatch
 from nbmonitor.monitor.trouble import TroubleWatch
 from nbmonitor.monitor.trouble_reports import TroubleReports
+from nbmonitor.schedule import AUTO_INTERVAL
 from nbmonitor.schema import TRAIN
 from nbmonitor.session.losses import Batch
 from nbmonitor.session.session import Session
@@ -63,7 +64,7 @@ class EveryStep:
             parts = self._calls, finder, self.reports, scalers.may_skip
             self.trouble = TroubleWatch(session, options, transfers, *parts)
         # That of the batch whose backward pass is under way.
-        self._backward_step = 0
+        self._backward_step = self._next_look = 0
         self._loss_distance: int | None = None
         self._is_sharded = options.models.sharded
         self._is_armed = self._has_stopped = False
@@ -73,8 +74,12 @@ class EveryStep:
         """Whether there has been trouble since the last."""
         return self.trouble is not None and self.trouble.wants_sample
 
-    def look_again(self) -> None:
-        """The model or its optimizers may have changed."""
+    def look_again(self, *, surely: bool = True) -> None:
+        """The model or its optimizers may have changed. Unless `surely`, not at every step."""
+        step = self._position.step
+        if not surely and step < self._next_look:
+            return
+        self._next_look = min(2 * step, step + AUTO_INTERVAL - 1)
         with self._guard(_WHAT):
             self._reader.look_again()
             self._calls.look_again()
@@ -122,7 +127,8 @@ class EveryStep:
         """Training has stopped."""
         if self._is_armed and self._session.running:
             self._run(self._queue_unfinished)
-        self.catch_up()
+            if self.trouble is not None:
+                self._run(self.trouble.finish)
         self.disarm()
         if self.trouble is not None:
             self.trouble.forget_step()

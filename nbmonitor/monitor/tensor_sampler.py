@@ -189,7 +189,7 @@ class TensorSampler:
             self.probes.begin_step(sampled=tensors)
             self._optimizers.look_again()
             if self.every_step is not None and due is not NOTHING:
-                self.every_step.look_again()
+                self.every_step.look_again(surely=False)
             self.hook_backward()
             if is_first or (tensors and self._update_is_likely(step, newly_due=due.tensors)):
                 self.activations.open(statistics=tensors)

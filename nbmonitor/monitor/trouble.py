@@ -137,7 +137,11 @@ class TroubleWatch:
             elif any(map(has_bad_outputs, calls)):
                 self._without_backward([], [])
         self._report_nan(suspect)
-        # No forward pass has shown what the last update did.
+
+    def finish(self) -> None:
+        """Training has stopped, so no forward pass will show what the last update did."""
+        self.catch_up()
+        suspect = self._open
         step = self._last_update
         is_unseen = step and step >= self._position.step and not (self._is_ruined or suspect.nan)
         if step and is_unseen and (origin := bad_parameter(self._models)):

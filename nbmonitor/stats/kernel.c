@@ -274,13 +274,22 @@ static void reduce_baseline(const Source *source, const double *range, int bins,
     reduce(source, range, bins, scratch);
 }
 
-/* In double, where no float's square overflows or vanishes. */
 INLINE double norm(const Source *source, Scratch *scratch) {
+    static const float zeros[BLOCK];
     double squares = 0;
     for (uint64_t start = 0; start < source->count; start += BLOCK) {
         Block block = load(source, start, scratch);
-        squares += block.wide ? squares_wide(block.wide, block.count)
-                              : squares_narrow(block.narrow, block.count);
+        double part = block.wide ? 0 : squares_narrow(block.narrow, block.count);
+        /* Most of an embedding's gradient is zeros. */
+        if (block.narrow && part == 0 && !memcmp(block.narrow, zeros, block.count * sizeof *zeros))
+            continue;
+        /* Again in double, where floats' squares may have overflowed or vanished. */
+        if (!(part > 1e-25 && part < INFINITY)) {
+            if (block.narrow)
+                for (int i = 0; i < block.count; i++) scratch->wide[i] = block.narrow[i];
+            part = squares_wide(block.wide ? block.wide : scratch->wide, block.count);
+        }
+        squares += part;
     }
     return sqrt(squares);
 }

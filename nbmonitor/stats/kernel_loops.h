@@ -33,15 +33,16 @@ INLINE Sums TYPED(scan)(const REAL *x, int count, double pivot) {
     return sums;
 }
 
+/* A lane has few enough terms for its own precision. */
 INLINE double TYPED(squares)(const REAL *x, int count) {
-    double lanes[2 * LANES] = {0}, total = 0;
+    REAL lanes[4 * LANES] = {0};
+    double total = 0;
     int done = 0;
-    for (; done + 2 * LANES <= count; done += 2 * LANES) {
-        PREFETCH((const void *)((uintptr_t)(x + done) + AHEAD));
+    for (; done + 4 * LANES <= count; done += 4 * LANES) {
 #pragma omp simd
-        for (int j = 0; j < 2 * LANES; j++) lanes[j] += (double)x[done + j] * x[done + j];
+        for (int j = 0; j < 4 * LANES; j++) lanes[j] += x[done + j] * x[done + j];
     }
-    for (int j = 0; j < 2 * LANES; j++) total += lanes[j];
+    for (int j = 0; j < 4 * LANES; j++) total += lanes[j];
     for (; done < count; done++) total += (double)x[done] * x[done];
     return total;
 }

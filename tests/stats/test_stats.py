@@ -262,3 +262,10 @@ def test_the_norms_of_gradients_are_numpys(shapes, size):
     found = norms.GradientNorms(parameters, transfers, norms.whole, uses_c=uses_c).values
     expected = [np.linalg.norm(reference.as_numpy(each.grad)) for each in parameters]
     np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.skipif(not c_kernel.IS_BUILT, reason="needs the C kernel")
+@pytest.mark.parametrize("size", [1e-30, 1e-42, 1e30], ids=lambda size: f"c, {size}")
+def test_a_norm_neither_overflows_nor_vanishes(size):
+    values = torch.cat([torch.zeros(2048), torch.linspace(-1, 2, 3000) * size])
+    assert c_kernel.norms([values]) == pytest.approx([np.linalg.norm(values.double())], 1e-6, 0)
