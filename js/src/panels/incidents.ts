@@ -158,8 +158,9 @@ export class Incidents implements Part {
       const chart = this.#curves[index];
       if (!lines.length || !chart) return [];
       const marks = [...marksFor(run, stage, [name], () => false), picked];
-      const legend = lines.length > 1 ? undefined : "none";
-      chart.show({ title, remark, lines, marks, gutter, legend, scale: "wide" });
+      // These charts are too low for a legend. The tooltip names each line.
+      const said = lines.length > 1 ? `${remark}, of each optimizer` : remark;
+      chart.show({ title, remark: said, lines, marks, gutter, legend: "none", scale: "wide" });
       return [chart.card.element];
     });
     if (norms) {
