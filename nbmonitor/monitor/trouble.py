@@ -101,7 +101,10 @@ class TroubleWatch:
         self._last_update = norms.step if norms else self._position.step + 1
         if norms is None or self._models.sharded or not norms.is_on_host:
             return
-        if (norm := norms.total) is not None and math.isfinite(norm):
+        # With several optimizers there is no total until the last has stepped.
+        if (norm := norms.total) is None:
+            norm = norms.updates[-1].unclipped().total
+        if math.isfinite(norm):
             self._judge_gradients(suspect, norms, are_updated=False)
         elif not self._is_scaled() and not math.isfinite((applied := read()).total):
             # Otherwise the loop has mended or dropped them.
