@@ -12,7 +12,7 @@ from nbmonitor.checks.inventory import Inventory
 from nbmonitor.records import Finding, Severity
 from nbmonitor.text import counted, name_list
 from nbmonitor.torch_utils import internals
-from nbmonitor.torch_utils.models import unwrap_optimizer
+from nbmonitor.torch_utils.models import held_parameters, unwrap_optimizer
 
 Holdings = Mapping[str, Sequence[Tensor]]
 
@@ -23,10 +23,7 @@ def list_holdings(optimizers: Mapping[str, Optimizer]) -> Holdings:
     for name, wrapped in optimizers.items():
         optimizer = unwrap_optimizer(wrapped)
         distinct.setdefault(id(optimizer), (name, optimizer))
-    return {
-        name: [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for name, optimizer in distinct.values()
-    }
+    return {name: held_parameters(optimizer) for name, optimizer in distinct.values()}
 
 
 def ownership_findings(

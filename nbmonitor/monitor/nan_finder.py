@@ -19,7 +19,7 @@ from nbmonitor.monitor.suspects import FoundNan, MicroBatch
 from nbmonitor.records import TensorStats
 from nbmonitor.stats.activations import ActivationSample, ModuleTrace
 from nbmonitor.stats.norms import GradientNorms
-from nbmonitor.torch_utils.models import clean_name, dotted
+from nbmonitor.torch_utils.models import clean_name, dotted, held_parameters
 from nbmonitor.torch_utils.outer_calls import OuterCall
 
 _AT_ONCE, _FIRST_GAP = 3, 20
@@ -78,12 +78,7 @@ class NanFinder:
                 self._samples.pop().discard()
         if origin["where"] == "parameter" and last_update is not None:
             origin["update_step"] = last_update
-        held = (
-            each
-            for optimizer in self._options.optimizers.values()
-            for group in optimizer.param_groups
-            for each in group["params"]
-        )
+        held = (p for each in self._options.optimizers.values() for p in held_parameters(each))
         if origin["where"] == "loss" and not all(map(is_finite, held)):
             origin = unknown("the optimizer holds a parameter outside the model that is not finite")
         call = search.culprit or next(iter(trained), None)

@@ -1,7 +1,7 @@
 """Reads every gradient's norm at every step: as backward leaves it, or as clipping finds it."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +16,7 @@ from nbmonitor.stats.reduction import kernel_name
 from nbmonitor.stats.shards import own_share
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.devices import Transfers
+from nbmonitor.torch_utils.models import held_parameters
 from nbmonitor.torch_utils.optimizer_hooks import OptimizerHooks
 from nbmonitor.torch_utils.ranks import Ranks
 from nbmonitor.torch_utils.scalars import Value
@@ -66,17 +67,14 @@ class NormReader:
     def look_again(self) -> None:
         """Parameters come and go."""
         watched = self._models.parameters()
-        held = {
-            id(optimizer): [each for group in optimizer.param_groups for each in group["params"]]
-            for optimizer in self._optimizers.values()
-        }
+        held = {id(each): held_parameters(each) for each in self._optimizers.values()}
         found = {id(each): each for some in (watched.values(), *held.values()) for each in some}
         if [*found] != [*map(id, self._parameters)]:
             self._parameters, self._step = [*found.values()], None
             self.latest = self._before_clipping = None
         self.ids = index = {key: place for place, key in enumerate(found)}
 
-        def places(some: list[Tensor]) -> Places:
+        def places(some: Iterable[Tensor]) -> Places:
             chosen = sorted({index[id(each)] for each in some})
             return ALL if len(chosen) == len(index) else np.array(chosen, np.int64)
 

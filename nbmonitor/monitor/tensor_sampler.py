@@ -34,6 +34,7 @@ from nbmonitor.session.session import Session
 from nbmonitor.torch_utils.deepspeed import DeepSpeedOptimizer
 from nbmonitor.torch_utils.devices import Transfers, wait_for
 from nbmonitor.torch_utils.internals import is_in_scalers_step, outside_dispatch_modes
+from nbmonitor.torch_utils.models import held_parameters
 from nbmonitor.torch_utils.optimizer_hooks import (
     OptimizerHooks,
     ParametersByOptimizer,
@@ -269,8 +270,7 @@ class TensorSampler:
         if sample := self._states[hooked].sample:
             if self._states[hooked].request:
                 wait_for(sample.reader.parameters.values())
-            held = (each for group in hooked.optimizer.param_groups for each in group["params"])
-            sample.read_gradients(hooked.gradient_scale(), held)
+            sample.read_gradients(hooked.gradient_scale(), held_parameters(hooked.optimizer))
             if hooked.closure_comes_first:
                 self._keep_copies(hooked, sample, model_runs=False)
 

@@ -1,14 +1,13 @@
 """The tables of every parameter's gradient norm at every step, at four bytes a value."""
 
-import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from nbmonitor.records import UNMEASURED, Ints, LayerNorms
+from nbmonitor.store.name_table import NameTable
 from nbmonitor.store.tables import DamageError, File, Hdf5Table, TableType
-from nbmonitor.store.tensors import TEXT
 
 # Rows lie end to end, so that neither a narrow model nor a name that comes late wastes room. A span
 # is rows of one width at consecutive steps, and lasts until the next one's start.
@@ -23,22 +22,16 @@ class LayerNormTables:
 
     def __init__(self, file: File, path: str) -> None:
         self._file, self._path = file, path
+        self._names = NameTable(file, f"{path}/names")
         self._values = Hdf5Table(file, f"{path}/values", _VALUES)
-
-    @cached_property
-    def _names(self) -> Hdf5Table:
-        return Hdf5Table(self._file, f"{self._path}/names", TEXT)
 
     @cached_property
     def _spans(self) -> Hdf5Table:
         return Hdf5Table(self._file, f"{self._path}/spans", _SPANS)
 
-    @cached_property
+    @property
     def names(self) -> tuple[str, ...]:
-        if known := self._file.labels.get(f"{self._path}/names"):
-            return known
-        lines = self._names.read().tobytes().splitlines()
-        return tuple(json.loads(b"[" + b",".join(lines) + b"]"))
+        return self._names.names
 
     def block(self, first: int | None, last: int | None) -> LayerNorms | None:
         """The first rows from step `first` to step `last`, with every name. None if none are."""
@@ -78,7 +71,6 @@ class LayerNormTables:
             self._file.last_steps[key] = int(steps[-1])
         else:
             self._file.last_steps[key] = self._merge(records)
-        self._file.labels[f"{self._path}/names"] = self.names
 
     def _merge(self, records: Sequence[LayerNorms]) -> int:
         """Returns the last step."""
@@ -145,14 +137,8 @@ class LayerNormTables:
         self._spans.shorten(self._spans.find(first))
 
     def _make_room(self, records: Sequence[LayerNorms]) -> dict[tuple[str, ...], Ints]:
-        """Give each new name a column. Returns the columns of records that differ from that."""
-        others = dict.fromkeys(record.names for record in records if record.names != self.names)
-        if not others:
-            return {}
-        others[self.names] = None
-        every = tuple(dict.fromkeys(name for names in (self.names, *others) for name in names))
-        text = "".join(f"{json.dumps(name)}\n" for name in every[len(self.names) :])
-        self._names.write((len(self._names),), np.frombuffer(text.encode("ascii"), "u1"))
-        self.names = every
-        columns = {name: column for column, name in enumerate(every)}
+        """Give each new name a column. Returns the columns for each record's names."""
+        others = dict.fromkeys(record.names for record in records)
+        self._names.add(name for names in others for name in names)
+        columns = {name: column for column, name in enumerate(self.names)}
         return {names: np.array([columns[name] for name in names]) for names in others}

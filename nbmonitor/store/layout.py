@@ -11,8 +11,9 @@ import numpy as np
 from nbmonitor.records import MAX_SERIES
 from nbmonitor.schema import KINDS, Kind
 from nbmonitor.store.layer_norms import LayerNormTables
+from nbmonitor.store.name_table import TEXT
 from nbmonitor.store.tables import File, Hdf5Table, Rows, TableType
-from nbmonitor.store.tensors import STEPS, TEXT, TensorTables
+from nbmonitor.store.tensors import STEPS, TensorTables
 
 FORMAT = "nbmonitor"
 FORMAT_VERSION = 1

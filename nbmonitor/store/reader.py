@@ -162,7 +162,7 @@ class RunReader:
     def tensor_names(self, kind: Kind) -> list[str]:
         """In the order of their first appearance."""
         _check_kind(kind)
-        return self._read(lambda file: Section(file).tensors(kind).names)
+        return list(self._read(lambda file: Section(file).tensors(kind).names))
 
     def tensor_steps(self, kind: Kind) -> Ints:
         _check_kind(kind)

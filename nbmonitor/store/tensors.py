@@ -10,9 +10,9 @@ import numpy as np
 
 from nbmonitor.records import Floats, Ints, TensorStats, histogram_edges
 from nbmonitor.schema import STATISTICS, Kind
+from nbmonitor.store.name_table import NameTable
 from nbmonitor.store.tables import DamageError, File, Hdf5Table, TableType
 
-TEXT = TableType("u1", (4096,))
 STEPS = TableType("<i8", (256,))
 
 _ABSENT = -1
@@ -62,20 +62,14 @@ class TensorTables:
     def __init__(self, file: File, path: str, kind: Kind) -> None:
         self._file, self._path, self._kind = file, path, kind
         self.steps = Hdf5Table(file, f"{path}/steps", STEPS)
+        self._names = NameTable(file, f"{path}/names")
         self._statistics = Hdf5Table(file, f"{path}/statistics", _STATISTICS)
         self._bins = Hdf5Table(file, f"{path}/bins", _BINS)
         self._counts = Hdf5Table(file, f"{path}/counts", _COUNTS)
 
-    @cached_property
-    def names(self) -> list[str]:
-        if known := self._file.labels.get(f"{self._path}/names"):
-            return list(known)
-        lines = self._names.read().tobytes().splitlines()
-        return list(json.loads(b"[" + b",".join(lines) + b"]"))
-
-    @cached_property
-    def _names(self) -> Hdf5Table:
-        return Hdf5Table(self._file, f"{self._path}/names", TEXT)
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._names.names
 
     @cached_property
     def _stored(self) -> tuple[str, ...]:
@@ -199,23 +193,17 @@ class TensorTables:
         self, records: Sequence[TensorStats], statistics: tuple[str, ...]
     ) -> dict[str, int]:
         """Give each new tensor and statistic a column, and return every tensor's."""
-        seen = dict.fromkeys(self.names)
-        for record in records:
-            seen.update(dict.fromkeys(record.names))
-        if text := "".join(f"{json.dumps(name)}\n" for name in list(seen)[len(self.names) :]):
-            self._names.write((len(self._names),), np.frombuffer(text.encode("ascii"), "u1"))
-        self.names = list(seen)
+        self._names.add(name for record in records for name in record.names)
         if not self._statistics.exists:
             # Uncompressed chunks as wide as a large model's would be mostly padding in a small one.
             height, width, _ = _STATISTICS.chunks
-            width = min(max(len(seen), _NARROWEST_CHUNK), width)
+            width = min(max(len(self.names), _NARROWEST_CHUNK), width)
             self._statistics.create((height, width, len(statistics)))
         if statistics != self._stored:
             self._statistics.set_text_attribute("columns", json.dumps(statistics).encode("ascii"))
             self._stored = statistics
-        self._file.labels[f"{self._path}/names"] = tuple(seen)
         self._file.labels[f"{self._path}/statistics"] = statistics
-        return {name: column for column, name in enumerate(seen)}
+        return {name: column for column, name in enumerate(self.names)}
 
 
 def _selected(values: Floats, names: tuple[str, ...], wanted: tuple[str, ...]) -> Floats:

@@ -37,11 +37,14 @@ def unwrap_model(model: nn.Module) -> nn.Module:
             return model
 
 
+def held_parameters(optimizer: Any) -> list[nn.Parameter]:
+    """Those in an optimizer's groups, repeats included."""
+    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+
+
 def held_ids(optimizer: Any) -> set[int]:
-    """The ids of the parameters in an optimizer's groups."""
-    return {
-        id(each) for group in getattr(optimizer, "param_groups", ()) for each in group["params"]
-    }
+    """The ids of `held_parameters`."""
+    return set(map(id, held_parameters(optimizer)))
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
