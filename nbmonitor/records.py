@@ -1,7 +1,7 @@
 """What a run is made of: frozen values over numpy, shared by the file, the views and listeners."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -29,7 +29,10 @@ Topic = Literal[
     "logits",
     "series",
     "incident",
+    "config",
 ]
+# docs/file-format.md gives the encoding of each.
+MediaKind = Literal["image", "video", "audio", "text", "table", "histogram", "arrays"]
 
 NO_EPOCH = -1
 # In `LayerNorms`, where a parameter has no norm. An unmeasured one's optimizer did not step.
@@ -41,6 +44,9 @@ MAX_NAME_LENGTH = 1_000
 MAX_BINS = 1_024
 MAX_CONFIG_BYTES = 1_000_000
 MAX_METADATA_BYTES = 1_000_000
+MAX_MEDIA_BYTES = 128_000_000
+# Either side of 0. A page's numbers are exact up to here.
+MAX_STEP = 2**53
 
 
 class Points(NamedTuple):
@@ -61,9 +67,32 @@ class Clock:
 
 @dataclass(frozen=True, eq=False)
 class Scalars:
-    """New points of some series. A point supersedes an earlier one of its name and step."""
+    """New points of some series. A point supersedes an earlier one of its name and step.
+
+    A series with `times` is at the user's own steps, which may lie before its earlier ones, and
+    has a Unix time for each point. `superseded` are values, in any order, that these replaced
+    before any record held them.
+    """
 
     series: Mapping[str, Points]
+    times: Mapping[str, Floats] = field(default_factory=dict)
+    superseded: Mapping[str, Points] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """A logged value that is not a number, encoded. It supersedes one of its name and step.
+
+    `details` are JSON values, such as a caption. With `own_steps`, the user chose the step.
+    """
+
+    name: str
+    step: int
+    time: float
+    kind: MediaKind
+    data: bytes
+    details: Mapping[str, Any] = field(default_factory=dict)
+    own_steps: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +151,7 @@ class Finding:
         return f"{self.severity} at step {self.step} ({self.rule}): {self.message} {self.advice}"
 
 
-Record = Clock | Scalars | TensorStats | LayerNorms | Entry | Finding
+Record = Clock | Scalars | Media | TensorStats | LayerNorms | Entry | Finding
 
 
 def histogram_edges(low: Floats, high: Floats, bins: int) -> Floats:

@@ -113,6 +113,7 @@ _LONGEST_NESTING = 200
 # By topic, the field with text of our own collecting. A batch's metadata is what the user logged.
 _COLLECTED = {
     "session": "config",
+    "config": "config",
     "model": "optimizers",
     "status": "error",
     "gap": "reason",

@@ -75,11 +75,9 @@ class Run:
         """The latest session's config, versions and hardware; `sessions`, `model`, `last_step`."""
         sessions = self._entries("session")
         model, status = self._reader.latest("model"), self._reader.latest("status")
-        # A session that continues or evaluates the run need not repeat the config.
-        configs = [{"config": each["config"]} for each in sessions if each.get("config")]
         return {
             **{key: value for key, value in (sessions or [{}])[-1].items() if key != "step"},
-            **(configs or [{}])[-1],
+            "config": self._reader.config(),
             "run_id": self._reader.run_id,
             "last_step": self._reader.last_step(),
             "error": status.data.get("error") if status else None,

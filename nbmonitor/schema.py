@@ -80,6 +80,7 @@ class SeriesInfo(NamedTuple):
 
     In a phase, the quantity is the result's name: "loss", "loss/<part>", "f1" or "<head>/f1".
     `logged` says that the values are the user's or a framework's, not the monitor's own.
+    With `own_steps` the user chose their steps too, which need not count what the loop's do.
     """
 
     name: str
@@ -89,6 +90,7 @@ class SeriesInfo(NamedTuple):
     phase: str | None = None
     direction: Direction | None = None
     logged: bool = False
+    own_steps: bool = False
 
     @property
     def is_pass(self) -> bool:
@@ -155,6 +157,14 @@ def logged_series(name: str, passes: Collection[str] = ()) -> SeriesInfo:
     return _by_convention(name, {*passes, *_USUAL_PASSES})._replace(logged=True)
 
 
+def own_series(name: str, chart: str | None = None) -> SeriesInfo:
+    """A series at the user's own steps. It is one line of a `chart`, if that is given."""
+    info = logged_series(name)
+    if chart is not None:
+        info = other_series(name)._replace(quantity=chart, title=chart)
+    return info._replace(own_steps=True)
+
+
 def restored_name(phase: str, number: int = 1) -> str:
     """The name of a pass that is run again with other weights, such as the best checkpoint's."""
     return f"{phase}_restored" + (f"_{number}" if number > 1 else "")
@@ -198,6 +208,7 @@ def _from_fields(name: str, fields: object) -> SeriesInfo:
         text.get("phase"),
         text["direction"] if text.get("direction") in get_args(Direction) else None,
         bool(given.get("logged")),
+        bool(given.get("own_steps")),
     )
 
 

@@ -5,6 +5,8 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath
 
 RUN_SUFFIXES = (".h5", ".hdf5")
+# A `SummaryWriter`'s file in its folder, and those of other processes that write there meanwhile.
+FOLDER_FILE, OTHER_FOLDER_FILES = "nbmonitor.h5", "nbmonitor-process-*.h5"
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NAMES_LISTED = 12
@@ -22,7 +24,14 @@ def printable(value: object) -> str:
 
 def run_name(path: PurePath) -> str:
     """The file's name without `.h5`. The end of "lr-0.01" is no suffix."""
+    if is_folder_file(path) and path.parent.name:
+        return path.parent.name
     return path.stem if path.suffix.lower() in RUN_SUFFIXES else path.name
+
+
+def is_folder_file(path: PurePath) -> bool:
+    """Whether the run is the file's folder, as it is for TensorBoard's files."""
+    return matches(path.name, (FOLDER_FILE, OTHER_FOLDER_FILES))
 
 
 def name_list(names: Sequence[str], count: int | None = None) -> str:

@@ -11,7 +11,7 @@ from nbmonitor.diagnosis.non_finite import NonFinite
 from nbmonitor.diagnosis.registry import RULE_CLASSES
 from nbmonitor.diagnosis.run_state import ModelInfo, RunState, TensorSample
 from nbmonitor.listener import Listener, RecordEvent
-from nbmonitor.records import Clock, Entry, Finding, LayerNorms, Record, Scalars, TensorStats
+from nbmonitor.records import Clock, Entry, Finding, LayerNorms, Media, Record, Scalars, TensorStats
 from nbmonitor.schema import TRAIN, TRAINING_LOSS, SeriesInfo
 
 # Checks begin every 10 steps, and thin out as the run grows.
@@ -74,7 +74,11 @@ class Diagnosis(Listener):
                 # A pass at the step before may still be on its way.
                 self._advance(int(record.steps[0]) - 2)
             case Scalars():
-                self._add_scalars(record)
+                # The user's own steps need not count what the loop's do.
+                driven = {k: v for k, v in record.series.items() if k not in record.times}
+                self._add_scalars(Scalars(driven) if record.times else record)
+            case Media():
+                pass
             case TensorStats():
                 self._pending_at(record.step)[0].records.append(record)
             case LayerNorms():

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,10 +12,13 @@ import numpy as np
 from nbmonitor.json_values import to_json
 from nbmonitor.records import (
     MAX_BINS,
+    MAX_MEDIA_BYTES,
     Clock,
     Entry,
     Finding,
     LayerNorms,
+    Media,
+    Points,
     Record,
     Scalars,
     TensorStats,
@@ -24,11 +27,12 @@ from nbmonitor.redaction import without_home
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.store import layout
 from nbmonitor.store.layout import EntryLine, Section
+from nbmonitor.store.media import MediaTables
 from nbmonitor.store.tables import File, Rows, TableType
 
 MAX_BACKLOG_BYTES = 256_000_000
-# How full the backlog may be when a record joins it. Tensors and layer norms are large, and give
-# way first. What says how the run went is rare, and gives way last.
+# How full the backlog may be when a record joins it. Tensors, layer norms and media are large, and
+# give way first. What says how the run went is rare, and gives way last.
 _TENSOR_SHARE, _STEP_SHARE, _RARE_SHARE = 0.6, 0.95, 1.0
 _FREQUENT_TOPICS = ("batch", "confusion", "profile", "progress", "evidence")
 _OBJECT_BYTES = 250
@@ -44,6 +48,9 @@ class PendingRecord(NamedTuple):
     tensors: TensorStats | None = None
     entry: tuple[str, EntryLine] | None = None
     layer_norms: LayerNorms | None = None
+    times: dict[str, bytes] | None = None
+    # With its details as JSON.
+    media: tuple[Media, bytes] | None = None
 
 
 class Backlog:
@@ -113,11 +120,14 @@ def gap(what: str, first: int, last: int, reason: str) -> PendingRecord:
 def store(items: Sequence[PendingRecord], file: File) -> None:
     """Write `items`, with one append for each table."""
     series: defaultdict[str, bytearray] = defaultdict(bytearray)
+    times: defaultdict[str, bytearray] = defaultdict(bytearray)
     tensors: defaultdict[Kind, list[TensorStats]] = defaultdict(list)
     entries: defaultdict[str, list[EntryLine]] = defaultdict(list)
     for item in items:
         for name, rows in (item.series or {}).items():
             series[name] += rows
+        for name, rows in (item.times or {}).items():
+            times[name] += rows
         if item.tensors:
             tensors[item.tensors.kind].append(item.tensors)
         if item.entry:
@@ -126,6 +136,9 @@ def store(items: Sequence[PendingRecord], file: File) -> None:
     if clock := [item.clock for item in items if item.clock is not None]:
         run.clock().merge(_joined(clock))
     layout.add_points(file, series)
+    layout.add_points(file, times, "times")
+    if media := [item.media for item in items if item.media]:
+        MediaTables(file).add(media)
     for kind, records in tensors.items():
         run.tensors(kind).add(records)
     if norms := [item.layer_norms for item in items if item.layer_norms]:
@@ -149,6 +162,8 @@ def _prepare(record: Record) -> PendingRecord | None:
             return PendingRecord(rows.nbytes + _OBJECT_BYTES, clock=rows) if len(rows) else None
         case Scalars():
             return _points(record)
+        case Media():
+            return _media(record)
         case TensorStats():
             return _tensors(record) if record.names else None
         case LayerNorms():
@@ -170,9 +185,18 @@ def _rows(table: TableType, **columns: Rows) -> Rows:
 
 
 def _points(record: Scalars) -> PendingRecord | None:
-    given = {str(name): points for name, points in record.series.items() if len(points[0])}
+    series = _packed(record.series)
+    for name, earlier in _packed(record.superseded).items():
+        series[name] = earlier + series[name]
+    times = _packed({k: Points(record.series[k].steps, when) for k, when in record.times.items()})
+    size = sum(len(rows) + _OBJECT_BYTES for rows in (*series.values(), *times.values()))
+    return PendingRecord(size, series=series, times=times) if series else None
+
+
+def _packed(series: Mapping[str, Points]) -> dict[str, bytes]:
+    given = {str(name): points for name, points in series.items() if len(points[0])}
     if not given:
-        return None
+        return {}
     steps, values = zip(*given.values(), strict=True)
     counts = list(map(len, steps))
     for count, its_values in zip(counts, values, strict=True):
@@ -180,8 +204,18 @@ def _points(record: Scalars) -> PendingRecord | None:
             raise ValueError(f"{count} steps came with {len(its_values)} of value")
     rows = _rows(layout.POINTS, step=np.concatenate(steps), value=np.concatenate(values))
     data, ends = rows.tobytes(), (np.cumsum([0, *counts]) * rows.itemsize).tolist()
-    series = {name: data[a:b] for name, (a, b) in zip(given, pairwise(ends), strict=True)}
-    return PendingRecord(len(data) + len(series) * _OBJECT_BYTES, series=series)
+    return {name: data[a:b] for name, (a, b) in zip(given, pairwise(ends), strict=True)}
+
+
+def _media(record: Media) -> PendingRecord:
+    details = layout.encode_line(0, to_json(record.details)).text
+    if max(len(record.data), len(details)) > MAX_MEDIA_BYTES or not record.kind.isascii():
+        raise ValueError(f"{record.name!r} is a {record.kind!r} of {len(record.data):,} bytes")
+    step, time = int(np.int64(record.step)), float(record.time)
+    copy = Media(
+        str(record.name), step, time, record.kind, bytes(record.data), {}, record.own_steps
+    )
+    return PendingRecord(len(copy.data) + len(details) + 2 * _OBJECT_BYTES, media=(copy, details))
 
 
 def _tensors(record: TensorStats) -> PendingRecord:
@@ -214,7 +248,7 @@ def _entry(step: int, topic: str, data: object) -> PendingRecord:
 
 
 def _share(item: PendingRecord) -> float:
-    if item.tensors or item.layer_norms:
+    if item.tensors or item.layer_norms or item.media:
         return _TENSOR_SHARE
     return _RARE_SHARE if item.entry and item.entry[0] not in _FREQUENT_TOPICS else _STEP_SHARE
 
@@ -225,6 +259,8 @@ def _extent(item: PendingRecord) -> tuple[str, int, int]:
         return item.tensors.kind, item.tensors.step, item.tensors.step
     if norms := item.layer_norms:
         return "layer norms", int(norms.steps[0]), int(norms.steps[-1])
+    if item.media:
+        return item.media[0].name, item.media[0].step, item.media[0].step
     if item.entry:
         topic, line = item.entry
         return f"{topic} entries", line.step, line.step

@@ -11,6 +11,7 @@ import numpy as np
 from nbmonitor.records import MAX_SERIES
 from nbmonitor.schema import KINDS, Kind
 from nbmonitor.store.layer_norms import LayerNormTables
+from nbmonitor.store.media import Chooser, MediaTables
 from nbmonitor.store.name_table import TEXT
 from nbmonitor.store.tables import File, Hdf5Table, Rows, TableType
 from nbmonitor.store.tensors import STEPS, TensorTables
@@ -81,7 +82,11 @@ class Section:
         return sorted(map(unescape, self.file.names(f"{self._prefix}series")))
 
     def series(self, name: str) -> Hdf5Table:
-        return Hdf5Table(self.file, self._prefix + _series_path(name), POINTS)
+        return Hdf5Table(self.file, self._prefix + _path("series", name), POINTS)
+
+    def times(self, name: str) -> Hdf5Table:
+        """The Unix time of each point that a series has at a step of the user's own."""
+        return Hdf5Table(self.file, self._prefix + _path("times", name), POINTS)
 
     def tensors(self, kind: Kind) -> TensorTables:
         return TensorTables(self.file, f"{self._prefix}tensors/{kind}", kind)
@@ -101,18 +106,19 @@ def superseded_sections(file: File) -> list[Section]:
     return [Section(file, number) for number in (*range(1, len(resumes(file)) + 1), 0)]
 
 
-@functools.lru_cache(maxsize=4 * MAX_SERIES)
-def _series_path(name: str) -> str:
-    return f"series/{escape(name)}"
+@functools.lru_cache(maxsize=8 * MAX_SERIES)
+def _path(group: str, name: str) -> str:
+    return f"{group}/{escape(name)}"
 
 
-def add_points(file: File, points: Mapping[str, bytearray]) -> None:
-    """Add to each series its rows of `POINTS`, of which it has at least one."""
-    done = file.append(list(map(_series_path, points)), list(points.values()))
+def add_points(file: File, points: Mapping[str, bytearray], group: str = "series") -> None:
+    """Add to each table of "series" or "times" its rows of `POINTS`, at least one."""
+    done = file.append([_path(group, name) for name in points], list(points.values()))
     others = [name for name, is_done in zip(points, done, strict=True) if not is_done]
     # Few at a time, since HDF5 needs memory for each table that is open.
     for start in range(0, len(others), _OPEN_SERIES):
-        tables = {name: Section(file).series(name) for name in others[start : start + _OPEN_SERIES]}
+        names = others[start : start + _OPEN_SERIES]
+        tables = {name: Hdf5Table(file, _path(group, name), POINTS) for name in names}
         # Made together, their headers share blocks, so each later commit has fewer to check.
         for series in tables.values():
             if not series.exists:
@@ -120,7 +126,7 @@ def add_points(file: File, points: Mapping[str, bytearray]) -> None:
         for name, series in tables.items():
             replaced = series.merge(np.frombuffer(points[name], POINTS.dtype))
             series.note_end()
-            if len(replaced):
+            if len(replaced) and group == "series":
                 table = Section(file, 0).series(name)
                 table.replace_tail(len(table), replaced)
 
@@ -130,12 +136,13 @@ def supersede_after(file: File, step: int, *, resuming: bool) -> None:
 
     Unless `resuming`, these are the measurements of a step that never finished and will be run
     again. Findings and gaps then stay too, since they may be what tells why it did not finish.
+    What has steps of its own goes only if it was logged after a step that goes had ended.
     """
     history = resumes(file)
     run, aside = Section(file), Section(file, len(history) + 1)
     moved = _move_rows(run.clock(), aside.clock(), step)
-    for name in run.series_names():
-        moved |= _move_rows(run.series(name), aside.series(name), step)
+    since = aside.clock().read(range(1))["time"][0] if moved else np.inf
+    moved |= _set_aside(file, lambda steps, times, own: np.where(own, times > since, steps > step))
     for kind in KINDS:
         moved |= run.tensors(kind).move_after(step, aside.tensors(kind))
     moved |= run.layer_norms().move_after(step, aside.layer_norms())
@@ -144,6 +151,37 @@ def supersede_after(file: File, step: int, *, resuming: bool) -> None:
             moved |= run.entries(topic).move_after(step, aside.entries(topic))
     if moved:
         history.replace_tail(len(history), np.array([step]))
+
+
+def supersede_own_from(file: File, first: int) -> None:
+    """Move what was logged at the user's own steps, from `first` on, to a new section."""
+    if _set_aside(file, lambda steps, _, own: own & (steps >= first)):
+        history = resumes(file)
+        history.replace_tail(len(history), np.array([first - 1]))
+
+
+def _set_aside(file: File, choose: Chooser) -> bool:
+    """Move the chosen points and media to the next section. Returns whether there were any."""
+    number = len(resumes(file)) + 1
+    run, aside = Section(file), Section(file, number)
+    moved = MediaTables(file).set_aside(choose, number)
+    for name in run.series_names():
+        series, times = run.series(name), run.times(name)
+        rows, own = series.read(), times.read()
+        is_own = np.isin(rows["step"], own["step"], assume_unique=True)
+        when = np.full(len(rows), np.nan)
+        when[is_own] = own["value"]
+        if (chosen := choose(rows["step"], when, is_own)).any():
+            moved = True
+            aside.series(name).replace_tail(0, rows[chosen])
+            _drop_rows(series, rows, chosen)
+            _drop_rows(times, own, chosen[is_own])
+    return moved
+
+
+def _drop_rows(table: Hdf5Table, rows: Rows, dropped: Rows) -> None:
+    for first in np.flatnonzero(dropped)[:1].tolist():
+        table.replace_tail(first, rows[first:][~dropped[first:]])
 
 
 def _move_rows(source: Hdf5Table, target: Hdf5Table, step: int) -> bool:

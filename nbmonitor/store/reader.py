@@ -9,7 +9,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
 
@@ -25,27 +25,38 @@ from nbmonitor.records import (
     Floats,
     Ints,
     LayerNorms,
+    Media,
     Points,
     Status,
     TensorStats,
     Topic,
 )
 from nbmonitor.schema import KINDS, Kind, SeriesInfo
-from nbmonitor.store import layout, locks, mirror, snapshot
+from nbmonitor.store import layout, locks, mirror, promises, snapshot
+from nbmonitor.store.changes import SeriesChange, SeriesCursor, own_times, read_change
 from nbmonitor.store.disk import open_file
 from nbmonitor.store.layout import EntryLine, Section
+from nbmonitor.store.media import MediaIndex, MediaTables
 from nbmonitor.store.modes import Shapes, differences_from
 from nbmonitor.store.names import location_hint, settled
 from nbmonitor.store.tables import File
 from nbmonitor.store.tensors import Histograms
 from nbmonitor.text import run_name
 
-__all__ = ["ConfusionLabel", "Histograms", "RunReader"]
+__all__ = [
+    "ConfusionLabel",
+    "Histograms",
+    "MediaIndex",
+    "RunReader",
+    "SeriesChange",
+    "SeriesCursor",
+]
 
 T = TypeVar("T")
 Part = TypeVar("Part")
 
 _SAMPLES_PER_PART = 512
+_SERIES_PER_PART = 128
 # Rows of statistics in memory at once, about 20 MB.
 _ROWS_PER_PART = 200_000
 # A confusion matrix's line says whose it is within this many bytes, ahead of these keys.
@@ -148,6 +159,54 @@ class RunReader:
         if points is None:
             raise KeyError(unknown_name("series", name, self.series_names()))
         return points
+
+    def times(self, name: str, steps: Ints) -> Floats | None:
+        """When these steps of a series were logged, as in `Scalars.times`. None for the loop's."""
+        return self._read(lambda file: own_times(file, name, steps))
+
+    def changes(self, cursors: Mapping[str, SeriesCursor]) -> Iterator[SeriesChange]:
+        """The series that have changed since their `cursors`, which hold until the next resume."""
+        names = self.series_names()[::-1]
+
+        def read(file: File) -> tuple[int, list[SeriesChange]]:
+            count, rows, found = 0, 0, []
+            while count < min(len(names), _SERIES_PER_PART) and rows < _ROWS_PER_PART:
+                count += 1
+                if change := read_change(file, names[-count], cursors.get(names[-count])):
+                    found.append(change)
+                    rows += len(change.points.steps)
+            return count, found
+
+        while names:
+            count, found = self._read(read)
+            del names[-count:]
+            yield from found
+
+    def media_names(self) -> list[str]:
+        return sorted(self._read(lambda file: MediaTables(file).names))
+
+    def media_count(self) -> int:
+        """How many items have been written, which is the row of the next."""
+        return self._read(lambda file: len(MediaTables(file)))
+
+    def media_index(self, first_row: int = 0, *, superseded: bool = False) -> dict[str, MediaIndex]:
+        """By name, where the items are that were written from `first_row` on, in step order."""
+        return self._read(lambda file: MediaTables(file).index(first_row, superseded=superseded))
+
+    def media(self, rows: Iterable[int]) -> list[Media]:
+        """The items at these rows of a `MediaIndex`."""
+        return self._read_parts([int(row) for row in rows], lambda file: MediaTables(file).item)
+
+    def config(self) -> dict[str, Any]:
+        """The last config that a session had, with the settings that were logged."""
+        # A session that continues or evaluates the run need not repeat the config.
+        given = [
+            entry.data["config"] for entry in self.entries("session") if entry.data.get("config")
+        ]
+        config = dict(given[-1]) if given else {}
+        for entry in self.entries("config"):
+            config.update(entry.data.get("config") or {})
+        return config
 
     def clock(self, *, first: int | None = None, last: int | None = None) -> Clock:
         first, last = _whole_steps(first, last)
@@ -345,6 +404,7 @@ class RunReader:
 
     def _with_source(self, action: Callable[[Path], T]) -> T:
         """`action` on the file that has the latest commit. A working copy goes at the end."""
+        promises.keep(self._file)
         if self._source != self._file:
             with contextlib.suppress(FileNotFoundError):
                 return action(self._source)

@@ -12,6 +12,7 @@ from nbmonitor.records import (
     Floats,
     Ints,
     LayerNorms,
+    Media,
     Points,
     Record,
     Scalars,
@@ -61,6 +62,8 @@ class History:
                 self.series.add(record.series)
                 if TRAINING_LOSS in record.series:
                     self.info.add_loss(record.series[TRAINING_LOSS])
+            case Media():
+                pass
             case Clock():
                 self.series.add_clock(record)
             case TensorStats():

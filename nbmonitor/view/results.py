@@ -142,9 +142,8 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _config(reader: RunReader) -> dict[str, Any]:
-    """The latest config that was given: a continuation need not repeat it."""
     configs = [entry.data.get("config") for entry in reader.entries("session")]
-    return _flat(Redactor(configs).value(next(filter(None, reversed(configs)), {})))
+    return _flat(Redactor(configs).value(reader.config()))
 
 
 def _set_up(reader: RunReader) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""A tracker for accelerate."""

@@ -1,0 +1,1 @@
+"""An output format for Stable-Baselines3."""

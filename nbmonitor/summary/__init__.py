@@ -1,0 +1,1 @@
+"""A writer with the methods of TensorBoard's."""
