@@ -18,15 +18,20 @@ def is_figure(value: object) -> bool:
     )
 
 
+def root_of(value: Any) -> Any:
+    """The whole figure that `value` stands for."""
+    if hasattr(value, "get_figure"):
+        return value.figure.figure  # An `Axes` may be in a subfigure.
+    if not value.get_fignums():
+        raise ValueError("pyplot has no open figure. Log it before plt.show() or plt.close().")
+    return value.gcf()
+
+
 def render(value: Any) -> Array:
     """The figure as RGBA bytes, at its own size. It stays open, on its own canvas."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    if not hasattr(value, "get_figure"):
-        if not value.get_fignums():
-            raise ValueError("pyplot has no open figure. Log it before plt.show() or plt.close().")
-        value = value.gcf()
-    figure = value.figure.figure  # An `Axes` may be in a subfigure.
+    figure = root_of(value)
     limits.check_picture(int(figure.bbox.height), int(figure.bbox.width))
     own = figure.canvas
     try:

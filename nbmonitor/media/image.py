@@ -61,6 +61,7 @@ class Image(Value):
         else:
             details = caption_details(_own_caption(data))
         self.caption = details.get("caption", details.get("captions"))
+        image_files.load_pillow()
         size = sum(batch.values.nbytes for batch in self._batches)
         return Captured(size, partial(_encode, self._batches, details))
 

@@ -5,10 +5,12 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbmonitor import signals
 from nbmonitor.media import limits
 from nbmonitor.media.copies import Array
 
@@ -17,6 +19,19 @@ if TYPE_CHECKING:
 
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+
+
+@cache
+def load_pillow() -> None:
+    """Import what encoding needs, on the training thread.
+
+    A data loader's worker, forked while another thread imports Pillow, would wait for it forever.
+    """
+    with signals.deferred():
+        from PIL import Image
+
+        Image.preinit()
+        write_png(np.zeros((1, 1, 3), np.uint8))
 
 
 def to_pil(pixels: Array) -> "PIL.Image.Image":

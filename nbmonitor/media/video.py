@@ -68,6 +68,7 @@ def copy_clips(data: Any, dataformats: str | None) -> Array:
     if listed and len(found := {frame.size if pil else shape_of(frame) for frame in data}) > 1:
         first, second, *_ = sorted(found)
         raise ValueError(f"The frames have shapes {first} and {second}. Resize them to one.")
+    image_files.load_pillow()
     if pil:
         data = [np.asarray(frame.convert("RGB")) for frame in data]
     return pixels.arrange(copy_numbers(data, "A video"), axes, "TNHWC")
