@@ -25,6 +25,10 @@ class ModelMismatchError(NbmonitorError):
     """The run was recorded from a model with other parameters."""
 
 
+class SpreadValueError(ValueError):
+    """Other ranks hold some of a number. Asking them could hang, as they may not be asking too."""
+
+
 class MonitorWarning(UserWarning):
     """Something could not be recorded. Training goes on."""
 

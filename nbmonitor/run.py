@@ -14,6 +14,7 @@ import numpy as np
 from nbmonitor import signals
 from nbmonitor.errors import RunFileError, unknown_name, warn
 from nbmonitor.incidents import Incident
+from nbmonitor.logged_media import LoggedMedia
 from nbmonitor.records import (
     FROZEN,
     NO_EPOCH,
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
 
 PathArgument = str | os.PathLike[str]
 LAYER_QUANTITIES = ("gradient_norm",)
+# A logged time may be anything, and a date has limits.
+_LAST_SECOND = 2e11
 
 
 def open_run(path: PathArgument) -> Run:
@@ -116,8 +119,14 @@ class Run:
             column[np.searchsorted(steps, at)] = values
             return column
 
-        instants = np.round(clock.times * 1e6).astype(np.int64).view("datetime64[us]")
-        times = pd.DatetimeIndex(spread(clock.steps, instants, "NaT"), tz="UTC")
+        seconds = spread(clock.steps, clock.times, np.nan)
+        # The loop's steps have the loop's times, and no others: own steps may count anything.
+        for name, points in () if len(clock.steps) else series.items():
+            if (own := self._reader.times(name, points.steps)) is not None:
+                seconds = np.fmin(seconds, spread(points.steps, own, np.nan))
+        known = np.abs(seconds) < _LAST_SECOND
+        instants = np.round(np.where(known, seconds, 0) * 1e6).astype(np.int64).view("M8[us]")
+        times = pd.DatetimeIndex(np.where(known, instants, np.datetime64("NaT", "us")), tz="UTC")
         epochs = spread(clock.steps, clock.epochs, NO_EPOCH)
         columns = {
             _unused("time", series): times,
@@ -125,6 +134,20 @@ class Run:
             **{name: spread(*points, np.nan) for name, points in series.items()},
         }
         return pd.DataFrame(columns, index=_step_index(steps))
+
+    @property
+    def media_names(self) -> list[str]:
+        """The names of what was logged besides numbers, sorted."""
+        return self._reader.media_names()
+
+    def media(self, name: str, superseded: bool = False) -> LoggedMedia:
+        """A mapping from steps to images, strings, DataFrames and so on, read when asked for.
+
+        With `superseded`, each step has a list of the values that were set aside there.
+        """
+        if name not in (names := self.media_names):
+            raise KeyError(unknown_name("media name", name, names))
+        return LoggedMedia(self._reader, name, superseded=superseded)
 
     def tensor_names(self, kind: Kind) -> list[str]:
         """The recorded tensors of one kind, such as "gradients"."""

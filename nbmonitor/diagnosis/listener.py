@@ -53,6 +53,9 @@ class Diagnosis(Listener):
         self._pending: dict[int, tuple[TensorSample, list[Entry]]] = {}
         self._next_check = _MIN_GAP
         self._losses_lag = False
+        # In a loop that only logs, the series that stands for the training loss.
+        self._logged_loss = ""
+        self._has_own_loss = False
         self._last_trouble = -1
         self._last_sample = self._last_full_sample = -_SAMPLE_GAP
 
@@ -76,7 +79,9 @@ class Diagnosis(Listener):
             case Scalars():
                 # The user's own steps need not count what the loop's do.
                 driven = {k: v for k, v in record.series.items() if k not in record.times}
-                self._add_scalars(Scalars(driven) if record.times else record)
+                if self._logged_loss in driven:
+                    driven[TRAINING_LOSS] = driven.pop(self._logged_loss)
+                self._add_scalars(Scalars(driven))
             case Media():
                 pass
             case TensorStats():
@@ -118,7 +123,10 @@ class Diagnosis(Listener):
             self._check(entry.step, ending=True)
 
     def _describe(self, described: schema.Schema) -> None:
+        self._has_own_loss |= TRAINING_LOSS in described
         for name, info in described.items():
+            if info.is_total_loss and info.phase == TRAIN:
+                self._logged_loss = "" if self._has_own_loss else self._logged_loss or name
             if _is_needed(info):
                 self._schema[name] = info
             elif self._schema.pop(name, None) and name not in self._named_series:

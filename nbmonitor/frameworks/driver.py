@@ -12,24 +12,24 @@ from torch import Tensor
 from nbmonitor import signals
 from nbmonitor.metrics.evaluation import Evaluation
 from nbmonitor.monitor import Monitor, lifetime
+from nbmonitor.monitor.model_recorder import ModelRecorder
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.recorder import Recorder
 from nbmonitor.records import Entry
 from nbmonitor.schema import TRAIN_EPOCH, loss_series
 from nbmonitor.session.rows import ValuesRow
-from nbmonitor.session.series import TooManySeriesError, check_pass_name, quota_of
+from nbmonitor.session.series import check_pass_name, quota_of
 from nbmonitor.torch_utils.scalars import Value, read_number
-
-# Follows the name of a framework's value where the monitor records that name itself.
-_LOGGED = "_logged"
 
 
 class FrameworkDriver:
     """A `monitor`, and its `loop`'s epochs, batches and passes as separate calls."""
 
     def __init__(self, options: Options) -> None:
-        self.monitor = lifetime.open_recorder(options, self._own).__enter__()
+        self.monitor = lifetime.open_recorder(options, lambda: ModelRecorder(options), self._own)
+        self.monitor.__enter__()
         assert self.recorder.loop is not None
+        self.recorder.loop.log_may_step = False
         self.loop, self.session = self.recorder.loop, self.recorder.session
         self.position, self.guard = self.session.position, self.session.guard
         self.can_score = True
@@ -140,7 +140,8 @@ class FrameworkDriver:
         with signals.deferred(), self.guard("values over all ranks"):
             self.loop.sync_ranks(occasion, {})
 
-    def _own(self, recorder: Recorder) -> Monitor:
+    def _own(self, recorder: Recorder[Any]) -> Monitor:
+        assert isinstance(recorder, ModelRecorder)
         self.recorder = recorder
         return Monitor(recorder)
 
@@ -159,14 +160,7 @@ class FrameworkDriver:
         if in_pass and name == loss_series(in_pass).name and not self.pass_has_loss():
             series.claim([loss_series(in_pass)], quota_of(in_pass))
             return name
-        try:
-            series.claim_logged(name, in_pass)
-        except TooManySeriesError:
-            raise
-        except ValueError:
-            name += _LOGGED
-            series.claim_logged(name, in_pass)
-        return name
+        return series.claim_apart(name, in_pass)
 
 
 def _is_number(value: object) -> bool:

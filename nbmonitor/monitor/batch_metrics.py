@@ -1,4 +1,4 @@
-"""Reads the losses, outputs and logged values of a phase's batches, and gives its results."""
+"""Reads the losses and outputs of a phase's batches, and gives its results."""
 
 import functools
 import math
@@ -7,24 +7,23 @@ from typing import Any, SupportsFloat
 
 from torch import Tensor
 
+from nbmonitor.host_numbers import read_batch_size
 from nbmonitor.metrics.accumulator import MetricAccumulator
 from nbmonitor.metrics.heads import Counts, Heads, confusion_data
 from nbmonitor.metrics.readings import EitherScorer
+from nbmonitor.monitor.batch_losses import BatchLosses
 from nbmonitor.records import Entry
-from nbmonitor.schema import TRAIN, TRAIN_EPOCH, loss_series, metric_series
+from nbmonitor.schema import TRAIN, TRAIN_EPOCH, metric_series
 from nbmonitor.session.losses import Batch, Size
 from nbmonitor.session.rows import MetricsRow, ValuesRow
-from nbmonitor.session.series import TooManySeriesError, check_name, quota_of
+from nbmonitor.session.series import quota_of
 from nbmonitor.session.session import Session
 from nbmonitor.signals import is_interrupt
 from nbmonitor.torch_utils import devices
 from nbmonitor.torch_utils.ranks import Ranks
 from nbmonitor.torch_utils.scalars import (
-    SpreadValueError,
     Value,
     is_partial,
-    read_batch_size,
-    read_losses,
     read_number,
 )
 
@@ -34,20 +33,17 @@ _UNCOUNTED = (
 )
 
 
-class BatchMetrics:
-    """For training, or for one pass. After the first step, a bad part of a batch is left out."""
+class BatchMetrics(BatchLosses):
+    """A model's batches, whose values may be on any device."""
 
     def __init__(
         self, session: Session, heads: Heads, transfers: devices.Transfers, ranks: Ranks, phase: str
     ) -> None:
-        self._session, self._guard, self._position = session, session.guard, session.position
-        self._heads, self._transfers, self._phase = heads, transfers, phase
-        self._ranks = ranks
-        self._phases = (TRAIN, TRAIN_EPOCH) if phase == TRAIN else (phase,)
+        super().__init__(session, phase)
+        self._heads, self._transfers, self._ranks = heads, transfers, ranks
         self._accumulator = MetricAccumulator(
             heads, phase, functools.partial(self._guard.failed, "metrics")
         )
-        self._known_losses: set[str] = set()
         self._known_heads: set[str] = set()
         self._wants_loss = True
         if phase == TRAIN:
@@ -59,7 +55,7 @@ class BatchMetrics:
         self, loss: Any, outputs: Any, targets: Any, batch_size: Any, batch: Any, mask: Any = None
     ) -> Batch:
         """A batch's losses and size. Any of the arguments may be None."""
-        losses: Mapping[str, Value] = {}
+        losses: Mapping[str, SupportsFloat] = {}
         size: Size | Value | None = None
         is_share = False
         try:
@@ -72,13 +68,11 @@ class BatchMetrics:
                 losses = {"total": float(loss.item())}
             elif loss is not None:
                 losses, is_share = self._read_losses(loss), is_partial(loss)
-        except SpreadValueError as error:
-            self._guard.failed("the loss", error)
         except Exception as error:
             self._guard.bad_input("the loss", error)
         try:
             if batch_size is not None:
-                size = read_batch_size(batch_size, self._transfers)
+                size = read_batch_size(batch_size, self.read_number)
             elif not (targets is outputs is batch is None):
                 size = self._infer_size(outputs, targets, mask, batch)
         except Exception as error:
@@ -105,26 +99,9 @@ class BatchMetrics:
         except Exception as error:
             self._guard.bad_input("metrics", error)
 
-    def read_logged(self, values: Any, step: int) -> dict[str, Value]:
-        """The user's good values, by series name."""
-        if not isinstance(values, Mapping):
-            advice = f"log takes a dict of values by name, not {type(values).__name__}."
-            self._guard.bad_input("logged values", TypeError(advice), step)
-            return {}
-        good, in_pass = {}, None if self._phase == TRAIN else self._phase
-        for name, value in values.items():
-            try:
-                number = read_number(f"log: {name!r}", value, self._transfers)
-                series = (
-                    f"{in_pass}/{check_name('log', name)}" if in_pass else check_name("log", name)
-                )
-                self._session.series.claim_logged(series, in_pass)
-                good[series] = number
-            except SpreadValueError as error:
-                self._guard.failed("logged values", error, step)
-            except Exception as error:
-                self._guard.bad_input("logged values", error, step)
-        return good
+    def read_number(self, argument: str, value: Any) -> Value:
+        """A number, without a wait for its device."""
+        return read_number(argument, value, self._transfers)
 
     def counts(self, last_step: int, *, restart: bool = False) -> Counts:
         """The counts up to a step since the last `restart`, on their own device."""
@@ -154,28 +131,15 @@ class BatchMetrics:
         for head in heads:
             self._claim_metrics(head)
 
-    def record_results(
-        self,
-        phase: str,
-        step: int,
-        losses: Mapping[str, float],
-        counts: Counts,
-        logged: Mapping[str, Value],
-    ) -> dict[str, float]:
-        """Record an epoch's or a pass's point. Returns its values without the phase's prefix."""
+    def _record_scores(self, phase: str, step: int, counts: Counts) -> dict[str, float]:
         counts = {head: each.cpu() for head, each in counts.items()}
-        results = {loss_series(phase, part).name: value for part, value in losses.items()}
+        results: dict[str, float] = {}
         with self._guard("metrics"):
             counts = self._heads.settle(step, self._phase, counts)
             results.update(_metrics(phase, step, counts, self._heads))
-        for name in logged.keys() & results.keys():
-            advice = f"The monitor records {name!r} itself. Log under another name."
-            self._guard.failed("logged values", ValueError(advice))
-        results |= {name: float(value) for name, value in logged.items() if name not in results}
-        self._session.queue.put(ValuesRow(step, results))
         for data in self._heads.confusions(counts):
             self._session.emit(Entry(step, "confusion", {"phase": phase, **data}))
-        return {name.removeprefix(f"{phase}/"): value for name, value in results.items()}
+        return results
 
     def _infer_size(self, outputs: Any, targets: Any, mask: Any, batch: Any) -> Size | float | None:
         shapes: list[tuple[int, ...]] = []
@@ -215,28 +179,8 @@ class BatchMetrics:
         if confusion is not None:
             self._session.emit(Entry(step, "confusion", confusion))
 
-    def _read_losses(self, loss: Any) -> Mapping[str, Value]:
-        read = functools.partial(
-            read_losses, transfers=self._transfers, averaged=self._ranks.connected
-        )
-        losses = read(loss)
-        if self._known_losses.issuperset(losses):
-            return losses
-        self._claim_loss("total")
-        try:
-            for part in losses:
-                self._claim_loss(check_name("loss", part))
-        except TooManySeriesError as error:
-            self._guard.bad_input("a named loss", error)
-            total = {} if "total" in losses else read(sum(loss.values()))
-            return total | {part: losses[part] for part in losses if part in self._known_losses}
-        return losses
-
-    def _claim_loss(self, part: str) -> None:
-        series = [loss_series(phase, part) for phase in self._phases]
-        quota = quota_of(self._phase) if part == "total" else "named losses and heads"
-        self._session.series.claim(series, quota)
-        self._known_losses.add(part)
+    def _read_loss(self, argument: str, value: Any) -> Value:
+        return read_number(argument, value, self._transfers, averaged=self._ranks.connected)
 
     def _claim_metrics(self, head: str) -> None:
         names = self._heads.scorers[head].options.metric_names

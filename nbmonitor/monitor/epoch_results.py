@@ -1,23 +1,32 @@
 """An epoch's point: its mean losses, its metrics and its time."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from nbmonitor.listener import EpochEndEvent
-from nbmonitor.metrics.heads import Counts
-from nbmonitor.monitor.batch_metrics import BatchMetrics
-from nbmonitor.monitor.system_sampler import SystemSampler
+from nbmonitor.monitor.batch_losses import BatchLosses
 from nbmonitor.schema import TRAIN, TRAIN_EPOCH
 from nbmonitor.session.losses import means_of
 from nbmonitor.session.rows import EpochRow
 from nbmonitor.session.session import Session
 
+if TYPE_CHECKING:
+    from nbmonitor.metrics.heads import Counts
+
 
 class EpochResults:
     """Times are on the training clock."""
 
-    def __init__(self, session: Session, metrics: BatchMetrics, system: SystemSampler) -> None:
+    def __init__(
+        self,
+        session: Session,
+        metrics: BatchLosses,
+        record_system: Callable[[dict[str, float]], None],
+    ) -> None:
         self._session, self._position = session, session.position
-        self._metrics, self._system = metrics, system
+        self._metrics, self._record_system = metrics, record_system
         self._loss_curve = session.start.loss_curve
         self._first_step, self._began = 0, 0.0
 
@@ -43,7 +52,7 @@ class EpochResults:
             if step > self._first_step:
                 losses = means_of(session.queue.totals.epoch_losses)
                 results = self._metrics.record_results(TRAIN_EPOCH, step, losses, counts, {})
-                self._system.record({"system/epoch_seconds": seconds})
+                self._record_system({"system/epoch_seconds": seconds})
                 for name, value in losses.items():
                     self._loss_curve.setdefault(name, []).append(value)
         if not session.listeners.wanting("on_epoch_end"):

@@ -16,7 +16,6 @@ from types import FrameType
 
 from nbmonitor import exits
 from nbmonitor.monitor.unwinding import ForLoop
-from nbmonitor.session.position import Position
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These run the user's code outside any cell: in a thread, a task or a widget's callback.
@@ -32,15 +31,15 @@ class _Handled(BaseException):
 
 
 class ExceptionTracker:
-    """`on_return` hears that `follow_caller` is needed again."""
+    """`steps` counts the loop's work. `on_return` hears that `follow_caller` is needed again."""
 
-    def __init__(self, position: Position, on_return: Callable[[], None]) -> None:
-        self._position, self._on_return = position, on_return
+    def __init__(self, steps: Callable[[], int], on_return: Callable[[], None]) -> None:
+        self._steps, self._on_return = steps, on_return
         self._markers: weakref.WeakKeyDictionary[_Marker, int] = weakref.WeakKeyDictionary()
         self._error: tuple[int, BaseException] | None = None
         # The exception that was being handled during a step, and that step. Not the object itself,
         # which holds its frames.
-        self._handled = id(sys.exc_info()[1]), position.step + 1
+        self._handled = id(sys.exc_info()[1]), steps() + 1
         self._wants_marker, self._yielded_at = True, -1
         # Whether the loop's thread, task or callback is over.
         self.caller_has_left = False
@@ -56,26 +55,26 @@ class ExceptionTracker:
 
     def note_handled(self) -> None:
         """A step is being made inside an `except` block, so that exception ended nothing."""
-        self._handled = id(sys.exc_info()[1]), self._position.step + 1
+        self._handled = id(sys.exc_info()[1]), self._steps() + 1
         self._forget_ended()
 
     def note_exit_from(self, statement: ForLoop) -> None:
         """`epochs` or `batches` is left. The user's function may catch the exception itself."""
         if self.is_needed and statement.is_unwinding():
-            self._error = self._position.step, _Handled()
+            self._error = self._steps(), _Handled()
 
     def yield_to_new_run(self) -> None:
         """Other training begins, and later exceptions are about that, unless this makes a step."""
         error = self.error()
         self.clear()
-        self._yielded_at = self._position.step
+        self._yielded_at = self._steps()
         if error is not None:
-            self._error = self._position.step, exits.without_frames(error)
+            self._error = self._steps(), exits.without_frames(error)
 
     @property
     def has_yielded(self) -> bool:
         """Whether `yield_to_new_run` has come after the last step."""
-        return self._yielded_at == self._position.step
+        return self._yielded_at == self._steps()
 
     def clear(self) -> None:
         """Forget all that has happened."""
@@ -90,7 +89,7 @@ class ExceptionTracker:
     def error_in_flight(self) -> BaseException | None:
         """The exception that the caller's `finally` or `except` block is about."""
         error, (handled, step) = sys.exc_info()[1], self._handled
-        is_stale = id(error) == handled and self._position.step <= step
+        is_stale = id(error) == handled and self._steps() <= step
         return None if is_stale or isinstance(error, _USUAL_ENDS) else error
 
     def error(self) -> BaseException | None:
@@ -101,7 +100,7 @@ class ExceptionTracker:
             errors = (each for each in gc.get_objects() if issubclass(type(each), BaseException))
             if found := next((error for error in errors if _passed_through(error, ended)), None):
                 return None if isinstance(found, _USUAL_ENDS) else found
-        return self._error[1] if self._error and self._error[0] == self._position.step else None
+        return self._error[1] if self._error and self._error[0] == self._steps() else None
 
     def frame_died(self, marker: "_Marker", now: FrameType | None) -> None:
         """From a marker. `now` is the frame that is running."""
@@ -111,7 +110,7 @@ class ExceptionTracker:
         if marker.frame_id in map(id, _stack(now)):
             # The frame lives, and a debugger has taken the marker's place.
             return
-        if self._position.step > since + 1:
+        if self._steps() > since + 1:
             self._wants_marker = True
             self._on_return()
         self.caller_has_left |= _package(now) in _DISPATCHERS
@@ -120,11 +119,11 @@ class ExceptionTracker:
                 self._mark(now)
         elif _package(now) in _LAST_RESORTS:
             self._error = (
-                self._position.step,
+                self._steps(),
                 RuntimeError("an exception ended the thread or worker"),
             )
         else:
-            self._error = self._position.step, _Handled()
+            self._error = self._steps(), _Handled()
 
     def _mark(self, frame: FrameType | None) -> None:
         # A generator's frame dies whenever it is let go of, which tells nothing.
@@ -138,7 +137,7 @@ class ExceptionTracker:
             frame.f_trace = _Marker(frame)
         if isinstance(marker := frame.f_trace, _Marker):
             marker.trackers.add(self)
-            self._markers.setdefault(marker, self._position.step)
+            self._markers.setdefault(marker, self._steps())
 
     def _ended(self, stacks: Iterable[FrameType]) -> set["_Marker"]:
         """The markers that are on none of these stacks."""

@@ -10,15 +10,16 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, SupportsInt, TypeVar, cast
 
 from nbmonitor import signals
 from nbmonitor.errors import warn
 from nbmonitor.monitor import iterators, lifetime
 from nbmonitor.monitor.iterators import Pass, Reiterable
-from nbmonitor.monitor.options import read_options
+from nbmonitor.monitor.loop import Loop
+from nbmonitor.monitor.plain_recorder import PlainRecorder
 from nbmonitor.monitor.recorder import Recorder
-from nbmonitor.monitor.training_loop import TrainingLoop
+from nbmonitor.monitor.run_options import read_run_options
 from nbmonitor.records import Finding
 from nbmonitor.redaction import without_home
 from nbmonitor.run import Run, open_run
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from nbmonitor.incidents import Incident
     from nbmonitor.listener import Listener
     from nbmonitor.metrics.evaluation import Evaluation
+    from nbmonitor.monitor.model_recorder import ModelRecorder
     from nbmonitor.schedule import Every
     from nbmonitor.view.live import LiveView
     from nbmonitor.view.widget import Dashboard
@@ -42,7 +44,7 @@ Loss = SupportsFloat | Mapping[str, SupportsFloat]
 
 
 def watch(
-    model: nn.Module | Mapping[str, nn.Module],
+    model: nn.Module | Mapping[str, nn.Module] | None = None,
     optimizer: Optimizer | Mapping[str, Optimizer] | None = None,
     path: str | os.PathLike[str] | None = None,
     *,
@@ -65,7 +67,8 @@ def watch(
     """Start recording a model's training. Call `step` on the result after each update.
 
     Args:
-        model: A module, or a dict of them whose keys prefix the tensor names.
+        model: A module, or a dict of them whose keys prefix the tensor names. Without one, the run
+            has what you log, and torch is not imported.
         optimizer: An optimizer, or a dict of them.
         path: The run's file; by default a new one under `runs/`.
         mode: What to do if the file exists. "auto" continues it if the model has the weights that
@@ -88,15 +91,25 @@ def watch(
         show: False shows nothing. By default, the dashboard in a notebook and a progress bar
             elsewhere.
     """
-    options = read_options(**locals())
-    variables = sys._getframe(1).f_globals
-    return lifetime.open_recorder(options, Monitor, variables)
+    given = dict(locals())
+    if model is None:
+        for name in ("optimizer", "scaler", "evaluation"):
+            if given[name] is not None:
+                raise TypeError(f"{name} needs a model. Pass that first: watch(model, ...).")
+        plain = read_run_options(**given)
+        return lifetime.open_recorder(plain, lambda: PlainRecorder(plain), Monitor)
+    with signals.deferred():
+        from nbmonitor.monitor.model_recorder import ModelRecorder
+        from nbmonitor.monitor.options import read_options
+
+    options, variables = read_options(**given), sys._getframe(1).f_globals
+    return lifetime.open_recorder(options, lambda: ModelRecorder(options, variables), Monitor)
 
 
 class Monitor:
     """Records one run. Get one from `watch`; `with` closes it, and so does exit."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder[Any]) -> None:
         self._recorder, self._session = recorder, recorder.session
         self._warned_closed = False
 
@@ -157,12 +170,19 @@ class Monitor:
         """
         if loop := self._training_loop():
             loop.observe(loss, outputs, targets, mask, batch_size, metadata)
-            loop.sampler.activations.end_batch()
+            loop.end_batch()
 
-    def log(self, values: Mapping[str, SupportsFloat]) -> None:
-        """Record scalars of your own: at the open step if a batch has begun, else at the last."""
+    def log(self, values: Mapping[str, Any], step: SupportsInt | None = None) -> None:
+        """Record values of your own.
+
+        Args:
+            values: By name: numbers, `Image`, `Audio`, `Video`, `Histogram`, figures, strings,
+                DataFrames, or dicts of them, whose names are joined by "/".
+            step: A step of your own, in any order. By default the loop's open step if a batch has
+                begun, and else its last. Where nothing calls `step`, each call is a step.
+        """
         if loop := self._loop():
-            loop.log(values)
+            loop.log(values, step)
 
     def epochs(self, n: int | range) -> Reiterable[int]:
         """Run `n` more epochs, yielding their numbers, which continue from earlier ones."""
@@ -172,7 +192,7 @@ class Monitor:
             raise ValueError(f"epochs takes no negative numbers, but got {n!r}.")
 
         def begin() -> Iterator[int]:
-            lifetime.follow_rebuilt_model(self._recorder, self._adopt)
+            self._follow_rebuilt_model()
             loop = self._recorder.loop
             first = loop.next_epoch if loop else self._recorder.outcome.next_epoch
             chosen = n if isinstance(n, range) else range(first, first + n)
@@ -186,7 +206,7 @@ class Monitor:
             raise TypeError(f"batches takes a loader or another iterable, not {loader!r}.")
 
         def begin() -> Iterator[T]:
-            lifetime.follow_rebuilt_model(self._recorder, self._adopt)
+            self._follow_rebuilt_model()
             loop = self._recorder.loop
             return iterators.batches(loop, loader) if loop else iter(loader)
 
@@ -264,7 +284,7 @@ class Monitor:
     @property
     def incidents(self) -> list[Incident]:
         """The NaNs and spikes so far, with the batches that are still in memory."""
-        return self._recorder.kept.joined(self.run.incidents)
+        return self._recorder.with_batches(self.run.incidents)
 
     def show(self) -> Dashboard:
         """The live dashboard, as a widget to display anywhere."""
@@ -306,14 +326,14 @@ class Monitor:
         """A copy of a model that holds its monitor holds the same one."""
         return self
 
-    def __reduce__(self) -> tuple[type[Monitor], tuple[Recorder]]:
+    def __reduce__(self) -> tuple[type[Monitor], tuple[Recorder[Any]]]:
         return Monitor, (self._recorder,)
 
     def __repr__(self) -> str:
         state, step = "open" if self._recorder.loop else "closed", self._session.position.step
         return f"<Monitor of {without_home(self.path)!r}, {state}, at step {step}>"
 
-    def _loop(self) -> TrainingLoop | None:
+    def _loop(self) -> Loop[Any] | None:
         if (loop := self._recorder.loop) is not None:
             loop.finish_left_epoch()
         elif not self._warned_closed:
@@ -322,12 +342,18 @@ class Monitor:
         # A listener may have closed the monitor at the epoch's end.
         return self._recorder.loop
 
-    def _training_loop(self) -> TrainingLoop | None:
+    def _training_loop(self) -> Loop[Any] | None:
         if (loop := self._recorder.loop) is not None and loop.model_in_doubt:
-            lifetime.follow_rebuilt_model(self._recorder, self._adopt)
+            self._follow_rebuilt_model()
         return self._loop()
 
-    def _adopt(self, recorder: Recorder) -> Monitor:
+    def _follow_rebuilt_model(self) -> None:
+        if self._recorder.model_ids:
+            from nbmonitor.monitor.successor import follow_rebuilt_model
+
+            follow_rebuilt_model(cast("ModelRecorder", self._recorder), self._adopt)
+
+    def _adopt(self, recorder: Recorder[Any]) -> Monitor:
         self._recorder, self._session = recorder, recorder.session
         return self
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar
 
 from nbmonitor.errors import warn
-from nbmonitor.monitor.training_loop import TrainingLoop
+from nbmonitor.monitor.loop import Loop
 from nbmonitor.monitor.unwinding import ForLoop
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class Pass(contextlib.ContextDecorator):
             )
 
 
-def epochs(loop: TrainingLoop, numbers: range) -> Iterator[int]:
+def epochs(loop: Loop[Any], numbers: range) -> Iterator[int]:
     """Yield `numbers`, each as an epoch."""
     loop.end_epoch()
     loop.plan(epochs=len(numbers), last_epoch=numbers[-1] if numbers else None)
@@ -76,11 +76,11 @@ def epochs(loop: TrainingLoop, numbers: range) -> Iterator[int]:
         loop.end_epoch()
 
 
-def batches(loop: TrainingLoop, loader: Iterable[T]) -> Iterator[T]:
+def batches(loop: Loop[Any], loader: Iterable[T]) -> Iterator[T]:
     """Yield the loader's batches, never reading ahead. A pass is never cut short."""
     loop.finish_left_epoch()
     loop.plan_batches(_length_of(loader))
-    timer, statement = loop.system.wait_timer(), ForLoop()
+    timer, statement = loop.fetch_timer(), ForLoop()
     if loop.phase is loop.training and loop.should_stop:
         return
     timer.start()

@@ -1,27 +1,23 @@
 """Opens recorders, and ends those that nobody closes: after a cell, at the next watch, at exit."""
 
 import contextlib
-import dataclasses
 import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from nbmonitor import exits, signals
 from nbmonitor.errors import NbmonitorError, warn
 from nbmonitor.hosts import ipython_shell
-from nbmonitor.monitor.options import Options
-from nbmonitor.monitor.rebuilt import RebuildDetector
 from nbmonitor.monitor.recorder import Recorder
+from nbmonitor.monitor.run_options import RunOptions
 from nbmonitor.records import Entry
-from nbmonitor.session.destination import Destination
 from nbmonitor.session.session import Session, ending, status_after
 from nbmonitor.store.reader import RunReader
-from nbmonitor.store.writer import fresh_path, open_writer, save_waiting
-from nbmonitor.text import run_name
+from nbmonitor.store.writer import open_writer, save_waiting
 
 Owner = TypeVar("Owner")
 
@@ -32,7 +28,6 @@ _EXIT_SECONDS = 10.0
 class _Open(NamedTuple):
     owner: Callable[[], object]
     earlier_error: BaseException | None
-    rebuilds: RebuildDetector | None
 
 
 class _Finished(NamedTuple):
@@ -42,31 +37,25 @@ class _Finished(NamedTuple):
 
 
 _just_finished: _Finished | None = None
-_open: dict[Recorder, _Open] = {}
+_open: dict[Recorder[Any], _Open] = {}
 _shells: list[Any] = []
 
 
 def open_recorder(
-    options: Options,
-    make_owner: Callable[[Recorder], Owner],
-    variables: Mapping[str, Any] | None = None,
+    options: RunOptions,
+    make_recorder: Callable[[], Recorder[Any]],
+    make_owner: Callable[[Recorder[Any]], Owner],
 ) -> Owner:
-    """Start recording. Once nobody holds the owner, nobody can go on, and the recorder closes.
-
-    `variables` are the globals of the user's code, which show when the model is built anew.
-    """
+    """Start recording. Once nobody holds the owner, nobody can go on, and the recorder closes."""
     recorder = None
     try:
         with signals.deferred():
             _close_superseded(options)
-            recorder = Recorder(options)
+            recorder = make_recorder()
             owner = make_owner(recorder)
-            rebuilds = None if variables is None else RebuildDetector(options.models, variables)
-            _open[recorder] = _Open(weakref.ref(owner), exits.uncaught_error(), rebuilds)
-            if rebuilds and recorder.loop:
-                recorder.loop.on_foreign_optimizer = rebuilds.before_first_step
+            _open[recorder] = _Open(weakref.ref(owner), exits.uncaught_error())
             _install_handlers()
-            recorder.start(in_shell=bool(_shells))
+            recorder.start(options, in_shell=bool(_shells))
     except BaseException as error:
         if recorder is not None:
             close(recorder, error)
@@ -74,41 +63,25 @@ def open_recorder(
     return owner
 
 
-def follow_rebuilt_model(recorder: Recorder, make_owner: Callable[[Recorder], object]) -> None:
-    """Training goes on. If it is a new model's, that gets a run of its own beside the old one."""
-    loop, entry, old = recorder.loop, _open.get(recorder), recorder.session
-    if loop is None or entry is None or loop.phase is not loop.training:
-        return
-    optimizer, rebuilds, models = loop.take_doubt(), entry.rebuilds, None
-    if rebuilds is None or loop.rank_sync or loop.sampler.has_stepped or not recorder.is_ours:
-        return
-    with old.guard("the new model"):
-        watched = (each.loop.options.models for each in _open if each.loop)
-        models = rebuilds.successors(optimizer, watched)
-    if not models:
-        return
-    with signals.deferred(), old.guard("the new model"):
-        path = fresh_path(old.path.parent, run_name(old.path))
-        cause = f"the model was built anew after step {old.position.step} of {old.path.name}"
-        old.guard.unavailable("later steps", f"{cause}, and they are in {path.name}")
-        close(recorder, None)
-        warn(f"The watched model is idle: {cause}. The new one is recorded in {path}.")
-
-        def adopt(new: Recorder) -> object:
-            assert new.loop is not None
-            new.loop.exceptions.is_needed = loop.exceptions.is_needed
-            missed = "the config" + " and the first update" * (optimizer is not None)
-            new.session.guard.unavailable(missed, f"{cause}, without a new call of watch")
-            return make_owner(new)
-
-        # The config, too, may have changed with the model.
-        fresh: dict[str, Any] = {"optimizers": {}, "scaler": None, "config": {}}
-        destination = Destination(path, "create", None, None)
-        options = dataclasses.replace(loop.options, models=models, destination=destination, **fresh)
-        open_recorder(options, adopt, rebuilds.variables)
+def open_recorders() -> list[Recorder[Any]]:
+    """Those of this process."""
+    return [recorder for recorder in _open if recorder.is_ours]
 
 
-def close(recorder: Recorder, error: BaseException | None) -> None:
+def recorder_at(path: Path) -> Recorder[Any] | None:
+    """The open recorder whose file is at `path`."""
+    found = (each for each in open_recorders() if _same_file(each.session.path, path))
+    return next(found, None) if path.exists() else None
+
+
+def hold(recorder: Recorder[Any], make_owner: Callable[[Recorder[Any]], object]) -> object:
+    """An open recorder's owner, which is a new one if nobody has held the last."""
+    owner = _open[recorder].owner() or make_owner(recorder)
+    _open[recorder] = _open[recorder]._replace(owner=weakref.ref(owner))
+    return owner
+
+
+def close(recorder: Recorder[Any], error: BaseException | None) -> None:
     """Close a recorder at the user's word. It may be closed already."""
     session = recorder.session
     if session.writer is not None and session.running:
@@ -116,7 +89,7 @@ def close(recorder: Recorder, error: BaseException | None) -> None:
     _close(recorder, error, weights_are_current=True)
 
 
-def unseen_error(recorder: Recorder, *, in_flight: bool) -> BaseException | None:
+def unseen_error(recorder: Recorder[Any], *, in_flight: bool) -> BaseException | None:
     """What ended a recorder's training without its being told. It may still be `in_flight`."""
     entry, loop = _open.get(recorder), recorder.loop
     if entry is None or loop is None or not recorder.is_ours or not recorder.session.running:
@@ -128,17 +101,18 @@ def unseen_error(recorder: Recorder, *, in_flight: bool) -> BaseException | None
 
 
 @signals.deferred()
-def _close(recorder: Recorder, error: BaseException | None, *, weights_are_current: bool) -> None:
+def _close(
+    recorder: Recorder[Any], error: BaseException | None, *, weights_are_current: bool
+) -> None:
     global _just_finished
     if not recorder.is_ours:
         return
     session = recorder.session
-    was_training = session.running and session.has_stepped
+    was_training = session.running and session.has_worked
     try:
         recorder.close(error, weights_are_current=weights_are_current)
     finally:
-        if (entry := _open.pop(recorder, None)) and entry.rebuilds:
-            entry.rebuilds.lineage.close()
+        _open.pop(recorder, None)
     if was_training and status_after(error) == "finished":
         _just_finished = _Finished(session, os.getpid(), time.monotonic())
 
@@ -155,21 +129,19 @@ def _install_handlers() -> None:
         _shells.append(shell)
 
 
-def _close_superseded(options: Options) -> None:
+def _close_superseded(options: RunOptions) -> None:
     """Close the recorders of this model or path, and those that nobody holds any more."""
     global _just_finished
-    roots = set(map(id, options.models.roots.values()))
     for recorder, entry in list(_open.items()):
         session, loop = recorder.session, recorder.loop
-        same_model = loop and not roots.isdisjoint(map(id, loop.options.models.roots.values()))
         if (
-            same_model
+            options.model_ids & recorder.model_ids
             or entry.owner() is None
             or _same_file(session.path, options.destination.path)
         ):
             # The weights may have been reset in place since its last step.
             _close(recorder, unseen_error(recorder, in_flight=False), weights_are_current=False)
-        elif loop and recorder.is_ours and session.running and session.has_stepped:
+        elif loop and recorder.is_ours and session.running and session.has_worked:
             loop.exceptions.yield_to_new_run()
     _just_finished = None
 
@@ -246,7 +218,7 @@ def _take_back_finished(error: BaseException | None) -> None:
     with contextlib.suppress(OSError, NbmonitorError, RuntimeError):
         path, mode = closed.path, "create_append_nocheck"
         writer = open_writer(
-            path, mode=mode, resume=None, run_id=closed.run_id, shapes={}, fingerprint=str
+            path, mode=mode, resume=None, run_id=closed.run_id, shapes=None, fingerprint=str
         )
         with contextlib.closing(writer):
             if (latest := RunReader(path).latest("status")) and latest.data["status"] == "finished":

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import SupportsFloat
 
 from nbmonitor.session.queue import RecordQueue
 from nbmonitor.session.rows import MetricsRow, ValuesRow
-from nbmonitor.torch_utils.scalars import Value
 
-ValueLists = Mapping[str, Sequence[Value]]
+ValueLists = Mapping[str, Sequence[SupportsFloat]]
 
 
 class LoggedValues:
@@ -15,10 +15,10 @@ class LoggedValues:
 
     def __init__(self, queue: RecordQueue) -> None:
         self._queue, self.step = queue, -1
-        self._values: dict[str, list[Value]] = {}
+        self._values: dict[str, list[SupportsFloat]] = {}
         self._repeated: set[str] = set()
 
-    def add(self, step: int, values: Mapping[str, Value]) -> None:
+    def add(self, step: int, values: Mapping[str, SupportsFloat]) -> None:
         """Record one call's values."""
         if step != self.step:
             self.restart()

@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import re
-import time
 from typing import Any
 
 from nbmonitor.errors import NbmonitorError
 from nbmonitor.json_values import to_json
+from nbmonitor.machine import identity
 from nbmonitor.monitor.options import Options
 from nbmonitor.session.opening import ModelIdentity, Start, Writer, open_file, read_start
 from nbmonitor.session.session import Session
 from nbmonitor.stats.reduction import kernel_name
-from nbmonitor.torch_utils.environment import describe_environment, identity
+from nbmonitor.torch_utils.environment import describe_environment
 from nbmonitor.torch_utils.ranks import Ranks
 from nbmonitor.torch_utils.weights import fingerprint
 
@@ -58,10 +58,8 @@ def open_session(options: Options, ranks: Ranks) -> tuple[Session, Processes, fr
         raise
 
 
-def describe_session(
-    session: Session, options: Options, ranks: Ranks, processes: Processes
-) -> dict[str, Any]:
-    """The "session" entry's data."""
+def describe_session(options: Options, ranks: Ranks, processes: Processes) -> dict[str, Any]:
+    """What the "session" entry says of the machine and the settings."""
     settings = {
         "bins": options.bins,
         "update_ratio": options.update_ratio,
@@ -69,12 +67,9 @@ def describe_session(
         "every": to_json(dataclasses.asdict(options.every)),
     }
     return {
-        "run_id": session.start.run_id,
-        "started": time.time(),
         "worker": ranks.rank,
         **describe_environment(options.models.devices()),
         "kernel": kernel_name(options.models.devices()),
-        "config": options.config,
         "settings": settings,
         **({"ranks": processes} if len(processes) > 1 else {}),
     }

@@ -36,7 +36,7 @@ from nbmonitor.torch_utils.ranks import Ranks
 class _OpenPass:
     """It has an `id` while other ranks may share it. They meet after it if `all_ranks`."""
 
-    phase: Phase
+    phase: Phase[BatchMetrics]
     padding: Padding
     all_ranks: bool
     id: PassId | None = None
@@ -68,7 +68,9 @@ class Passes:
         self._ever_shared: set[str] = set()
 
     @contextlib.contextmanager
-    def open(self, name: str, all_ranks: bool | None, *, settled: bool) -> Iterator[Phase]:
+    def open(
+        self, name: str, all_ranks: bool | None, *, settled: bool
+    ) -> Iterator[Phase[BatchMetrics]]:
         """A pass's phase. The weights are `settled` if they are those of the last step."""
         own_name = self._weights.name_pass(name) if settled else name
         phase = Phase(own_name, self._metrics(own_name))

@@ -3,24 +3,24 @@
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, SupportsFloat, TypeVar
 
 from nbmonitor.json_values import TooLargeError, to_json
-from nbmonitor.monitor.batch_metrics import BatchMetrics
 from nbmonitor.records import MAX_METADATA_BYTES
 from nbmonitor.session.losses import Batch, mean_losses
-from nbmonitor.torch_utils.scalars import Value
+
+Metrics = TypeVar("Metrics")
 
 
 @dataclass
-class Phase:
+class Phase(Generic[Metrics]):
     """`batch` is the loader's latest. Listeners have heard of its start if it is `announced`."""
 
     name: str
-    metrics: BatchMetrics
+    metrics: Metrics
     batches: list[Batch] = field(default_factory=list)
     metadata: list[Any] = field(default_factory=list)
-    logged: dict[str, list[Value]] = field(default_factory=dict)
+    logged: dict[str, list[SupportsFloat]] = field(default_factory=dict)
     batch: Any = None
     data_wait: float | None = None
     fetched: bool = False

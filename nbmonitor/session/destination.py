@@ -12,6 +12,9 @@ from nbmonitor.store.names import settled
 from nbmonitor.store.projects import resumed_path
 from nbmonitor.store.writer import MODES
 
+# By folder, the file of each `SummaryWriter` in this process. `watch` takes the one for the other.
+writer_files: dict[Path, Path] = {}
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -27,6 +30,8 @@ class Destination:
     saved_path: Path | None = None
     # The path as it was given, if it leads through a symbolic link.
     link: Path | None = None
+    # From this one on, what was logged at the user's own steps is set aside.
+    purge_step: int | None = None
 
 
 def read_destination(path: Any, mode: Any, resume: Any) -> Destination:
@@ -54,6 +59,7 @@ def read_destination(path: Any, mode: Any, resume: Any) -> Destination:
         raise wrong_type("path", path, "a str or a Path")
     if path == "":
         raise ValueError("path is empty. Name a file, or pass None for a new one under runs/.")
+    path = path and writer_files.get(settled(path), path)
     if isinstance(path, str) and path.endswith(("/", os.sep)):
         raise ValueError(f"path is a folder. Name the run's file, such as {path + 'run.h5'!r}.")
     whole = None if path is None else settled(path)

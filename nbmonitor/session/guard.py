@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbmonitor import signals
-from nbmonitor.errors import warn
+from nbmonitor.errors import SpreadValueError, warn
 from nbmonitor.records import Entry, Topic
 from nbmonitor.redaction import Redactor
 from nbmonitor.session.position import Position
@@ -29,6 +29,8 @@ class Guard:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._unwritten: dict[tuple[str, str], Entry] = {}
         self._said: set[tuple[str, ...]] = set()
+        self._first_own_step: int | None = None
+        self._has_left_own_step = False
         self.seconds = 0.0
         self.seconds_by_task: defaultdict[str, float] = defaultdict(float)
         self.annotation: Callable[[], Any] | None = None
@@ -36,7 +38,13 @@ class Guard:
     @property
     def is_strict(self) -> bool:
         """Until the run's first step has ended, bad input raises: no training can be lost yet."""
-        return not self._position.step
+        return not (self._position.step or self._has_left_own_step)
+
+    def note_own_step(self, step: int) -> None:
+        """The user logs at a step of their own. A second one is as good as a step's end."""
+        if self._first_own_step is None:
+            self._first_own_step = step
+        self._has_left_own_step |= step != self._first_own_step
 
     @contextlib.contextmanager
     def __call__(self, what: str) -> Iterator[None]:
@@ -54,7 +62,8 @@ class Guard:
 
     def bad_input(self, what: str, error: Exception, step: int | None = None) -> None:
         """The user's input for `what` could not be used."""
-        if self.is_strict:
+        # One rank's error would leave the others waiting.
+        if self.is_strict and not isinstance(error, SpreadValueError):
             raise error
         self.failed(what, error, step)
 

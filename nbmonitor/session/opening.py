@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from nbmonitor.errors import NbmonitorError
@@ -33,7 +32,7 @@ class ModelIdentity(NamedTuple):
 
     name: str = "run"
     objects: Sequence[Any] = ()
-    shapes: Shapes = MappingProxyType({})
+    shapes: Shapes | None = None
     fingerprint: Callable[[], str] = str
     has_optimizer: bool = True
 
@@ -52,6 +51,8 @@ class Start:
     session_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     # The last "status" entry of a run that is continued.
     ending: Mapping[str, Any] = field(default_factory=dict)
+    # Which process recorded its last session.
+    process: Mapping[str, Any] = field(default_factory=dict)
     schema: Schema = field(default_factory=dict)
     totals: Totals = field(default_factory=Totals)
     totals_step: int = 0
@@ -89,21 +90,24 @@ def open_file(destination: Destination, model: ModelIdentity) -> Writer:
             first_step=destination.first_step,
             new_id=new_id,
             same_model=same_model,
+            purge_step=destination.purge_step,
         )
         _last_writers.update(dict.fromkeys(model.objects, writer))
         if writer.renamed_to is not None:
             why = "never moved these weights" if continues else "did not end with these weights"
+            why = "holds an earlier run" if model.shapes is None else why
             name, now = writer.path.name, writer.renamed_to.name
             print(f"nbmonitor: {name} {why}, so it is now {now} and a new run starts.")
         return writer
 
     # Without a path, `monitor.path` has to be right from the start for a model that may train.
-    if earlier and not continues and (destination.path or not model.has_optimizer):
+    may_be_its = earlier and not continues and model.shapes is not None
+    if earlier and may_be_its and (destination.path or not model.has_optimizer):
         step = _step_with(earlier, weights())
         is_known = same_model or step is not None
         # Without an optimizer, a model of the same shapes is taken for the run's, built anew.
-        belongs = (is_known or not model.has_optimizer) and earlier.last_step()
-        if belongs and earlier.shapes_match(model.shapes):
+        belongs = (is_known or not model.has_optimizer) and earlier.last_loop_step()
+        if belongs and earlier.shapes_match(model.shapes or {}):
             may_train = model.has_optimizer or not is_known
             return ProvisionalWriter(
                 open_at(earlier.path, "append"),
@@ -131,6 +135,8 @@ def read_start(writer: Writer, destination: Destination) -> Start:
         # After a resume, "running" is only what the run said at that step.
         unended = {"status": "killed" if destination.resume is None else "finished"}
         start.ending = unended if status.data.get("status") == "running" else status.data
+    if session := reader.latest("session"):
+        start.process = {key: session.data.get(key) for key in ("host", "process_id")}
     noted = reader.entries("weights")
     start.weights = {e.step: digest for e in noted if (digest := e.data.get("fingerprint"))}
     noted = reader.entries("logits")
@@ -170,7 +176,7 @@ def _last_weights(reader: RunReader) -> str | None:
 def _is_curve(reader: RunReader, name: str) -> bool:
     """Whether the series was recorded during training, unlike a test's result at its end."""
     with contextlib.suppress(KeyError, OSError, NbmonitorError):
-        return bool(len(reader.series(name, last=reader.last_step() - 1).steps))
+        return bool(len(reader.series(name, last=reader.last_loop_step() - 1).steps))
     return False
 
 

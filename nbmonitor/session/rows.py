@@ -46,6 +46,15 @@ class ValuesRow(NamedTuple):
     values: Values
 
 
+class OwnPoint(NamedTuple):
+    """A point at a step of the user's own, and its Unix time."""
+
+    name: str
+    step: int
+    time: float
+    value: SupportsFloat
+
+
 class MetricsRow(NamedTuple):
     """Points that are computed once their counts have arrived. Those before an error are kept."""
 
@@ -87,7 +96,15 @@ class RecordRow(NamedTuple):
 
 
 Row = (
-    StepRow | BatchesRow | ValuesRow | MetricsRow | NormsRow | ThroughputRow | EpochRow | RecordRow
+    StepRow
+    | BatchesRow
+    | ValuesRow
+    | OwnPoint
+    | MetricsRow
+    | NormsRow
+    | ThroughputRow
+    | EpochRow
+    | RecordRow
 )
 
 
@@ -113,16 +130,19 @@ class Resolver:
 
     def add(self, rows: Iterable[Row]) -> None:
         """Resolve rows whose values have arrived."""
-        by_kind: defaultdict[bool, list[Any]] = defaultdict(list)
-        for each in rows:
-            by_kind[type(each) is NormsRow].append(each)
         # Apart, so that they do not come between steps.
-        for names, same in itertools.groupby(by_kind[True], operator.attrgetter("names")):
+        apart: dict[type, list[Any]] = {NormsRow: [], OwnPoint: []}
+        others: list[Any] = []
+        for each in rows:
+            apart.get(type(each), others).append(each)
+        if apart[OwnPoint]:
+            self._finished.append(RecordRow(_own_points(apart[OwnPoint])))
+        for names, same in itertools.groupby(apart[NormsRow], operator.attrgetter("names")):
             try:
                 self._add_norms(names, same)
             except Exception as error:
                 self.errors.append(("layer norms", error))
-        for kind, group in itertools.groupby(by_kind[False], type):
+        for kind, group in itertools.groupby(others, type):
             # Steps go in column by column, as there may be thousands.
             for row in [list(group)] if kind is tuple else group:
                 try:
@@ -268,6 +288,30 @@ class _PointColumns:
         yield from map(Scalars, tables.values())
 
 
+def _own_points(points: Sequence[OwnPoint]) -> Scalars:
+    """One record of points in any order, in which the later of two at a step stands."""
+    names, *columns = zip(*points, strict=True)
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    series = np.fromiter(map(numbers.__getitem__, names), np.int32)
+    steps = np.array(columns[0], np.int64)
+    order = np.lexsort((steps, series))
+    series, steps, times = series[order], steps[order], np.array(columns[1], np.float64)[order]
+    values = np.fromiter(map(float, columns[2]), np.float64)[order]
+    stands = np.append((np.diff(series) != 0) | (np.diff(steps) != 0), True)
+
+    def by_name(rows: Any) -> Iterator[tuple[str, Any]]:
+        ends = np.searchsorted(series[rows], np.arange(len(numbers) + 1)).tolist()
+        spans = zip(numbers, itertools.pairwise(ends), strict=True)
+        return ((name, rows[start:end]) for name, (start, end) in spans if end > start)
+
+    kept, replaced = dict(by_name(np.flatnonzero(stands))), by_name(np.flatnonzero(~stands))
+    return Scalars(
+        {name: Points(steps[rows], values[rows]) for name, rows in kept.items()},
+        {name: times[rows] for name, rows in kept.items()},
+        {name: Points(steps[rows], values[rows]) for name, rows in replaced},
+    )
+
+
 def without_device_values(row: Any) -> Any:
     """What is left of a row once the device that was to send its values has failed."""
 
@@ -279,6 +323,8 @@ def without_device_values(row: Any) -> Any:
         numbers = (each for losses, size in batches for each in (*losses.values(), size))
         whole = all(isinstance(each, float | int | None) for each in numbers)
         return step, time, epoch, plain(values), batches if whole else [], timed
+    if isinstance(row, OwnPoint):
+        return row if isinstance(row.value, float) else ValuesRow(row.step, {})
     if isinstance(row, ValuesRow | MetricsRow | NormsRow):
         return ValuesRow(row.step, plain(getattr(row, "values", {})))
     return row

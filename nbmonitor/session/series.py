@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from nbmonitor import schema
 from nbmonitor.records import MAX_NAME_LENGTH, MAX_SERIES, Entry
 from nbmonitor.schema import Schema, SeriesInfo
 
 # Each kind of name that the user makes up has its own limit, so that none crowds out another.
-Quota = Literal["logged values", "named losses and heads", "passes"]
+Quota = Literal["logged values", "logged media", "named losses and heads", "passes"]
 
+# Follows the name of a framework's value where the monitor records that name itself.
+_LOGGED = "_logged"
 _OWN_PREFIXES = ("system/memory/", "system/gc/", "system/rank/", schema.PASS_SECONDS)
 
 
@@ -24,6 +26,7 @@ class SeriesRegistry:
     def __init__(self, earlier: Schema, emit: Callable[[Entry], None]) -> None:
         self._earlier, self._emit = earlier, emit
         self._described: dict[str, SeriesInfo] = {}
+        self._media: set[str] = set()
         self._counts = Counter[Quota]({"logged values": len(earlier)})
         self._passes = {info.phase for info in earlier.values() if info.phase and info.is_pass}
 
@@ -31,26 +34,50 @@ class SeriesRegistry:
         """Describe these series in the run, unless that has been done."""
         new = [info for info in series if self._described.get(info.name) != info]
         for info in new:
-            self._admit(info.name, quota)
+            if info.name not in self._described and info.name not in self._earlier:
+                self._admit(info.name, quota)
         if new:
             # At step 0, which no resume supersedes.
             self._emit(Entry(0, "series", schema.to_entry(new)))
             self._described.update({info.name: info for info in new})
             self._passes.update(info.phase for info in new if info.phase and info.is_pass)
 
-    def claim_logged(self, name: str, in_pass: str | None = None) -> None:
+    def claim_logged(
+        self,
+        name: str,
+        in_pass: str | None = None,
+        *,
+        own_steps: bool = False,
+        chart: str | None = None,
+    ) -> None:
         """Raise unless the user may record this series. `name` includes any pass's prefix."""
         # A new pass makes a new point, so it cannot replace one of an earlier session's.
         known = self._described.get(name) or (None if in_pass else self._earlier.get(name))
         if (known and not known.logged) or name.startswith(_OWN_PREFIXES):
             raise ValueError(f"The monitor records {name!r} itself. Log under another name.")
-        if name not in self._described:
+        if name not in self._described or (own_steps and not self._described[name].own_steps):
             passes = [in_pass] if in_pass else self._passes
-            self.claim([schema.logged_series(name, passes)], "logged values")
+            info = schema.own_series(name, chart) if chart else schema.logged_series(name, passes)
+            own_steps |= bool(known and known.own_steps)
+            self.claim([info._replace(own_steps=own_steps)], "logged values")
+
+    def claim_apart(self, name: str, in_pass: str | None = None, **how: Any) -> str:
+        """`claim_logged`, under another name if the monitor records this one. Returns the name."""
+        try:
+            self.claim_logged(name, in_pass, **how)
+        except TooManySeriesError:
+            raise
+        except ValueError:
+            self.claim_logged(name := name + _LOGGED, in_pass, **how)
+        return name
+
+    def claim_media(self, name: str) -> None:
+        """Raise unless the user may log media under this name."""
+        if name not in self._media:
+            self._admit(name, "logged media")
+            self._media.add(name)
 
     def _admit(self, name: str, quota: Quota | None) -> None:
-        if name in self._described or name in self._earlier:
-            return
         if len(name) > MAX_NAME_LENGTH:
             raise ValueError(
                 f"The series name {name[:40]!r}... has {len(name):,} characters, and the limit is "

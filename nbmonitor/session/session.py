@@ -14,11 +14,14 @@ from nbmonitor.records import Entry, Finding, Record, Status
 from nbmonitor.redaction import Redactor
 from nbmonitor.session.guard import Guard
 from nbmonitor.session.listeners import Listeners
+from nbmonitor.session.logger import Logger
+from nbmonitor.session.media_encoder import MediaEncoder
 from nbmonitor.session.opening import Start, Writer
 from nbmonitor.session.position import Position
 from nbmonitor.session.queue import RecordQueue
 from nbmonitor.session.rows import RecordRow
 from nbmonitor.session.series import SeriesRegistry
+from nbmonitor.store import promises
 from nbmonitor.store.provisional import ProvisionalWriter
 from nbmonitor.view.live import LiveView
 
@@ -43,6 +46,9 @@ class Session:
         self.queue = RecordQueue(writer.write if writer else _discard, start.totals, loss_every)
         self.guard = Guard(self.emit, self.position, self.redactor)
         self.series = SeriesRegistry(start.schema, self.emit)
+        self._encoder = MediaEncoder(self.queue, self.commit)
+        encoder = self._encoder if writer else None
+        self.logger = Logger(self.queue, self.guard, self.series, encoder)
         self.listeners = Listeners(listeners, self.position, self.guard)
         self.findings = list(start.findings)
         self.diagnoses = writer is not None and not self._silenced.issuperset(RULES)
@@ -60,6 +66,11 @@ class Session:
     def has_stepped(self) -> bool:
         """Whether a step has ended in this session."""
         return self.position.step > self.start.step
+
+    @property
+    def has_worked(self) -> bool:
+        """Whether a step has ended in this session, or the user has logged one of their own."""
+        return self.has_stepped or bool(self.logger.own_calls)
 
     def open(self, *, show: bool | None) -> None:
         """Set up the display and the diagnosis, and mark the run as running."""
@@ -88,6 +99,12 @@ class Session:
         """Queue a finished record. All collected text comes this way, and is redacted here."""
         self.queue.put(RecordRow(self.redactor.record(record)))
 
+    def add_config(self, config: Mapping[str, Any]) -> None:
+        """Add settings to the run's config."""
+        self.redactor.learn(config)
+        # At step 0, which no resume supersedes.
+        self.emit(Entry(0, "config", {"config": config}))
+
     def add_finding(self, finding: Finding) -> None:
         """Record a finding, unless an earlier session of the run has made the same."""
         made = {(each.rule, each.message) for each in self.findings}
@@ -104,7 +121,9 @@ class Session:
     def set_ended(self, error: BaseException | None, fingerprint: str | None) -> None:
         """Training has ended, at least for now, with these weights."""
         data = {**ending(error, self.redactor), "fingerprint": fingerprint}
-        if data["status"] == "finished" and not self.has_stepped:
+        if data["status"] == "finished" and not (
+            self.has_stepped if self.start.step else self.has_worked
+        ):
             # Evaluating a run that failed does not finish it.
             data |= {key: self.start.ending.get(key, data[key]) for key in ("status", "error")}
         self.emit(Entry(self.position.step, "status", data))
@@ -134,7 +153,7 @@ class Session:
 
     def refresh_view(self) -> None:
         """Draw what has been delivered."""
-        if self.view is not None and self.running and self.has_stepped:
+        if self.view is not None and self.running and self.has_worked:
             with self.guard("the display"):
                 self.view.refresh()
 
@@ -146,6 +165,7 @@ class Session:
 
     def flush(self, *, closing: bool = False) -> None:
         """Return once everything recorded is committed, and the listeners have had it."""
+        self._encoder.wait()
         self.guard.write_repeats()
         self.queue.drain(wait=True)
         try:
@@ -165,6 +185,11 @@ class Session:
             self.commit()
         self.deliver()
 
+    def flush_soon(self) -> None:
+        """Have the writer's thread commit shortly, and before this process reads the file."""
+        if self.writer is not None and self.writer.flush_soon():
+            promises.promise(self.path, self._keep_promise)
+
     def commit(self) -> None:
         """Commit what needs no wait for a device. Any thread may call this."""
         self.queue.drain(wait=False)
@@ -174,14 +199,21 @@ class Session:
     def close(self) -> None:
         """Commit the rest and let go of the file. No listener is called. It may be repeated."""
         try:
+            self._encoder.close()
             self.queue.drain(wait=True)
         finally:
             if self.writer is not None:
+                promises.withdraw(self.path)
                 self.writer.close()
         self._warn_of_file()
         self.settle_view()
         self.view = self._diagnosis = None
         self.listeners.clear()
+
+    def _keep_promise(self) -> None:
+        self._encoder.wait()
+        self.queue.drain(wait=True)
+        self.commit()
 
     def _warn_of_file(self) -> None:
         for message in self.writer.take_problems() if self.writer else ():

@@ -30,13 +30,15 @@ class OpenRequest:
     mode: str
     resume: int | None
     run_id: str | None
-    shapes: Shapes
+    shapes: Shapes | None
     fingerprint: Callable[[], str]
     first_step: int
     # The id that a new run gets.
     new_id: str
     # Whether this process has already watched these very modules at this path.
     same_model: bool
+    # From this one on, what was logged at the user's own steps is set aside.
+    purge_step: int | None
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -87,7 +89,7 @@ def _open(path: Path, request: OpenRequest) -> OpenedRun:
             if locked_file.handle.stat().st_nlink > 1 and disk.CAN_MOVE_OPEN_FILES:
                 file = _unshared(file)
                 locked_file = file.locked_file
-            return _continue(file, request.resume)
+            return _continue(file, request)
         file.apply_journal()
         return _create(path, request, locked_file)
     except BaseException:
@@ -155,7 +157,11 @@ def _continues(file: RunFile, request: OpenRequest) -> bool:
         )
     if request.mode == "create_append_nocheck":
         return True
-    differences = file.read(lambda tables: differences_from(tables, request.shapes, request.resume))
+    if (shapes := request.shapes) is None:
+        return request.mode != "auto" or request.resume is not None
+    if request.resume is None and file.read(_is_only_a_writers):
+        return True
+    differences = file.read(lambda tables: differences_from(tables, shapes, request.resume))
     if request.mode == "auto" and request.resume is None:
         began_with, ended_with = file.read(_first_fingerprint), file.read(_last_fingerprint)
         # New modules with the weights that the run began with: a seeded script runs from the top.
@@ -171,6 +177,12 @@ def _continues(file: RunFile, request: OpenRequest) -> bool:
             'Record to another path, or continue all the same with mode="create_append_nocheck".'
         )
     return True
+
+
+def _is_only_a_writers(file: File) -> bool:
+    """Whether nothing but `SummaryWriter`s has recorded here. A model then joins their run."""
+    sessions = Section(file).entries("session").between()
+    return bool(sessions) and all(json.loads(line.text).get("writer") for line in sessions)
 
 
 def _first_fingerprint(file: File) -> str | None:
@@ -213,10 +225,13 @@ def differences_from(file: File, current: Shapes, resume: int | None) -> list[st
     return found
 
 
-def _continue(file: RunFile, resume: int | None) -> OpenedRun:
+def _continue(file: RunFile, request: OpenRequest) -> OpenedRun:
+    resume = request.resume
     stored_step = file.read(lambda tables: Section(tables).last_step())
     step = stored_step if resume is None else resume
     file.edit(lambda tables: layout.supersede_after(tables, step, resuming=resume is not None))
+    if (first := request.purge_step) is not None:
+        file.edit(lambda tables: layout.supersede_own_from(tables, first))
     return OpenedRun(file, True, step, stored_step, file.read(_last_epoch))
 
 

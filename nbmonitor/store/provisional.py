@@ -4,14 +4,14 @@ If it only runs passes, they belong to that run. If it trains, it starts a new o
 know which, so the records wait for the first sign.
 """
 
-import dataclasses
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from nbmonitor import schema
-from nbmonitor.records import NO_EPOCH, Entry, Finding, Points, Record, Scalars
+from nbmonitor.records import NO_EPOCH, Entry, Finding, Media, Points, Record, Scalars
 from nbmonitor.schema import SeriesInfo
 from nbmonitor.store.writer import RunWriter
 
@@ -74,7 +74,10 @@ class ProvisionalWriter:
         elif self._collect is not None:
             names = record.series if isinstance(record, Scalars) else ()
             self._held.append(record)
-            if len(self._held) == 1 and not any(map(self._is_guarded, names)):
+            # What has steps of its own could replace the earlier run's.
+            is_own = getattr(record, "own_steps", False) or getattr(record, "times", None)
+            is_guarded = (is_own and self._guarded) or any(map(self._is_guarded, names))
+            if len(self._held) == 1 and not is_guarded:
                 self._add_passes()
 
     def leave_earlier(self) -> bool:
@@ -102,6 +105,10 @@ class ProvisionalWriter:
         """Return once all that was written is committed."""
         self._add_passes()
         self._writer.flush()
+
+    def flush_soon(self) -> bool:
+        """Bring the next commit forward, once it is known whose the records are."""
+        return self._records is None and self._writer.flush_soon()
 
     def restore_if_deleted(self, *, if_stepped_since: bool = False) -> None:
         """The next flush brings back a deleted file."""
@@ -132,7 +139,13 @@ class ProvisionalWriter:
     def _add_passes(self) -> None:
         held, self._held, step = self._held, [], self._writer.last_step
         for record in held:
-            if isinstance(record, Scalars):
+            if isinstance(record, Scalars) and record.times:
+                described = schema.to_entry(map(self._info, record.series))
+                self._writer.write(Entry(0, "series", described))
+                self._writer.write(record)
+            elif isinstance(record, Media):
+                self._writer.write(record if record.own_steps else replace(record, step=step))
+            elif isinstance(record, Scalars):
                 self._add_results(record, step)
             elif isinstance(record, Finding) or (
                 isinstance(record, Entry) and record.topic in _PASS_TOPICS
@@ -148,7 +161,7 @@ class ProvisionalWriter:
                         record.topic,
                         {**record.data, "phase": schema.restored_name(str(phase))},
                     )
-                self._writer.write(dataclasses.replace(record, step=step))
+                self._writer.write(replace(record, step=step))
 
     def _add_results(self, record: Scalars, step: int) -> None:
         known = self._weights_step

@@ -113,8 +113,20 @@ class RunReader:
             raise RunFileError(f"{self.path} is damaged: its status is {status!r}.")
         return "killed" if status == "running" and not (was_live or self._has_writer()) else status
 
-    def last_step(self) -> int:
+    def last_loop_step(self) -> int:
         return self._read(lambda file: Section(file).last_step())
+
+    def last_step(self) -> int:
+        """The loop's, or in a run without one the highest of the user's own."""
+
+        def highest_own(file: File) -> int:
+            run, media = Section(file), MediaTables(file)
+            ends = [run.times(name).last()["step"] for name in run.series_names()]
+            if not any(map(len, ends)):
+                ends = [each.steps[-1:] for each in media.index(0, superseded=False).values()]
+            return max((int(end[0]) for end in ends if len(end)), default=0)
+
+        return self._read(lambda file: Section(file).last_step() or highest_own(file))
 
     def series_names(self) -> list[str]:
         return self._read(lambda file: Section(file).series_names())

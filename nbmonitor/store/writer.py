@@ -28,6 +28,8 @@ from nbmonitor.store.recovery import GRACE_SECONDS, RecoveringFile
 __all__ = ["MODES", "RunWriter", "fresh_path", "open_writer", "save_waiting"]
 
 FLUSH_SECONDS = 1.0
+# However often a flush is asked for without a wait, commits keep this far apart.
+_SOON_SECONDS = 0.25
 _COMMIT_BYTES = 16_000_000
 # While the disk refuses, each try should cost training little.
 _TRIAL_COMMIT_BYTES = 100_000
@@ -43,22 +45,23 @@ def open_writer(
     mode: str,
     resume: int | None,
     run_id: str | None,
-    shapes: Shapes,
+    shapes: Shapes | None,
     fingerprint: Callable[[], str],
     first_step: int = 0,
     new_id: str | None = None,
     same_model: bool = False,
+    purge_step: int | None = None,
 ) -> "RunWriter":
     """Create or continue the run at `path`, as docs/run-files.md describes.
 
     `resume` is the last step to keep, and `run_id` the run that the file must hold. `shapes` has
-    the model's parameters, with None for a lazy one. `first_step` is where a new file's count
-    starts; if it is set, `resume` does not restore_if_deleted on a file.
+    the model's parameters, with None for a lazy one, or is None for no model. `first_step` is
+    where a new file's count starts; if it is set, `resume` does not insist on a file.
     """
     # Through a symbolic link, it is the file that gets made or renamed, and the link stays.
     path, new_id = settled(path), new_id or uuid.uuid4().hex
     request = OpenRequest(
-        path, mode, resume, run_id, shapes, fingerprint, first_step, new_id, same_model
+        path, mode, resume, run_id, shapes, fingerprint, first_step, new_id, same_model, purge_step
     )
     try:
         if not save_waiting(path):
@@ -85,7 +88,9 @@ def save_waiting(path: Path | None = None) -> bool:
 
 
 class _FlushRequest(NamedTuple):
-    done: threading.Lock
+    """Nobody waits for one without `done`."""
+
+    done: "threading.Lock | None"
     elsewhere: bool
 
 
@@ -124,7 +129,7 @@ class RunWriter:
         self._refusal: str | None = None
         self._collect: Callable[[], None] | None = None
         self._requests: queue.SimpleQueue[_FlushRequest] = queue.SimpleQueue()
-        self._closing = self._abandoned = self._finished = False
+        self._closing = self._abandoned = self._finished = self._is_hurried = False
         self._process_id = os.getpid()
         self._report_opening(opening)
         self._thread = threading.Thread(target=self._work, name="nbmonitor-writer", daemon=True)
@@ -168,6 +173,13 @@ class RunWriter:
     def flush(self) -> None:
         """Return once all that was written is committed, or the disk has refused it."""
         self._ask(elsewhere=False)
+
+    def flush_soon(self) -> bool:
+        """Bring the next commit forward, without waiting for it. Returns whether one will come."""
+        if not self._is_hurried:
+            self._is_hurried = True
+            self._requests.put(_FlushRequest(None, elsewhere=False))
+        return not self._closing
 
     def restore_if_deleted(self, *, if_stepped_since: bool = False) -> None:
         """The next flush brings back a deleted file: always, or if any step may have followed."""
@@ -231,15 +243,20 @@ class RunWriter:
             self._report("behind", f"{self.path} lacks steps {first} to {last}. {reason}")
 
     def _work(self) -> None:
-        due = time.monotonic() + FLUSH_SECONDS
+        due, soonest = time.monotonic() + FLUSH_SECONDS, 0.0
         while not self._finished:
             request = None
             with contextlib.suppress(queue.Empty):
                 request = self._requests.get(timeout=max(due - time.monotonic(), 0))
+            if request is not None and request.done is None:
+                due = min(due, soonest)
+                continue
             # Read before the commit, which then covers all that was written before `close`.
             closing = self._closing
             if request is None:
                 due = time.monotonic() + FLUSH_SECONDS
+                if self._is_hurried:
+                    self._is_hurried, soonest = False, time.monotonic() + _SOON_SECONDS
                 self._run_collect()
             asked = request is not None
             if self._commit_backlog(asked=asked, closing=closing):
@@ -249,7 +266,7 @@ class RunWriter:
                 self._save_elsewhere()
             elif self._abandoned:
                 self._finish()
-            if request is not None:
+            if request is not None and request.done is not None:
                 self._file.grace = GRACE_SECONDS
                 request.done.release()
 

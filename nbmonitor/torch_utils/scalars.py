@@ -1,6 +1,5 @@
 """Reads the numbers that the user passes for a batch: losses, logged values and its size."""
 
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from nbmonitor.errors import SpreadValueError
+from nbmonitor.host_numbers import host_number
 from nbmonitor.torch_utils.devices import Transfers, local_part
 from nbmonitor.torch_utils.nested import children, leaves
 
@@ -17,18 +18,12 @@ Value = float | Tensor
 _ARRAYS = (Tensor, np.ndarray)
 # A list of more is sooner the batch itself, with an item for each example.
 _MAX_FIELDS = 8
-# The names under which a dict of losses may hold its own total, the likeliest first.
-_TOTALS = ("total", "total_loss", "loss")
 _IMAGE_CHANNELS = (1, 3)
 _SMALLEST_IMAGE = 16
 
 
 class ListLength(int):
     """A number of examples that is the length of a list of them."""
-
-
-class SpreadValueError(ValueError):
-    """Other ranks hold some of a number. Asking them could hang, as they may not be asking too."""
 
 
 def read_number(
@@ -38,35 +33,10 @@ def read_number(
 
     One that will be `averaged` over all ranks may be a DTensor that is yet to be summed.
     """
-    if isinstance(value, Tensor):
-        if value.numel() == 1 and not value.is_complex():
-            is_local = not hasattr(value, "placements")
-            return transfers.number(value if is_local else _own_number(argument, value, averaged))
-    elif isinstance(value, numbers.Real | np.bool_):
-        return float(value)
-    elif isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
-        return float(value.item())
-    if isinstance(value, _ARRAYS):
-        raise ValueError(
-            f"{argument} must be one real number (a scalar), but has shape {tuple(value.shape)} "
-            f"and dtype {value.dtype}. Reduce it first, for example with .mean()."
-        )
-    raise TypeError(
-        f"{argument} must be a number or a one-element tensor, not {type(value).__name__}."
-    )
-
-
-def read_losses(loss: object, transfers: Transfers, *, averaged: bool) -> dict[str, Value]:
-    """Losses by name; a lone one, or a dict's own total, is "total"."""
-    if isinstance(loss, Tensor) or not isinstance(loss, Mapping):
-        return {"total": read_number("loss", loss, transfers, averaged=averaged)}
-    total = next(filter(loss.__contains__, _TOTALS), "total")
-    return {
-        "total" if name == total else name: read_number(
-            f"loss[{name!r}]", value, transfers, averaged=averaged
-        )
-        for name, value in loss.items()
-    }
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        is_local = not hasattr(value, "placements")
+        return transfers.number(value if is_local else _own_number(argument, value, averaged))
+    return host_number(argument, value)
 
 
 def is_partial(loss: object) -> bool:
@@ -93,14 +63,6 @@ def _own_number(argument: str, value: Any, averaged: bool) -> Tensor:
     if not local.numel():
         raise SpreadValueError(f"{argument} is a DTensor on a mesh that this rank is not in.")
     return local
-
-
-def read_batch_size(batch_size: Any, transfers: Transfers) -> Value:
-    """The size that the user gave, such as a count of tokens."""
-    size = read_number("batch_size", batch_size, transfers)
-    if isinstance(size, float) and not 0 <= size < float("inf"):
-        raise ValueError(f"batch_size is {batch_size!r}. Pass the number of examples, 0 or more.")
-    return size
 
 
 def leading_size(value: object, depth: int = 3, axis: int = 0) -> int | None:

@@ -12,7 +12,7 @@ from torch import nn
 
 import nbmonitor
 from nbmonitor import Every, Listener, MonitorWarning
-from nbmonitor.monitor import training_loop
+from nbmonitor.monitor import loop as training_loop
 from nbmonitor.stats.parameters import ParameterReader
 from tests.monitor.helpers import batches, classifier, watch
 

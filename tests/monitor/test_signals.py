@@ -112,7 +112,7 @@ def process_state(script):
 @pytest.fixture(autouse=True)
 def same_moments_in_every_run(monkeypatch):
     """Ticks and the writer's own commits come by the clock."""
-    monkeypatch.setattr("nbmonitor.monitor.training_loop._TICK_SECONDS", 1e9)
+    monkeypatch.setattr("nbmonitor.monitor.loop._TICK_SECONDS", 1e9)
     monkeypatch.setattr("nbmonitor.store.writer.FLUSH_SECONDS", 1e3)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbmonitor import Every, Listener, MonitorWarning
-from nbmonitor.monitor import training_loop
+from nbmonitor.monitor import loop as training_loop
 from nbmonitor.torch_utils import devices, optimizer_hooks
 from tests.monitor.helpers import batches, classifier, update, watch
 

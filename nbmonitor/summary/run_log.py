@@ -1,0 +1,189 @@
+"""What a `SummaryWriter` writes through: the run in its folder, whoever has that open."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from time import time as now
+from typing import Any
+
+import numpy as np
+
+from nbmonitor import signals
+from nbmonitor.diagnosis import RULES
+from nbmonitor.errors import NbmonitorError, RunLockedError, warn
+from nbmonitor.host_numbers import host_number, read_step
+from nbmonitor.hosts import in_notebook
+from nbmonitor.media import Captured, capture
+from nbmonitor.monitor import lifetime
+from nbmonitor.monitor.loop import Loop
+from nbmonitor.monitor.plain_recorder import PlainRecorder
+from nbmonitor.monitor.recorder import Recorder
+from nbmonitor.monitor.run_options import RunOptions, read_config
+from nbmonitor.records import MAX_STEP
+from nbmonitor.schedule import Every
+from nbmonitor.session.destination import Destination, writer_files
+from nbmonitor.session.logger import Logged
+from nbmonitor.session.series import check_name
+from nbmonitor.store.names import settled
+from nbmonitor.text import FOLDER_FILE, OTHER_FOLDER_FILES
+
+_NO_MEDIA: dict[str, Captured] = {}
+_opening = threading.RLock()
+
+
+class _Holder:
+    """A writers' recorder stays open for as long as one of them has this."""
+
+    def __init__(self, recorder: Recorder[Any]) -> None:
+        self.recorder = recorder
+
+
+class RunLog:
+    """Opens the run at the first write, and again after `close`.
+
+    If a monitor or another writer of this process has the file open, this writes through that.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, purge_step: int | None = None) -> None:
+        self.folder = settled(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.path, self._purge_step = self.folder / FOLDER_FILE, purge_step
+        writer_files[self.folder] = self.path
+        self._holder: object = None
+        self._recorder: Recorder[Any] | None = None
+        # The series of each tag, in the recorder's session.
+        self._series: dict[str, str] = {}
+        self._has_written = self._has_warned = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no part in the open file."""
+        return {**vars(self), "_holder": None, "_recorder": None, "_series": {}}
+
+    def scalar(
+        self, name: str, value: Any, step: Any, time: Any = None, chart: str | None = None
+    ) -> None:
+        """Record a number. Series with one `chart` are drawn together."""
+        if (loop := self._loop()) is None:
+            return
+        session = loop.session
+        try:
+            if type(step) is not int or not -MAX_STEP <= step <= MAX_STEP:
+                step = _whole(step)
+            if session.guard.is_strict:
+                session.guard.note_own_step(step)
+            if type(value) is not float:
+                value = np.asarray(value) if isinstance(value, list | tuple) else value
+                value = session.logger.read_number(f"The scalar {name!r}", value)
+            if (series := self._series.get(name)) is None:
+                check_name("tag", name)
+                series = session.series.claim_apart(name, own_steps=True, chart=chart)
+                self._series[name] = series
+            time = now() if time is None else float(time)
+        except Exception as error:
+            session.guard.bad_input("logged values", error, session.position.step)
+        else:
+            loop.record_own(Logged({series: value}, _NO_MEDIA), step, time)
+
+    def media(self, name: str, make: Callable[[], object], step: Any, time: Any = None) -> None:
+        """Record what `make` returns: a value that `log` takes as media, or its copy."""
+        if (loop := self._loop()) is None:
+            return
+        session = loop.session
+        try:
+            session.guard.note_own_step(step := _whole(step))
+            value, time = make(), now() if time is None else float(time)
+            if (copy := value if isinstance(value, Captured) else capture(value)) is None:
+                raise TypeError(f"{name!r} is a {type(value).__name__}, which cannot be logged.")
+            session.series.claim_media(check_name("tag", name))
+        except Exception as error:
+            session.guard.bad_input("logged values", error, session.position.step)
+        else:
+            loop.record_own(Logged({}, {name: copy}), step, time)
+
+    def config(self, values: Mapping[str, Any]) -> None:
+        """Add hyperparameters to the run's config."""
+        if (loop := self._loop()) is not None:
+            try:
+                config = read_config(values)
+            except Exception as error:
+                loop.session.guard.bad_input("hyperparameters", error, loop.position.step)
+            else:
+                loop.session.add_config(config)
+
+    def follow(self, path: Path) -> None:
+        """From now on, write to this run, which a monitor has open."""
+        self.path, self._holder, self._recorder = path, None, None
+
+    def flush(self) -> None:
+        """Have what was written committed shortly, and before this process reads it."""
+        if (recorder := self._recorder) is not None and recorder.is_ours:
+            recorder.session.flush_soon()
+
+    @signals.deferred()
+    def close(self) -> None:
+        """Commit everything. A monitor's run stays open."""
+        if not self._has_written and not self.path.exists():
+            self._loop()
+        recorder, self._recorder = self._recorder, None
+        if recorder is None or not recorder.is_ours:
+            return
+        error = lifetime.unseen_error(recorder, in_flight=True)
+        if not isinstance(self._holder, _Holder):
+            recorder.session.flush_soon()
+        elif in_notebook() and recorder.session.running:
+            # The cell's end closes it. A writer for each epoch would make a dashboard for each.
+            recorder.pause(error, settle=False)
+        else:
+            lifetime.close(recorder, error)
+        self._holder = None
+
+    def _loop(self) -> Loop[Any] | None:
+        if (recorder := self._recorder) is not None and recorder.is_ours and recorder.loop:
+            loop: Loop[Any] = recorder.loop
+            return loop
+        try:
+            with signals.deferred(), _opening:
+                self._recorder, self._series, self._has_written = self._open(), {}, True
+        except (OSError, NbmonitorError) as error:
+            if not self._has_written:
+                raise
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"Could not open {self.path} again: {error}. Training goes on.")
+            return None
+        return self._recorder.loop
+
+    def _open(self) -> Recorder[Any]:
+        process = f"{socket.gethostname()}-{os.getpid()}"
+        other = self.folder / OTHER_FOLDER_FILES.replace("*", process)
+        purge_step, self._purge_step = self._purge_step, None
+        for path in (self.path, other) if purge_step is None else ():
+            if recorder := lifetime.recorder_at(path):
+                is_shared = isinstance(recorder, PlainRecorder) and recorder.for_writer
+                self._holder = lifetime.hold(recorder, _Holder) if is_shared else None
+                return recorder
+        try:
+            holder = _open_run(self.path, purge_step)
+        except RunLockedError:
+            holder = _open_run(other, purge_step)
+        self._holder = holder
+        return holder.recorder
+
+
+def _open_run(path: Path, purge_step: int | None) -> _Holder:
+    first = None if purge_step is None else _whole(purge_step)
+    destination = Destination(path, "create_append_nocheck", None, None, purge_step=first)
+    # Outside a notebook, a changed import must not add a progress bar.
+    show = None if in_notebook() else False
+    options = RunOptions(destination, Every(), {}, (), frozenset(RULES), False, show)
+    return lifetime.open_recorder(options, lambda: PlainRecorder(options, for_writer=True), _Holder)
+
+
+def _whole(step: Any) -> int:
+    """As TensorBoard reads a step: none is 0, and a fraction is cut off."""
+    if step is None:
+        return 0
+    number = step if isinstance(step, int) else host_number("The step", step)
+    return read_step(int(number) if abs(number) <= MAX_STEP else number)
