@@ -41,6 +41,7 @@ from nbmonitor.records import (
 
 if TYPE_CHECKING:
     from nbmonitor.checks import GradientReport, check_gradients, check_model
+    from nbmonitor.media import Audio, Histogram, Image, Video
     from nbmonitor.metrics.evaluation import Evaluation
     from nbmonitor.monitor import Monitor, watch
     from nbmonitor.run import Run, compare, open_run
@@ -51,12 +52,16 @@ exits.raise_whole_exits()
 
 # Loaded on first use, so that reading a run never imports torch.
 _HOMES = {
+    "Audio": "media",
     "Evaluation": "metrics.evaluation",
     "Every": "schedule",
     "GradientReport": "checks",
+    "Histogram": "media",
+    "Image": "media",
     "Monitor": "monitor",
     "Run": "run",
     "TextLog": "text_log",
+    "Video": "media",
     "check_gradients": "checks",
     "check_model": "checks",
     "compare": "run",
@@ -67,6 +72,7 @@ _HOMES = {
 __all__ = [
     "STOP",
     "ActivationEvent",
+    "Audio",
     "Clock",
     "Entry",
     "EpochEndEvent",
@@ -75,6 +81,8 @@ __all__ = [
     "Every",
     "Finding",
     "GradientReport",
+    "Histogram",
+    "Image",
     "Incident",
     "LayerNorms",
     "Listener",
@@ -98,6 +106,7 @@ __all__ = [
     "TensorStats",
     "TextLog",
     "UpdateEvent",
+    "Video",
     "__version__",
     "check_gradients",
     "check_model",
@@ -112,7 +121,10 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'nbmonitor' has no attribute {name!r}")
     # An interrupted import leaves a library broken until Python restarts.
     with signals.deferred():
-        return getattr(importlib.import_module(f"nbmonitor.{_HOMES[name]}"), name)
+        found = getattr(importlib.import_module(f"nbmonitor.{_HOMES[name]}"), name)
+    # Kept, as a loop may ask at every step.
+    globals()[name] = found
+    return found
 
 
 def __dir__() -> list[str]:
