@@ -6,7 +6,7 @@ from importlib.metadata import distributions
 
 import torch
 
-from benchmarks.overhead import growth, live, peers, sampling, sizes
+from benchmarks.overhead import growth, live, peers, sampling, sizes, summary_writer
 from nbmonitor.torch_utils.environment import describe_environment
 
 PARTS = {
@@ -16,6 +16,7 @@ PARTS = {
         *(live.dashboard, live.gpu, growth.memory, growth.scaling),
         *(sampling.coverage, sampling.operators),
         *(sizes.sizes, sizes.writer),
+        *(summary_writer.add_scalar, summary_writer.add_image, summary_writer.image_memory),
     )
 }
 

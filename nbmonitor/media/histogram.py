@@ -1,5 +1,6 @@
 """Histograms that the user logs."""
 
+import importlib
 import json
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -124,6 +125,8 @@ def _check_bins(bins: int) -> None:
 def _checked_bins(bins: Any) -> Bins:
     if isinstance(bins, str):
         if bins in _RULES:
+            # numpy's rules import this. See `load_pillow` for why the encoding thread must not.
+            importlib.import_module("numpy.ma")
             return bins
     elif isinstance(bins, int | np.integer):
         _check_bins(int(bins))

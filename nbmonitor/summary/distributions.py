@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbmonitor import signals
-from nbmonitor.media import Captured, Encoded, encode_histogram, encode_table, limits
+from nbmonitor.media import Captured, Encoded, encode_histogram
 from nbmonitor.media.copies import Array, copy_numbers
 from nbmonitor.media.histogram import Bins, capture_values, count
 from nbmonitor.media.value import ready
@@ -52,7 +52,7 @@ def raw_histogram(totals: dict[str, Any], right_edges: Any, counts: Any) -> Capt
     inner, largest = edges[np.abs(edges) < np.finfo(np.float64).max], np.finfo(np.float64).max
     low, high = np.fmin.reduce([details["min"], *inner]), np.fmax.reduce([details["max"], *inner])
     edges = np.concatenate([[-largest], edges]).clip(low, high)
-    return ready(encode_histogram(edges, counts, **details))
+    return ready(encode_histogram(edges, counts, 0, **details))
 
 
 def pr_curve(labels: Any, predictions: Any, thresholds: int, weights: Any) -> Any:
