@@ -17,6 +17,8 @@ from nbmonitor.records import Media, histogram_edges
 Bins = int | str | Array
 
 _RULES = ("auto", "fd", "doane", "scott", "stone", "rice", "sturges", "sqrt")
+# With one outlier, these fill the memory with bins.
+_UNBOUNDED_RULES = ("fd",) if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else ("fd", "auto")
 # More values than this are counted at once, since their copies would crowd the memory.
 _MAX_WAITING_BYTES = 64_000_000
 
@@ -93,6 +95,8 @@ def count(values: Array, bins: Bins) -> tuple[Array, Array, int]:
         finite = finite.astype(np.float32)
     with np.errstate(all="ignore"):
         try:
+            if isinstance(bins, str) and bins in _UNBOUNDED_RULES and finite.size:
+                _check_bins(_freedman_diaconis(finite.astype(np.float64)))
             counts, edges = np.histogram(finite, bins)
             _check_bins(len(counts))
         except (ValueError, IndexError, OverflowError, MemoryError):
@@ -116,6 +120,11 @@ def _capture(values: Any, bins: Any, np_histogram: Any) -> Captured:
 
 def _encode(values: Array, bins: Bins) -> Encoded:
     return encode_histogram(*count(values, bins))
+
+
+def _freedman_diaconis(values: Array) -> int:
+    least, lower, upper, most = np.percentile(values, [0, 25, 75, 100])
+    return int((most - least) * np.cbrt(values.size) / 2 / (upper - lower)) if upper > lower else 1
 
 
 def _check_bins(bins: int) -> None:

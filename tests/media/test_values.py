@@ -108,6 +108,10 @@ def test_any_range_can_be_counted(values, bins):
     assert found.counts.sum() + found.non_finite == 2
 
 
+def test_an_outlier_does_not_make_endless_bins():
+    assert len(Histogram([*VALUES, 1e8], "fd").counts) == 64
+
+
 def _frames():
     times = pd.date_range("2024-03-30", periods=3, tz="Europe/Paris")
     objects = [(1, "a"), {"k": [10**30, None], 2: b"\xff"}, decimal.Decimal("1.10")]
