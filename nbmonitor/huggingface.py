@@ -11,6 +11,7 @@ from nbmonitor.frameworks.huggingface_batches import Batches
 from nbmonitor.frameworks.huggingface_logs import Results, own_log, prefix_of
 from nbmonitor.frameworks.intercept import intercept
 from nbmonitor.frameworks.settings import plain_settings
+from nbmonitor.summary import SummaryWriter
 from nbmonitor.torch_utils.internals import calling_instance
 from nbmonitor.torch_utils.models import unwrap_model
 
@@ -42,6 +43,7 @@ class MonitorCallback(BaseCallback, TrainerCallback):
     # These last for one call of the trainer.
     _batches: Batches | None = None
     _results: Results | None = None
+    _restore_logging: Callable[[], None] | None = None
     _next_epoch = 0
     _epoch_is_over = False
 
@@ -53,7 +55,8 @@ class MonitorCallback(BaseCallback, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = self._attach()
-        self._end(None)
+        self._end_monitor(None)
+        self._share_run(trainer)
         self._next_epoch = int(state.epoch or 0)
         info = _describe(trainer, state.stateful_callbacks.get(_STATE_KEY))
         run, scaler = self._run, trainer.accelerator.scaler
@@ -118,13 +121,26 @@ class MonitorCallback(BaseCallback, TrainerCallback):
             attached.append(self)
             # After `add_callback`, the first `train` is already under way when we get here.
             for name in filter(functools.partial(hasattr, trainer), ("train", "_run_epoch")):
-                intercept(trainer, name, self._train)
+                intercept(trainer, name, functools.partial(self._train, trainer))
             for name, prefix in (("evaluate", "eval"), ("predict", "test")):
                 intercept(trainer, name, functools.partial(self._evaluate, trainer, prefix))
         return trainer
 
-    def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _share_run(self, trainer: Trainer) -> None:
+        """Make one run with a `TensorBoardCallback` that has our writer."""
+        callbacks = trainer.callback_handler.callbacks
+        if self._restore_logging is None and self in callbacks:
+            for other in callbacks:
+                if isinstance(writer := getattr(other, "tb_writer", None), SummaryWriter):
+                    self._run.share_with(writer)
+                    self._restore_logging = intercept(other, "on_log", _without_numbers)
+                    return
+
+    def _train(
+        self, trainer: Trainer, original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         try:
+            self._share_run(trainer)
             return original(*args, **kwargs)
         except BaseException as error:
             self._end(error)
@@ -142,6 +158,8 @@ class MonitorCallback(BaseCallback, TrainerCallback):
     def _in_evaluation(self, trainer: Trainer, prefix: str, call: Callable[[], Any]) -> Any:
         """`evaluate` calls itself for each of several data sets, so these nest."""
         opens = self._batches is None and self._results is None
+        if opens:
+            self._share_run(trainer)
         if opens and (driver := self._run.begin_evaluation(_describe(trainer, None))):
             self._batches = Batches(trainer, self._run, driver)
             state = trainer.state
@@ -181,10 +199,23 @@ class MonitorCallback(BaseCallback, TrainerCallback):
             control.should_training_stop = True
 
     def _end(self, error: BaseException | None) -> None:
+        restore, self._restore_logging = self._restore_logging, None
+        if restore is not None:
+            restore()
+        self._end_monitor(error)
+        self._run.stop_sharing()
+
+    def _end_monitor(self, error: BaseException | None) -> None:
         batches, self._batches, self._epoch_is_over = self._batches, None, False
         if batches is not None:
             batches.stop()
         self._run.end(error)
+
+
+def _without_numbers(on_log: Callable[..., Any], *args: Any, logs: Any = None, **kwargs: Any) -> Any:
+    """The callback has the Trainer's numbers, which need not be in the run twice."""
+    texts = {name: value for name, value in (logs or {}).items() if isinstance(value, str)}
+    return on_log(*args, logs=texts, **kwargs)
 
 
 def _describe(trainer: Any, resume_point: ResumePoint | None) -> TrainerInfo:

@@ -1,7 +1,6 @@
-"""`MonitorCallback` for Lightning's `Trainer`."""
+"""`MonitorCallback` and `TensorBoardLogger` for Lightning's `Trainer`."""
 
 import importlib
-import importlib.util
 import itertools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from nbmonitor.frameworks.callback import BaseCallback
 from nbmonitor.frameworks.callback_run import ResumePoint, TrainerInfo
 from nbmonitor.frameworks.intercept import intercept
 from nbmonitor.frameworks.lightning_fit import Fit, named_optimizers
+from nbmonitor.frameworks.lightning_logger import INSTALLED, TensorBoardLogger
 from nbmonitor.frameworks.lightning_returns import Returns
 from nbmonitor.frameworks.lightning_values import (
     LoggedValues,
@@ -22,7 +22,7 @@ from nbmonitor.frameworks.lightning_values import (
 from nbmonitor.frameworks.settings import plain_settings
 from nbmonitor.torch_utils.nested import leaves
 
-__all__ = ["MonitorCallback"]
+__all__ = ["MonitorCallback", "TensorBoardLogger"]
 
 _TRAINER_SETTINGS = (
     *("max_epochs", "max_steps", "precision", "world_size"),
@@ -30,26 +30,13 @@ _TRAINER_SETTINGS = (
 )
 
 
-def _callback_classes() -> tuple[type, ...]:
-    """Lightning comes under two names, and each one's Trainer takes only its own callbacks."""
-    installed = [
-        name
-        for name in ("lightning.pytorch", "pytorch_lightning")
-        if importlib.util.find_spec(name.partition(".")[0])
-    ]
-    if not installed:
-        raise ModuleNotFoundError(
-            "nbmonitor.lightning needs Lightning. Install it with: "
-            'pip install "nbmonitor[lightning]"',
-            name="lightning",
-        )
-    return tuple(importlib.import_module(name).Callback for name in installed)
-
-
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 else:
-    Callback = type("Callback", _callback_classes(), {})
+    # Each of Lightning's two packages takes only its own callbacks.
+    Callback = type(
+        "Callback", tuple(importlib.import_module(name).Callback for name in INSTALLED), {}
+    )
 
 
 class MonitorCallback(BaseCallback, Callback):
@@ -65,6 +52,7 @@ class MonitorCallback(BaseCallback, Callback):
     _logged: LoggedValues | None = None
     _returns: Returns | None = None
     _loader: int | None = None
+    _logger: TensorBoardLogger | None = None
     _restore_strategy: Callable[[], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,6 +71,10 @@ class MonitorCallback(BaseCallback, Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._loaded = None
+        ours = (each for each in trainer.loggers if isinstance(each, TensorBoardLogger))
+        if logger := next(ours, None):
+            self._logger, logger.recorded = logger, lambda: {*trainer.logged_metrics, "epoch"}
+            self._run.share_with(logger.experiment)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(None)
@@ -227,7 +219,10 @@ class MonitorCallback(BaseCallback, Callback):
         if self._restore_strategy is not None:
             self._restore_strategy()
         self._fit = self._logged = self._returns = self._loaded = self._restore_strategy = None
+        if self._logger is not None:
+            self._logger.recorded, self._logger = tuple, None
         self._run.end(error)
+        self._run.stop_sharing()
 
 
 def _describe(trainer: Any, resume_point: ResumePoint | None) -> TrainerInfo:

@@ -24,6 +24,8 @@ from nbmonitor.session.destination import Destination
 from nbmonitor.store.names import settled
 from nbmonitor.store.projects import resumed_path
 from nbmonitor.store.reader import RunReader
+from nbmonitor.summary import SummaryWriter
+from nbmonitor.summary.run_log import RunLog
 from nbmonitor.view.progress import print_finding, print_line
 
 _DEFAULTS = {
@@ -64,6 +66,9 @@ class CallbackRun:
         checked = read_options(nn.Module(), None, path, **{**_DEFAULTS, **options})
         self._options = {**options, "config": checked.config}
         self._destination = checked.destination
+        self._has_own_path = checked.destination.path is not None
+        # What a `SummaryWriter` of the trainer's writes through, during one of its calls.
+        self._shared: RunLog | None = None
         self._driver: FrameworkDriver | None = None
         # The latest monitor, open or closed, and where it closed.
         self.monitor: Monitor | None = None
@@ -94,6 +99,20 @@ class CallbackRun:
             "This MonitorCallback has recorded nothing in this process. Train first; if the "
             "trainer starts its own processes, give the callback a path."
         )
+
+    def share_with(self, writer: SummaryWriter) -> None:
+        """The trainer's next call makes one run with this writer, by default in its folder."""
+        if isinstance(log := writer.run_log, RunLog):
+            self._shared = log
+            log.wait_for_monitor()
+            if not self._has_own_path:
+                self._destination = dataclasses.replace(self._destination, path=log.path)
+
+    def stop_sharing(self) -> None:
+        """The trainer's call has ended, perhaps before any monitor was opened."""
+        shared, self._shared = self._shared, None
+        if shared is not None:
+            shared.follow(shared.path)
 
     def begin_training(
         self, info: TrainerInfo, optimizers: Any, scaler: Any, first_epoch: int
@@ -199,7 +218,8 @@ class CallbackRun:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy knows the run, but has no part in the open file."""
-        return {**vars(self), "_driver": None, "monitor": None, "_last": self.resume_point()}
+        dropped = dict.fromkeys(("_driver", "monitor", "_shared"))
+        return {**vars(self), **dropped, "_last": self.resume_point()}
 
     def _takes_part(self, info: TrainerInfo) -> bool:
         self._alone = info.ranks > 1 and not self._options.get("distributed", True)
@@ -216,6 +236,8 @@ class CallbackRun:
     def _open(self, options: Options, destination: Destination) -> FrameworkDriver:
         self._driver = FrameworkDriver(dataclasses.replace(options, destination=destination))
         self.monitor = self._driver.monitor
+        if self._shared is not None and self._driver.session.writer is not None:
+            self._shared.follow(self.monitor.path)
         # `resume` and "create" speak of the file as the callback first found it.
         path, mode = self._destination.path, self._destination.mode
         self._destination = Destination(

@@ -26,6 +26,8 @@ class SeriesRegistry:
     def __init__(self, earlier: Schema, emit: Callable[[Entry], None]) -> None:
         self._earlier, self._emit = earlier, emit
         self._described: dict[str, SeriesInfo] = {}
+        # Grows whenever a series is described.
+        self.revision = 0
         self._media: set[str] = set()
         self._counts = Counter[Quota]({"logged values": len(earlier)})
         self._passes = {info.phase for info in earlier.values() if info.phase and info.is_pass}
@@ -37,6 +39,7 @@ class SeriesRegistry:
             if info.name not in self._described and info.name not in self._earlier:
                 self._admit(info.name, quota)
         if new:
+            self.revision += 1
             # At step 0, which no resume supersedes.
             self._emit(Entry(0, "series", schema.to_entry(new)))
             self._described.update({info.name: info for info in new})
@@ -61,8 +64,21 @@ class SeriesRegistry:
             own_steps |= bool(known and known.own_steps)
             self.claim([info._replace(own_steps=own_steps)], "logged values")
 
-    def claim_apart(self, name: str, in_pass: str | None = None, **how: Any) -> str:
-        """`claim_logged`, under another name if the monitor records this one. Returns the name."""
+    def claim_apart(
+        self,
+        name: str,
+        in_pass: str | None = None,
+        *,
+        own_steps: bool = False,
+        chart: str | None = None,
+    ) -> str:
+        """`claim_logged`, for a framework or a writer, which cannot choose its names.
+
+        Returns the name, which is another if this one is the monitor's, or counts other steps.
+        """
+        how: dict[str, Any] = {"own_steps": own_steps, "chart": chart}
+        if (known := self._described.get(name) or self._earlier.get(name)) and known.own_steps != own_steps:
+            name += _LOGGED
         try:
             self.claim_logged(name, in_pass, **how)
         except TooManySeriesError:

@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from time import time as now
 from typing import Any
@@ -53,18 +54,25 @@ class RunLog:
         writer_files[self.folder] = self.path
         self._holder: object = None
         self._recorder: Recorder[Any] | None = None
-        # The series of each tag, in the recorder's session.
+        # The series of each tag, as of one revision of the session's: a monitor may take a name.
         self._series: dict[str, str] = {}
+        self._revision = 0
+        # The calls that wait for a monitor to open the run.
+        self._held: list[Callable[[], None]] | None = None
         self._has_written = self._has_warned = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in the open file."""
-        return {**vars(self), "_holder": None, "_recorder": None, "_series": {}}
+        return {**vars(self), "_holder": None, "_recorder": None, "_series": {}, "_held": None}
 
     def scalar(
         self, name: str, value: Any, step: Any, time: Any = None, chart: str | None = None
     ) -> None:
         """Record a number. Series with one `chart` are drawn together."""
+        if self._held is not None:
+            number = host_number(f"The scalar {name!r}", _as_array(value))
+            self._held.append(partial(self.scalar, name, number, _whole(step), time or now(), chart))
+            return
         if (loop := self._loop()) is None:
             return
         session = loop.session
@@ -74,12 +82,13 @@ class RunLog:
             if session.guard.is_strict:
                 session.guard.note_own_step(step)
             if type(value) is not float:
-                value = np.asarray(value) if isinstance(value, list | tuple) else value
-                value = session.logger.read_number(f"The scalar {name!r}", value)
+                value = session.logger.read_number(f"The scalar {name!r}", _as_array(value))
+            if self._revision != session.series.revision:
+                self._series = {}
             if (series := self._series.get(name)) is None:
                 check_name("tag", name)
                 series = session.series.claim_apart(name, own_steps=True, chart=chart)
-                self._series[name] = series
+                self._series[name], self._revision = series, session.series.revision
             time = now() if time is None else float(time)
         except Exception as error:
             session.guard.bad_input("logged values", error, session.position.step)
@@ -88,14 +97,16 @@ class RunLog:
 
     def media(self, name: str, make: Callable[[], object], step: Any, time: Any = None) -> None:
         """Record what `make` returns: a value that `log` takes as media, or its copy."""
+        if self._held is not None:
+            copy = _copy(name, make())
+            self._held.append(partial(self.media, name, lambda: copy, _whole(step), time or now()))
+            return
         if (loop := self._loop()) is None:
             return
         session = loop.session
         try:
             session.guard.note_own_step(step := _whole(step))
-            value, time = make(), now() if time is None else float(time)
-            if (copy := value if isinstance(value, Captured) else capture(value)) is None:
-                raise TypeError(f"{name!r} is a {type(value).__name__}, which cannot be logged.")
+            copy, time = _copy(name, make()), now() if time is None else float(time)
             session.series.claim_media(check_name("tag", name))
         except Exception as error:
             session.guard.bad_input("logged values", error, session.position.step)
@@ -104,7 +115,9 @@ class RunLog:
 
     def config(self, values: Mapping[str, Any]) -> None:
         """Add hyperparameters to the run's config."""
-        if (loop := self._loop()) is not None:
+        if self._held is not None:
+            self._held.append(partial(self.config, read_config(values)))
+        elif (loop := self._loop()) is not None:
             try:
                 config = read_config(values)
             except Exception as error:
@@ -112,9 +125,17 @@ class RunLog:
             else:
                 loop.session.add_config(config)
 
+    def wait_for_monitor(self) -> None:
+        """Hold every call back until `follow` or `close`: the run may turn out to be a new one."""
+        self._held = self._held or []
+
     def follow(self, path: Path) -> None:
-        """From now on, write to this run, which a monitor has open."""
-        self.path, self._holder, self._recorder = path, None, None
+        """From now on, write to this run, which a monitor may have open."""
+        held, self._held = self._held or [], None
+        if path != self.path:
+            self.path, self._holder, self._recorder = path, None, None
+        for call in held:
+            call()
 
     def flush(self) -> None:
         """Have what was written committed shortly, and before this process reads it."""
@@ -124,6 +145,7 @@ class RunLog:
     @signals.deferred()
     def close(self) -> None:
         """Commit everything. A monitor's run stays open."""
+        self.follow(self.path)
         if not self._has_written and not self.path.exists():
             self._loop()
         recorder, self._recorder = self._recorder, None
@@ -179,6 +201,16 @@ def _open_run(path: Path, purge_step: int | None) -> _Holder:
     show = None if in_notebook() else False
     options = RunOptions(destination, Every(), {}, (), frozenset(RULES), False, show)
     return lifetime.open_recorder(options, lambda: PlainRecorder(options, for_writer=True), _Holder)
+
+
+def _as_array(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, list | tuple) else value
+
+
+def _copy(name: str, value: object) -> Captured:
+    if (copy := value if isinstance(value, Captured) else capture(value)) is None:
+        raise TypeError(f"{name!r} is no picture, sound, text, table or histogram.")
+    return copy
 
 
 def _whole(step: Any) -> int:
