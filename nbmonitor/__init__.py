@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from nbmonitor.monitor import Monitor, watch
     from nbmonitor.run import Run, compare, open_run
     from nbmonitor.schedule import Every
+    from nbmonitor.summary import SummaryWriter
     from nbmonitor.text_log import TextLog
 
 exits.raise_whole_exits()
@@ -60,6 +61,7 @@ _HOMES = {
     "Image": "media",
     "Monitor": "monitor",
     "Run": "run",
+    "SummaryWriter": "summary",
     "TextLog": "text_log",
     "Video": "media",
     "check_gradients": "checks",
@@ -103,6 +105,7 @@ __all__ = [
     "Scalars",
     "StepEndEvent",
     "StepStartEvent",
+    "SummaryWriter",
     "TensorStats",
     "TextLog",
     "UpdateEvent",

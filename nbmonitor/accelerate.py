@@ -65,7 +65,7 @@ class TensorBoardTracker(GeneralTracker):  # type: ignore[misc]
                 self.writer.add_scalars(name, value, step, **kwargs)
             elif isinstance(value, numbers.Real | Tensor | np.ndarray | np.bool_ | list):
                 # Accelerate's own passes over what holds several numbers.
-                if not isinstance(value, list) and math.prod(np.shape(value)) == 1:
+                if not isinstance(value, list) and math.prod(getattr(value, "shape", ())) == 1:
                     self.writer.add_scalar(name, value, step, **kwargs)
             elif value is not None:
                 make = functools.partial(capture, value)

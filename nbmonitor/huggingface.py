@@ -212,7 +212,9 @@ class MonitorCallback(BaseCallback, TrainerCallback):
         self._run.end(error)
 
 
-def _without_numbers(on_log: Callable[..., Any], *args: Any, logs: Any = None, **kwargs: Any) -> Any:
+def _without_numbers(
+    on_log: Callable[..., Any], *args: Any, logs: Any = None, **kwargs: Any
+) -> Any:
     """The callback has the Trainer's numbers, which need not be in the run twice."""
     texts = {name: value for name, value in (logs or {}).items() if isinstance(value, str)}
     return on_log(*args, logs=texts, **kwargs)

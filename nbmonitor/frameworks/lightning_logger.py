@@ -61,7 +61,7 @@ class TensorBoardLogger(_Theirs):
         """They become the run's config, which needs no "hp_metric" to be compared."""
         if not _fabric.rank_zero_only.rank:
             given = vars(params) if isinstance(params, Namespace) else params or {}
-            self.hparams = {**self.hparams, **given}  # type: ignore[dict-item]
+            self.hparams = {**self.hparams, **given}
             self.experiment.run_log.config(plain_settings(given))
             if metrics is not None:
                 named = metrics if isinstance(metrics, Mapping) else {"hp_metric": metrics}

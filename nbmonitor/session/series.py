@@ -77,7 +77,9 @@ class SeriesRegistry:
         Returns the name, which is another if this one is the monitor's, or counts other steps.
         """
         how: dict[str, Any] = {"own_steps": own_steps, "chart": chart}
-        if (known := self._described.get(name) or self._earlier.get(name)) and known.own_steps != own_steps:
+        if (
+            known := self._described.get(name) or self._earlier.get(name)
+        ) and known.own_steps != own_steps:
             name += _LOGGED
         try:
             self.claim_logged(name, in_pass, **how)

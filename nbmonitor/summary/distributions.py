@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbmonitor import signals
-from nbmonitor.media import Captured, Encoded, encode_histogram, encode_table, limits
+from nbmonitor.media import Captured, Encoded, encode_histogram
 from nbmonitor.media.copies import Array, copy_numbers
 from nbmonitor.media.histogram import Bins, capture_values, count
 from nbmonitor.media.value import ready

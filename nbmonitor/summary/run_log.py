@@ -71,7 +71,9 @@ class RunLog:
         """Record a number. Series with one `chart` are drawn together."""
         if self._held is not None:
             number = host_number(f"The scalar {name!r}", _as_array(value))
-            self._held.append(partial(self.scalar, name, number, _whole(step), time or now(), chart))
+            self._held.append(
+                partial(self.scalar, name, number, _whole(step), time or now(), chart)
+            )
             return
         if (loop := self._loop()) is None:
             return

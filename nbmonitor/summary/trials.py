@@ -30,7 +30,9 @@ class Trials:
             return None
         key = str(named) if named else json.dumps(plain, sort_keys=True)
         if key not in self._folders:
-            taken = self._folders or (named and named.exists()) or _differs(own / FOLDER_FILE, plain)
+            taken = (
+                self._folders or (named and named.exists()) or _differs(own / FOLDER_FILE, plain)
+            )
             self._folders[key] = (named or _unused(own)) if taken else own
         return None if self._folders[key].resolve() == own.resolve() else self._folders[key]
 

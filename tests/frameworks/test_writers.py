@@ -27,7 +27,9 @@ from tests.frameworks.lightning_parts import Classifier, loader, trainer_with
 
 def assert_same_scalars(ours, theirs, but=()):
     events = EventAccumulator(str(theirs), {"scalars": 0}).Reload()
-    expected = {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
+    expected = {
+        tag: {e.step: e.value for e in events.Scalars(tag)} for tag in events.Tags()["scalars"]
+    }
     run = open_run(ours)
     assert set(run.names) == expected.keys() - set(but)
     for name in run.names:
