@@ -1,4 +1,4 @@
-"""The `nbmonitor` command: describe, export and draw recorded runs. It never imports torch."""
+"""The `nbmonitor` command: describe, export, draw and import runs. It never imports torch."""
 
 import argparse
 import contextlib
@@ -21,10 +21,12 @@ from nbmonitor.errors import NbmonitorError, unknown_name
 from nbmonitor.json_values import to_json
 from nbmonitor.records import NO_EPOCH
 from nbmonitor.run import Run, compare
+from nbmonitor.run_sources import SeveralRunsError, open_reader
 from nbmonitor.schema import KINDS, STATISTICS, Kind
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import RunReader
-from nbmonitor.text import printable, run_name, spreadsheet_text
+from nbmonitor.text import is_folder_file, printable, run_name, spreadsheet_text
+from nbmonitor.tfevents.names import is_event_file
 
 Row = Sequence[str | float | None]
 
@@ -32,6 +34,7 @@ _SERIES_COLUMNS = ("name", "step", "time", "epoch", "value")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ROWS_AT_ONCE = 10_000
 _INCIDENTS_SHOWN = 10
+_RUN = "a run file, a log folder or an event file"
 # As a shell reports a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -75,14 +78,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
     info = commands.add_parser("info", help="describe a run")
-    info.add_argument("run", help="a run file")
+    info.add_argument("run", help=_RUN)
     info.add_argument("--json", action="store_true", help="print one JSON object")
     info.set_defaults(command=_info)
 
     export = commands.add_parser(
         "export", help="write series, statistics or layer norms as a table"
     )
-    export.add_argument("run", help="a run file")
+    export.add_argument("run", help=_RUN)
     export.add_argument("names", nargs="*", help="names or glob patterns (default: all)")
     instead = export.add_mutually_exclusive_group()
     instead.add_argument(
@@ -106,11 +109,16 @@ def _parser() -> argparse.ArgumentParser:
     html.add_argument("--group-by", metavar="KEY", help="group compared runs by a config key")
     html.add_argument("-o", "--output", help="default: RUN.html beside it, or comparison.html")
     html.set_defaults(command=_html)
+
+    convert = commands.add_parser("import", help="convert TensorBoard's logs to a run file")
+    convert.add_argument("logs", metavar="folder", help="a log folder or an event file")
+    convert.add_argument("-o", "--output", help="default: FOLDER.h5 beside it")
+    convert.set_defaults(command=_import)
     return parser
 
 
 def _info(options: argparse.Namespace) -> None:
-    reader = RunReader(options.run)
+    reader = open_reader(options.run)
     run = Run(reader)
     if options.json:
         summary = {
@@ -119,6 +127,7 @@ def _info(options: argparse.Namespace) -> None:
             **run.info,
             "resumes": reader.resumes(),
             "series": run.names,
+            "media": reader.media_names(),
             "tensors": {kind: run.tensor_names(kind) for kind in KINDS},
             "findings": run.findings,
             "incidents": [{"step": each.step, **each.to_entry().data} for each in run.incidents],
@@ -130,6 +139,7 @@ def _info(options: argparse.Namespace) -> None:
         "Run": _facts(run, reader),
         "Config": (run.info.get("config") or {}).items(),
         "Series": ((name, _latest_point(reader, name)) for name in run.names),
+        "Media": _media_lines(reader),
         "Tensors": (
             (kind, f"{len(names):,} (samples: {len(reader.tensor_steps(kind)):,})")
             for kind in KINDS
@@ -174,6 +184,11 @@ def _incident_lines(run: Run) -> Iterator[tuple[str, object]]:
         yield f"and {more:,} more", "--json lists them all"
 
 
+def _media_lines(reader: RunReader) -> Iterator[tuple[str, object]]:
+    for name, index in sorted(reader.media_index().items()):
+        yield name, f"{index.kinds[-1]:<12} at step {index.steps[-1]:,} (items: {len(index.rows):,})"
+
+
 def _latest_point(reader: RunReader, name: str) -> str:
     steps, values = reader.series(name)
     if not len(steps):
@@ -182,7 +197,7 @@ def _latest_point(reader: RunReader, name: str) -> str:
 
 
 def _export(options: argparse.Namespace) -> None:
-    reader = RunReader(options.run)
+    reader = open_reader(options.run)
     columns: Sequence[str]
     if options.kind:
         known = reader.tensor_names(options.kind)
@@ -223,11 +238,16 @@ def _series_rows(reader: RunReader, names: Sequence[str], superseded: bool) -> I
     epochs = np.append(clock.epochs, NO_EPOCH)
     for name in names:
         points = reader.series(name, superseded=superseded)
+        own_times = None if superseded else reader.times(name, points.steps)
         for start in range(0, len(points.steps), _ROWS_AT_ONCE):
             steps, values = (column[start : start + _ROWS_AT_ONCE] for column in points)
             at = np.searchsorted(clock.steps, steps)
             at[clock_steps[at] != steps] = -1
-            columns = (column.tolist() for column in (steps, times[at], epochs[at], values))
+            own = np.nan if own_times is None else own_times[start : start + _ROWS_AT_ONCE]
+            # The user's own steps need not be the loop's.
+            at[~np.isnan(np.broadcast_to(own, at.shape))] = -1
+            whens = np.where(at < 0, own, times[at])
+            columns = (column.tolist() for column in (steps, whens, epochs[at], values))
             for step, time, epoch, value in zip(*columns, strict=True):
                 when = None if math.isnan(time) else time
                 yield name, step, when, None if epoch == NO_EPOCH else epoch, value
@@ -266,12 +286,37 @@ def _write_json_lines(stream: TextIO, columns: Sequence[str], rows: Iterable[Row
 
 
 def _html(options: argparse.Namespace) -> None:
-    first = Path(options.runs[0]).expanduser()
-    is_one_file = len(options.runs) == 1 and not options.group_by and first.is_file()
-    page = (
-        Run(RunReader(first)) if is_one_file else compare(options.runs, group_by=options.group_by)
-    )
-    beside = first.parent / f"{run_name(first)}.html"
-    output = options.output or (beside if is_one_file else "comparison.html")
+    reader = None if len(options.runs) > 1 or options.group_by else _one_run(options.runs[0])
+    page = Run(reader) if reader else compare(options.runs, group_by=options.group_by)
+    output = options.output or (_beside(options.runs[0], ".html") if reader else "comparison.html")
     page.to_html(output)
     print(output)
+
+
+def _one_run(given: str) -> RunReader | None:
+    """None for a pattern, and for a folder of run files or of several runs."""
+    path = Path(given).expanduser()
+    with contextlib.suppress(SeveralRunsError):
+        reader = open_reader(path) if path.exists() else None
+        if reader and (path.is_file() or reader.path.is_dir() or is_folder_file(reader.path)):
+            return reader
+    return None
+
+
+def _import(options: argparse.Namespace) -> None:
+    from nbmonitor.tfevents.conversion import convert
+
+    reader = open_reader(options.logs)
+    output = Path(options.output or _beside(options.logs, ".h5")).expanduser()
+    convert(reader, output)
+    print(output)
+
+
+def _beside(given: str, suffix: str) -> Path:
+    """A name next to a run file, or next to a log folder and never in it."""
+    path = Path(given).expanduser()
+    if path.is_file() and not (is_event_file(path.name) or is_folder_file(path)):
+        return path.parent / f"{run_name(path)}{suffix}"
+    folder = path.parent if path.is_file() else path
+    folder = folder.resolve() if folder.name in ("", "..") else folder
+    return folder.parent / f"{folder.name}{suffix}"

@@ -26,6 +26,7 @@ from nbmonitor.records import (
     Topic,
 )
 from nbmonitor.redaction import without_home
+from nbmonitor.run_sources import open_reader, readers_at
 from nbmonitor.schema import CLIPPED, STATISTICS, Kind
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import ConfusionLabel, Histograms, RunReader
@@ -45,10 +46,10 @@ LAYER_QUANTITIES = ("gradient_norm",)
 
 
 def open_run(path: PathArgument) -> Run:
-    """Open a run file, which may still be being written. Data is read when it is asked for."""
+    """Open a run file, a log folder or an event file, which may still be being written."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, not {type(path).__name__}.")
-    return Run(RunReader(path))
+    return Run(open_reader(path))
 
 
 class Run:
@@ -367,7 +368,7 @@ def _readers(source: object) -> Iterator[RunReader]:
     if isinstance(source, Run):
         yield source._reader
     elif isinstance(source, str | os.PathLike):
-        yield from _readers_at(Path(source).expanduser())
+        yield from readers_at(Path(source).expanduser())
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
         for item in source:
             yield from _readers(item)
@@ -375,25 +376,3 @@ def _readers(source: object) -> Iterator[RunReader]:
         raise TypeError(
             f"compare takes Runs, paths, glob patterns and folders, not {type(source).__name__}."
         )
-
-
-def _readers_at(path: Path) -> list[RunReader]:
-    if path.is_file():
-        return [RunReader(path)]
-    matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
-    readers = []
-    for match in sorted(matches):
-        # Whatever its suffix, since `watch` takes any name. A dot hides files that are being made.
-        inside = (file for file in match.rglob("[!.]*") if file.is_file())
-        for file in sorted(inside) if match.is_dir() else [match]:
-            # Checkpoints and data sets often lie among the runs. A damaged run is worth a word.
-            try:
-                readers.append(RunReader(file))
-            except NotARunError:
-                pass
-            except (OSError, RunFileError) as error:
-                if file == match or file.suffix.lower() in RUN_SUFFIXES:
-                    warn(f"Left out of the comparison: {error}")
-    if not readers:
-        raise FileNotFoundError(errno.ENOENT, "No run files in or matching", str(path))
-    return readers

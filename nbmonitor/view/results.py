@@ -21,7 +21,7 @@ from nbmonitor.schema import (
     Schema,
     SeriesInfo,
 )
-from nbmonitor.text import run_name
+from nbmonitor.text import is_folder_file
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
@@ -68,7 +68,7 @@ def read_results(readers: Sequence[RunReader], schema: Schema) -> list[RunResult
     configs = [_config(reader) for reader in readers]
     if not any(configs):
         configs = [_set_up(reader) for reader in readers]
-    names = _names([reader.path for reader in readers])
+    names = _names(readers)
     return [
         RunResult(
             name, reader, reader.status(), reader.last_step(), config, _values(reader, schema)
@@ -160,11 +160,15 @@ def _set_up(reader: RunReader) -> dict[str, Any]:
     return set_up
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
-    """File names without their suffix, with as much of the path as tells them apart."""
-    whole = [Path(without_home(os.path.abspath(path))) for path in paths]
-    for depth in range(1, max(len(path.parts) for path in whole) + 1):
-        names = ["/".join(path.with_name(run_name(path)).parts[-depth:]) for path in whole]
+def _names(readers: Sequence[RunReader]) -> list[str]:
+    """The runs' own names, with as much of the path as tells them apart."""
+    whole = [Path(without_home(reader.path)) for reader in readers]
+    places = [path.parent if is_folder_file(path) else path for path in whole]
+    own = [reader.name.split("/") for reader in readers]
+    parts = [(*at.parts[: -len(name)], *name) for at, name in zip(places, own, strict=True)]
+    for depth in range(1, max(map(len, parts)) + 1):
+        pairs = zip(parts, own, strict=True)
+        names = ["/".join(path[-max(depth, len(name)) :]) for path, name in pairs]
         if len(set(names)) == len(names):
             return names
     return [str(path) for path in whole]

@@ -1,0 +1,97 @@
+"""Finding runs: in run files, in log folders and event files, and in trees of those."""
+
+import errno
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from nbmonitor import signals
+from nbmonitor.errors import RunFileError, warn
+from nbmonitor.store.reader import RunReader
+from nbmonitor.store.snapshot import NotARunError
+from nbmonitor.text import RUN_SUFFIXES, name_list
+from nbmonitor.tfevents.names import is_event_file
+
+
+class SeveralRunsError(RunFileError):
+    """A folder was taken for one run, and only holds several."""
+
+
+def open_reader(path: str | os.PathLike[str]) -> RunReader:
+    """The run in a file or a log folder, or the only one below a folder."""
+    root = Path(path).expanduser()
+    if not root.is_dir():
+        return _reader(root)
+    found, others = _scan(root)
+    if root in found:
+        return _reader(found[root])
+    names = {folder.relative_to(root).as_posix(): at for folder, at in found.items()}
+    names |= {file.relative_to(root).as_posix(): file for file in others if _is_run_file(file)}
+    if len(names) > 1:
+        raise SeveralRunsError(
+            f"{root} holds {len(names):,} runs: {name_list(sorted(names))}. Open one of them, or "
+            f"see them together with compare({str(root)!r})."
+        )
+    if not names:
+        raise RunFileError(f"{root} is a folder with no run files or event files in or below it.")
+    return _reader(*names.values())
+
+
+def readers_at(path: Path) -> list[RunReader]:
+    """The runs in a file, in and below a folder, or in all that a pattern matches."""
+    if path.is_file():
+        return [_reader(path)]
+    matches = {path} if path.is_dir() else set(map(Path, glob.glob(str(path), recursive=True)))
+    # With "**", a folder's parts match too.
+    outermost = sorted(match for match in matches if matches.isdisjoint(match.parents))
+    if not (readers := [reader for match in outermost for reader in _readers_in(match)]):
+        raise FileNotFoundError(errno.ENOENT, "No run files in or matching", str(path))
+    return readers
+
+
+def _readers_in(match: Path) -> Iterator[RunReader]:
+    found, others = _scan(match) if match.is_dir() else ({}, [match])
+    # Whatever its suffix, since `watch` takes any name.
+    for place in sorted([*found, *others]):
+        # Checkpoints and data sets often lie among the runs. A damaged run is worth a word.
+        try:
+            reader = _reader(found.get(place, place))
+        except NotARunError:
+            continue
+        except (OSError, RunFileError) as error:
+            if place == match or place in found or place.suffix.lower() in RUN_SUFFIXES:
+                warn(f"Left out of the comparison: {error}")
+            continue
+        if place in found and place != match:
+            reader.name = place.relative_to(match).as_posix()
+        yield reader
+
+
+def _scan(root: Path) -> tuple[dict[Path, Path], list[Path]]:
+    """What to open for each folder that is a run, and the files that are no part of one."""
+    with signals.deferred():
+        from nbmonitor.tfevents.folders import scan
+
+    runs, others, _ = scan(root)
+    # A `SummaryWriter`'s file that is alone in its folder needs no cache.
+    lone = {at: file.path for at, (file, *more) in runs.items() if not (more or file.has_events)}
+    return {at: lone.get(at, at) for at in runs}, others
+
+
+def _reader(path: Path) -> RunReader:
+    if not (path.is_dir() or (is_event_file(path.name) and path.is_file())):
+        return RunReader(path)
+    # Reading a run file does not load protobuf.
+    with signals.deferred():
+        from nbmonitor.tfevents.reader import FolderReader
+
+    return FolderReader(path)
+
+
+def _is_run_file(path: Path) -> bool:
+    try:
+        RunReader(path)
+    except (OSError, RunFileError) as error:
+        return not isinstance(error, NotARunError) and path.suffix.lower() in RUN_SUFFIXES
+    return True
