@@ -186,7 +186,10 @@ def _incident_lines(run: Run) -> Iterator[tuple[str, object]]:
 
 def _media_lines(reader: RunReader) -> Iterator[tuple[str, object]]:
     for name, index in sorted(reader.media_index().items()):
-        yield name, f"{index.kinds[-1]:<12} at step {index.steps[-1]:,} (items: {len(index.rows):,})"
+        yield (
+            name,
+            f"{index.kinds[-1]:<12} at step {index.steps[-1]:,} (items: {len(index.rows):,})",
+        )
 
 
 def _latest_point(reader: RunReader, name: str) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import glob
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbmonitor import signals
-from nbmonitor.errors import RunFileError, unknown_name, warn
+from nbmonitor.errors import RunFileError, unknown_name
 from nbmonitor.incidents import Incident
 from nbmonitor.records import (
     FROZEN,
@@ -30,9 +28,7 @@ from nbmonitor.run_sources import open_reader, readers_at
 from nbmonitor.schema import CLIPPED, STATISTICS, Kind
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import ConfusionLabel, Histograms, RunReader
-from nbmonitor.store.snapshot import NotARunError
 from nbmonitor.store.steps import all_steps
-from nbmonitor.text import RUN_SUFFIXES
 
 if TYPE_CHECKING:
     import pandas as pd

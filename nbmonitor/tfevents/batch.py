@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nbmonitor.records import Entry, Floats, Ints, Media, Points, Record
 
 # About how much of the logs is in memory at once.
@@ -18,6 +21,9 @@ class Values(NamedTuple):
     values: Floats
     times: Floats
     own_steps: bool = True
+
+    def at(self, chosen: NDArray[np.bool_]) -> "Values":
+        return Values(self.steps[chosen], self.values[chosen], self.times[chosen], self.own_steps)
 
 
 @dataclass

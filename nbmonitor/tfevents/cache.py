@@ -108,7 +108,7 @@ class _Cache:
             raise OSError("its file system has no locks")
         run = None if anew else self._continued(listing)
         run = run or self._emptied()
-        config, pending, changed = self._config(), [], set()
+        config, pending, changed = self._config(), [], set[str]()
         for item in self._batches(listing):
             pending.append(item)
             changed.update(item[0].series)
@@ -184,8 +184,7 @@ class _Cache:
     ) -> dict[str, Any]:
         """`config` is the one that the cache has, before and after."""
         cursors = [
-            [[str(file.path), *file[1:]], vars(cursor)]
-            for file, cursor in self._cursors.items()
+            [[str(file.path), *file[1:]], vars(cursor)] for file, cursor in self._cursors.items()
         ]
         text, new_config = json.dumps(cursors).encode(), self._config()
 

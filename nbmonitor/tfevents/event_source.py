@@ -93,7 +93,9 @@ class EventSource:
         start = max(offset - _SAMPLE_BYTES, 0)
         # Beyond it too: what passed for damage there may be bytes that had not yet arrived.
         stop = min(offset + _SAMPLE_BYTES, size)
-        return zlib.crc32(handle.read(0, min(_SAMPLE_BYTES, size)) + handle.read(start, stop - start))
+        return zlib.crc32(
+            handle.read(0, min(_SAMPLE_BYTES, size)) + handle.read(start, stop - start)
+        )
 
     def _begin_batch(self) -> None:
         self._batch = Batch()

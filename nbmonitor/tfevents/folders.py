@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from nbmonitor.store.disk import Handle
+from nbmonitor.text import is_folder_file
 from nbmonitor.tfevents import values
 from nbmonitor.tfevents.framing import Block, read_records
 from nbmonitor.tfevents.messages import Event
 from nbmonitor.tfevents.names import is_event_file
-from nbmonitor.text import is_folder_file
 
 _TRAIN, _OTHER_PHASES = "train", ("validation", "val", "valid", "eval", "test")
 _HPARAMS_START = "_hparams_/session_start_info"
@@ -146,7 +146,9 @@ def _line(folder: Path, tags: set[str]) -> str | None:
 
 def _join_phases(runs: dict[Path, list[LogFile]], root: Path) -> None:
     """Make one run of Keras's `train/` and `validation/`."""
-    for train in sorted((each for each in runs if each.name == _TRAIN and each != root), reverse=True):
+    for train in sorted(
+        (each for each in runs if each.name == _TRAIN and each != root), reverse=True
+    ):
         others = [folder for name in _OTHER_PHASES if (folder := train.with_name(name)) in runs]
         # Alone, it may be a run that is called "train", unless it is TensorFlow's.
         firsts = (_beginning(file.path) for file in runs[train] if file.has_events)
@@ -155,7 +157,8 @@ def _join_phases(runs: dict[Path, list[LogFile]], root: Path) -> None:
         if all(file.has_events for folder in (train, *others) for file in runs[folder]):
             for folder in (train, *others):
                 runs.setdefault(train.parent, []).extend(
-                    file._replace(prefix=f"{folder.name}/{file.prefix}") for file in runs.pop(folder)
+                    file._replace(prefix=f"{folder.name}/{file.prefix}")
+                    for file in runs.pop(folder)
                 )
 
 

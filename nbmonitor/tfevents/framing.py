@@ -67,7 +67,9 @@ def _sound_records(data: bytes, offset: int) -> Block:
     edges = np.array(bounds)
     starts, ends = edges[:-1], edges[1:] - 4
     records = [data[a:b] for a, b in zip((starts + _HEADER).tolist(), ends.tolist(), strict=True)]
-    is_sound = _are_headers(data, starts) & (_checksums(records) == _at_each_byte(data, "<u4")[ends])
+    is_sound = _are_headers(data, starts) & (
+        _checksums(records) == _at_each_byte(data, "<u4")[ends]
+    )
     count = len(records) if is_sound.all() else int(is_sound.argmin())
     return Block(records[:count], offset + starts[:count], offset + bounds[count])
 

@@ -14,7 +14,7 @@ from nbmonitor.store import backlog, layout
 from nbmonitor.store.layout import Section
 from nbmonitor.store.media import MediaTables
 from nbmonitor.store.tables import File, Hdf5Table, Rows
-from nbmonitor.tfevents.batch import Batch, Values
+from nbmonitor.tfevents.batch import Batch
 
 # In place of a resume's number, for media that were superseded before they were written.
 _HIDDEN = -1
@@ -46,7 +46,7 @@ def merge(file: File, batch: Batch, number: int, rivals: Sequence[Rival]) -> Non
             earlier = kept.superseded.get(name, Points(points.steps[:0], points.values[:0]))
             pairs = zip(earlier, points[:2], strict=True)
             kept.superseded[name] = Points(*(np.append(old, new[lost]) for old, new in pairs))
-            points = Values(*(column[~lost] for column in points[:3]), points.own_steps)
+            points = points.at(~lost)
         kept.series[name] = points
     for name, at in places.items():
         lost = _are_replaced(file, rivals, "media", name, media[name])

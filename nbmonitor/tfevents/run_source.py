@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from nbmonitor.errors import RunFileError
-from nbmonitor.records import Ints, Points, Record, Topic
+from nbmonitor.records import Floats, Ints, Points, Record, Topic
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import KINDS
 from nbmonitor.store import layout, mirror, promises
@@ -170,7 +170,10 @@ class RunSource:
             for start in range(0, len(steps), _SAMPLES_AT_ONCE):
                 samples = reader.samples(kind, part := steps[start : start + _SAMPLES_AT_ONCE])
                 lasts[kind] = int(part[-1])
-                yield list(samples), sum(each.values.nbytes + each.counts.nbytes for each in samples)
+                yield (
+                    list(samples),
+                    sum(each.values.nbytes + each.counts.nbytes for each in samples),
+                )
 
 
 def _columns(index: Any, *keys: str) -> list[list[int]]:
@@ -201,13 +204,15 @@ def _add_series(
         # At a step that was read, the first value to be replaced is the one that was read.
         at, firsts = np.unique(replaced["step"], return_index=True)
         replaced = np.delete(replaced, firsts[np.isin(at, seen)])
-    times = change.times
-    if times is None:
-        clock = Section(file).clock()
-        rows = clock.read(clock.between(int(steps[0]), None))
-        times = np.interp(steps, rows["step"], rows["time"]) if len(rows) else steps * np.nan
-    own_steps = change.times is not None
-    batch.series[name] = Values(steps[is_new], values[is_new], times[is_new], own_steps)
+    times = _loop_times(file, steps) if change.times is None else change.times
+    batch.series[name] = Values(steps, values, times, change.times is not None).at(is_new)
     batch.superseded[name] = Points(replaced["step"], replaced["value"])
     batch.size += 32 * (len(steps) + len(replaced))
     return list(change.cursor)
+
+
+def _loop_times(file: File, steps: Ints) -> Floats:
+    clock = Section(file).clock()
+    if not len(rows := clock.read(clock.between(int(steps[0]), None))):
+        return np.full(len(steps), np.nan)
+    return np.asarray(np.interp(steps, rows["step"], rows["time"]))

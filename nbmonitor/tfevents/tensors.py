@@ -36,7 +36,7 @@ _MAX_AXES = 32
 
 
 def to_array(tensor: Any) -> NDArray[Any]:
-    """Strings are `bytes` objects. Raises `ValueError` for a tensor that is unsound or too large."""
+    """Strings are `bytes` objects. Raises `ValueError` for one that is unsound or too large."""
     shape = [axis.size for axis in tensor.tensor_shape.dim[: _MAX_AXES + 1]]
     if len(shape) > _MAX_AXES or min(shape, default=0) < 0:
         raise ValueError("The tensor's shape is not valid.")
