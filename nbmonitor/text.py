@@ -23,9 +23,12 @@ def printable(value: object) -> str:
 
 
 def run_name(path: PurePath) -> str:
+    """What a run is called: by its file, or by the folder that a `SummaryWriter` was given."""
+    return (is_folder_file(path) and path.parent.name) or file_stem(path)
+
+
+def file_stem(path: PurePath) -> str:
     """The file's name without `.h5`. The end of "lr-0.01" is no suffix."""
-    if is_folder_file(path) and path.parent.name:
-        return path.parent.name
     return path.stem if path.suffix.lower() in RUN_SUFFIXES else path.name
 
 

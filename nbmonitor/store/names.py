@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nbmonitor.store.snapshot import holds_run
-from nbmonitor.text import run_name
+from nbmonitor.text import file_stem
 
 _LONGEST_STEM = 60
 
@@ -31,7 +31,7 @@ def fresh_path(folder: Path, stem: str) -> Path:
 
 def numbered_paths(path: Path) -> Iterator[Path]:
     """name.1.h5, name.2.h5 and so on."""
-    name = run_name(path)
+    name = file_stem(path)
     return (path.with_name(f"{name}.{n}{path.name[len(name) :]}") for n in itertools.count(1))
 
 
