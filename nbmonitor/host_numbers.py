@@ -17,18 +17,19 @@ _TOTALS = ("total", "total_loss", "loss")
 
 def host_number(argument: str, value: Any) -> float:
     """A real number, or an array of one. This waits for an array's device."""
-    if isinstance(value, numbers.Real | np.bool_):
+    shape = getattr(value, "shape", None)
+    if shape is None and isinstance(value, numbers.Real):
         return float(value)
-    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+    if shape is not None and math.prod(shape) == 1:
+        number = (value if hasattr(value, "item") else np.asarray(value)).item()
+        if isinstance(number, float | int | np.floating):
+            return float(number)
+    if shape is None or not hasattr(value, "dtype"):
         raise TypeError(
             f"{argument} must be a number or a one-element tensor, not {type(value).__name__}."
         )
-    if math.prod(value.shape) == 1:
-        number = (value if hasattr(value, "item") else np.asarray(value)).item()
-        if isinstance(number, numbers.Real):
-            return float(number)
     raise ValueError(
-        f"{argument} must be one real number (a scalar), but has shape {tuple(value.shape)} "
+        f"{argument} must be one real number (a scalar), but has shape {tuple(shape)} "
         f"and dtype {value.dtype}. Reduce it first, for example with .mean()."
     )
 

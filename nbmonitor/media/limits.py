@@ -2,7 +2,6 @@
 
 from nbmonitor.records import MAX_MEDIA_BYTES
 
-# Together these keep a PNG of noise, with transparency, within `MAX_MEDIA_BYTES`.
 MAX_PIXELS = 30_000_000
 MAX_SIDE = 100_000
 MAX_IMAGES = 10_000

@@ -165,7 +165,8 @@ class Loop(abc.ABC, Generic[Metrics]):
                 return
             self._guard.note_own_step(step)
             logged = self.session.logger.read(values, self.position.step, in_pass, own=True)
-            self.record_own(logged, step, time.time())
+            self.session.logger.record_own(logged, step, time.time())
+            self.after_logging()
             return
         step = self.position.step + self.step_has_begun
         logged = self.session.logger.read(values, step, in_pass)
@@ -173,11 +174,6 @@ class Loop(abc.ABC, Generic[Metrics]):
             self._record_logged(logged, self.position.step)
         else:
             self._log_in_training(logged, step)
-
-    def record_own(self, logged: Logged, step: int, when: float) -> None:
-        """Record values whose names have been claimed, at a step of the user's own."""
-        self.session.logger.record_own(logged, step, when)
-        self._after_logging()
 
     def record_values(self, values: Mapping[str, SupportsFloat], step: int) -> None:
         """Record values whose series have been claimed: with the open pass, or else at `step`."""
@@ -201,10 +197,10 @@ class Loop(abc.ABC, Generic[Metrics]):
         self.record_values(logged.numbers, step)
         if logged.media:
             self.session.logger.record_media(logged.media, step)
-            self._after_logging()
+            self.after_logging()
 
     @abc.abstractmethod
-    def _after_logging(self) -> None:
+    def after_logging(self) -> None:
         """Something has been logged that should be drawn, even if no step follows."""
 
     # Epochs

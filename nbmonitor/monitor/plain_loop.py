@@ -133,7 +133,8 @@ class PlainLoop(Loop[BatchLosses]):
                 self._logged_steps += 1
                 self.position.step += 1
                 self._queue.put((self.position.step, when, epoch, logged.numbers, [], True))
-                self.session.logger.record_media(logged.media, self.position.step)
+                # The encoder may be waiting for the writer's thread, and that for this lock.
+                self.session.logger.record_media(logged.media, self.position.step, wait=False)
 
     def _log_in_training(self, logged: Logged, step: int) -> None:
         names = logged.numbers.keys() | logged.media.keys()
@@ -165,12 +166,13 @@ class PlainLoop(Loop[BatchLosses]):
     def _reopen_first_step(self) -> None:
         """The loop calls `step` after all, and what it has logged belongs to its first."""
         with self._deciding:
-            if self._logged_steps == 1:
-                self._queue.drain(wait=True)
-                calls, self._undecided, self._logged_steps = self._undecided, [], 0
-                self.position.step -= 1
-                for call in calls:
-                    self._record_logged(call.logged, self.position.step + 1)
+            if self._logged_steps != 1:
+                return
+            self._queue.drain(wait=True)
+            calls, self._undecided, self._logged_steps = self._undecided, [], 0
+            self.position.step -= 1
+        for call in calls:
+            self._record_logged(call.logged, self.position.step + 1)
 
     @signals.deferred()
     def _record_pass(self) -> dict[str, float]:
@@ -181,10 +183,11 @@ class PlainLoop(Loop[BatchLosses]):
         losses, logged = mean_losses(phase.batches), dict(means(phase.logged))
         return phase.metrics.record_results(phase.name, step, losses, {}, logged)
 
-    def _after_logging(self) -> None:
-        self._note_training()
+    def after_logging(self) -> None:
         self._note_handled()
-        self.tick()
+        if time.perf_counter() >= self._next_tick or not self.session.running:
+            self._note_training()
+            self.tick()
 
     def work_done(self) -> int:
         return self.position.step + self.session.logger.own_calls

@@ -279,7 +279,7 @@ class TrainingLoop(Loop[BatchMetrics]):
                 self._logged_steps += 1
                 self.end_step(began)
 
-    def _after_logging(self) -> None:
+    def after_logging(self) -> None:
         now = time.perf_counter()
         if now >= max(self._next_tick + _OVERDUE_SECONDS, self._next_drawing):
             self._next_drawing = now + _OVERDUE_SECONDS / 2

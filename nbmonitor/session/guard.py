@@ -40,6 +40,10 @@ class Guard:
         """Until the run's first step has ended, bad input raises: no training can be lost yet."""
         return not (self._position.step or self._has_left_own_step)
 
+    def take_over(self, earlier: "Guard") -> None:
+        """Go on from where the same loop was in an earlier session."""
+        self._has_left_own_step |= not earlier.is_strict
+
     def note_own_step(self, step: int) -> None:
         """The user logs at a step of their own. A second one is as good as a step's end."""
         if self._first_own_step is None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 from nbmonitor import signals
 from nbmonitor.host_numbers import host_number
-from nbmonitor.media import Captured, capture
+from nbmonitor.media import Arrays, Captured, capture
 from nbmonitor.session.guard import Guard
 from nbmonitor.session.media_encoder import MediaEncoder
 from nbmonitor.session.queue import RecordQueue
@@ -60,22 +60,31 @@ class Logger:
                 self._guard.bad_input("logged values", error, step)
         return good
 
-    def record_media(self, media: Mapping[str, Captured], step: int) -> None:
-        """Record media at a step of the loop's."""
-        self._encode(media, step, time.time(), own=False)
+    def record_media(self, media: Mapping[str, Captured], step: int, *, wait: bool = True) -> None:
+        """Record media at a step of the loop's, after a `wait` if the encoder is far behind."""
+        self._encode(media, step, time.time(), own=False, wait=wait)
+
+    def record_point(self, name: str, step: int, when: float, value: SupportsFloat) -> None:
+        """Record a point of a series that has been claimed, at a step of the user's own."""
+        self.own_calls += 1
+        # Twice as quick as the class's own constructor.
+        self._queue.put(tuple.__new__(OwnPoint, (name, step, when, value)))
 
     def record_own(self, logged: Logged, step: int, when: float) -> None:
-        """Record values whose names have been claimed, at a step of the user's own."""
-        self.own_calls += 1
+        """`record_point` for each value, media too."""
         for name, value in logged.numbers.items():
-            self._queue.put(OwnPoint(name, step, when, value))
-        if logged.media:
-            self._encode(logged.media, step, when, own=True)
+            self.record_point(name, step, when, value)
+        self.own_calls += len(logged.media)
+        self._encode(logged.media, step, when, own=True)
 
-    def _encode(self, media: Mapping[str, Captured], step: int, when: float, *, own: bool) -> None:
+    def _encode(
+        self, media: Mapping[str, Captured], step: int, when: float, *, own: bool, wait: bool = True
+    ) -> None:
         if self._encoder is not None and media:
             with signals.deferred():
                 for name, value in media.items():
+                    if wait:
+                        self._encoder.make_room()
                     self._encoder.submit(name, step, when, value, own=own)
 
     def _number(self, name: str, value: Any) -> SupportsFloat:
@@ -92,10 +101,11 @@ def _flat(values: Mapping[Any, Any], depth: int) -> Iterator[tuple[Any, Any]]:
     for key, value in values.items():
         name = str(key) if depth and isinstance(key, numbers.Real) else key
         is_nested = type(value) is not float and isinstance(value, Mapping)
+        is_nested = is_nested and not isinstance(value, Arrays)
         if is_nested and isinstance(name, str) and depth < _DEEPEST:
             for inner, leaf in _flat(value, depth + 1):
                 yield f"{name}/{inner}" if isinstance(inner, str) else inner, leaf
-                if isinstance(leaf, Mapping):
+                if isinstance(leaf, Mapping) and not isinstance(leaf, Arrays):
                     # Too deep, as a dict that holds itself is.
                     return
         else:

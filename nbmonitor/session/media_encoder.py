@@ -41,21 +41,30 @@ class MediaEncoder:
                     self._uncommitted_bytes = 0
                     self._commit()
 
+        try:
+            future = self._thread.submit(encode)
+        except RuntimeError:
+            # Python is shutting down, and has let the thread finish.
+            encode()
+            return
         with self._lock:
-            self.wait(until=_WAITING_BYTES)
-            try:
-                self._waiting.append((self._thread.submit(encode), value.size + _ITEM_BYTES))
-                self._waiting_bytes += value.size + _ITEM_BYTES
-            except RuntimeError:
-                # Python is shutting down, and has let the thread finish.
-                encode()
+            self._waiting.append((future, value.size + _ITEM_BYTES))
+            self._waiting_bytes += value.size + _ITEM_BYTES
+
+    def make_room(self) -> None:
+        """Return once more may be submitted."""
+        self.wait(_WAITING_BYTES)
 
     def wait(self, until: int = 0) -> None:
-        """Return once at most so many bytes wait to be encoded."""
-        with self._lock:
-            while self._waiting and (self._waiting_bytes > until or self._waiting[0][0].done()):
-                self._waiting[0][0].result()
-                self._waiting_bytes -= self._waiting.popleft()[1]
+        """Return once at most so many bytes wait. The writer's thread must stay free meanwhile."""
+        while True:
+            with self._lock:
+                while self._waiting and self._waiting[0][0].done():
+                    self._waiting_bytes -= self._waiting.popleft()[1]
+                if self._waiting_bytes <= until:
+                    return
+                oldest = self._waiting[0][0]
+            oldest.result()
 
     def close(self) -> None:
         """Encode what waits, and end the thread."""

@@ -72,7 +72,9 @@ class Backlog:
         if item is None:
             return
         with self._lock:
-            if not self._items or self._size + item.size <= MAX_BACKLOG_BYTES * _share(item):
+            # One picture or table may be larger than the whole bound.
+            size = self._size + (0 if item.media else item.size)
+            if not self._items or size <= MAX_BACKLOG_BYTES * _share(item):
                 self._items.append(item)
                 self._size += item.size
             elif not (item.entry and item.entry[0] == "progress"):

@@ -25,12 +25,12 @@ from nbmonitor.monitor.run_options import RunOptions, read_config
 from nbmonitor.records import MAX_STEP
 from nbmonitor.schedule import Every
 from nbmonitor.session.destination import Destination, writer_files
+from nbmonitor.session.guard import Guard
 from nbmonitor.session.logger import Logged
 from nbmonitor.session.series import check_name
 from nbmonitor.store.names import settled
 from nbmonitor.text import FOLDER_FILE, OTHER_FOLDER_FILES
 
-_NO_MEDIA: dict[str, Captured] = {}
 _opening = threading.RLock()
 
 
@@ -47,7 +47,10 @@ class RunLog:
     If a monitor or another writer of this process has the file open, this writes through that.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, purge_step: int | None = None) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], *, purge_step: int | None = None, show: bool = True
+    ) -> None:
+        self._show = show
         self.folder = settled(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.path, self._purge_step = self.folder / FOLDER_FILE, purge_step
@@ -59,11 +62,13 @@ class RunLog:
         self._revision = 0
         # The calls that wait for a monitor to open the run.
         self._held: list[Callable[[], None]] | None = None
-        self._has_written = self._has_warned = False
+        # That of the last session, once there has been one.
+        self._guard: Guard | None = None
+        self._has_warned = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in the open file."""
-        return {**vars(self), "_holder": None, "_recorder": None, "_series": {}, "_held": None}
+        return {**vars(self), **dict.fromkeys(("_holder", "_recorder", "_guard", "_held"))}
 
     def scalar(
         self, name: str, value: Any, step: Any, time: Any = None, chart: str | None = None
@@ -95,7 +100,8 @@ class RunLog:
         except Exception as error:
             session.guard.bad_input("logged values", error, session.position.step)
         else:
-            loop.record_own(Logged({series: value}, _NO_MEDIA), step, time)
+            session.logger.record_point(series, step, time, value)
+            loop.after_logging()
 
     def media(self, name: str, make: Callable[[], object], step: Any, time: Any = None) -> None:
         """Record what `make` returns: a value that `log` takes as media, or its copy."""
@@ -113,7 +119,8 @@ class RunLog:
         except Exception as error:
             session.guard.bad_input("logged values", error, session.position.step)
         else:
-            loop.record_own(Logged({}, {name: copy}), step, time)
+            session.logger.record_own(Logged({}, {name: copy}), step, time)
+            loop.after_logging()
 
     def config(self, values: Mapping[str, Any]) -> None:
         """Add hyperparameters to the run's config."""
@@ -148,7 +155,7 @@ class RunLog:
     def close(self) -> None:
         """Commit everything. A monitor's run stays open."""
         self.follow(self.path)
-        if not self._has_written and not self.path.exists():
+        if self._guard is None and not self.path.exists():
             self._loop()
         recorder, self._recorder = self._recorder, None
         if recorder is None or not recorder.is_ours:
@@ -156,7 +163,7 @@ class RunLog:
         error = lifetime.unseen_error(recorder, in_flight=True)
         if not isinstance(self._holder, _Holder):
             recorder.session.flush_soon()
-        elif in_notebook() and recorder.session.running:
+        elif self._show and in_notebook() and recorder.session.running:
             # The cell's end closes it. A writer for each epoch would make a dashboard for each.
             recorder.pause(error, settle=False)
         else:
@@ -169,14 +176,17 @@ class RunLog:
             return loop
         try:
             with signals.deferred(), _opening:
-                self._recorder, self._series, self._has_written = self._open(), {}, True
+                self._recorder, self._series = self._open(), {}
         except (OSError, NbmonitorError) as error:
-            if not self._has_written:
+            if self._guard is None:
                 raise
             if not self._has_warned:
                 self._has_warned = True
                 warn(f"Could not open {self.path} again: {error}. Training goes on.")
             return None
+        earlier, self._guard = self._guard, self._recorder.session.guard
+        if earlier is not None and self._holder is not None:
+            self._guard.take_over(earlier)
         return self._recorder.loop
 
     def _open(self) -> Recorder[Any]:
@@ -189,24 +199,25 @@ class RunLog:
                 self._holder = lifetime.hold(recorder, _Holder) if is_shared else None
                 return recorder
         try:
-            holder = _open_run(self.path, purge_step)
+            # Outside a notebook, a changed import must not add a progress bar.
+            holder = _open_run(self.path, purge_step, self._show and in_notebook())
         except RunLockedError:
-            holder = _open_run(other, purge_step)
+            holder = _open_run(other, purge_step, False)
         self._holder = holder
         return holder.recorder
 
 
-def _open_run(path: Path, purge_step: int | None) -> _Holder:
+def _open_run(path: Path, purge_step: int | None, show: bool) -> _Holder:
     first = None if purge_step is None else _whole(purge_step)
     destination = Destination(path, "create_append_nocheck", None, None, purge_step=first)
-    # Outside a notebook, a changed import must not add a progress bar.
-    show = None if in_notebook() else False
-    options = RunOptions(destination, Every(), {}, (), frozenset(RULES), False, show)
+    options = RunOptions(
+        destination, Every(), {}, (), frozenset(RULES), False, None if show else False
+    )
     return lifetime.open_recorder(options, lambda: PlainRecorder(options, for_writer=True), _Holder)
 
 
 def _as_array(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, list | tuple) else value
+    return np.asarray(value) if type(value) in (list, tuple) else value
 
 
 def _copy(name: str, value: object) -> Captured:

@@ -124,7 +124,7 @@ class SummaryWriter:
             step = global_step if run_name is None else run_name
             run_name, global_step = hparam_domain_discrete, step
         folder = self._trials.folder(self.run_log.folder, hparam_dict, run_name or name)
-        log = self.run_log if folder is None else RunLog(folder)
+        log = self.run_log if folder is None else RunLog(folder, show=False)
         try:
             log.config(hparam_dict)
             for key, value in metric_dict.items():

@@ -188,6 +188,15 @@ def test_a_loop_that_outruns_the_encoder_waits_and_loses_nothing(monkeypatch):
     assert list(open_run("run.h5").media("text").values()) == list(map(str, range(300)))
 
 
+def test_arrays_that_were_read_can_be_logged_again():
+    with nbmonitor.SummaryWriter("logs") as writer:
+        writer.add_tensor("t", np.arange(3), 0)
+    with plain() as monitor:
+        monitor.log({"again": {"t": open_run("logs").media("t")[0], "n": 1}})
+    assert monitor.run.media("again/t")[1]["tensor"].tolist() == [0, 1, 2]
+    assert monitor.run.names == ["again/n"]
+
+
 def test_threads_may_log_at_their_own_steps():
     def work(name):
         for step in range(500):

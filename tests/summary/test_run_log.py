@@ -108,4 +108,7 @@ def test_bad_input_raises_at_the_first_step_and_warns_after_it():
     with pytest.warns(MonitorWarning, match=r"shape \(2,\)"):
         log.scalar("a", [1, 2], 1)
     log.close()
+    with pytest.warns(MonitorWarning, match=r"shape \(2,\)"):
+        log.scalar("a", [1, 2], 2)
+    log.close()
     assert open_run(FILE).series("a").tolist() == [1]
