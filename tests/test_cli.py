@@ -9,11 +9,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
 
 import nbmonitor
 from nbmonitor.cli import main
 from nbmonitor.records import Entry, Finding, Scalars
 from tests.store.helpers import ROOT, points, sample, status, write_steps, writer_at
+from tests.tfevents.helpers import append, event, framed, scalar
 
 FORMULAS = ["=1+1", "+x", "-x", "@x", "\t=x", " =x"]
 
@@ -162,3 +165,37 @@ def test_a_closed_pipe_ends_the_command_quietly():
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@pytest.fixture
+def logs():
+    events = [scalar(5, 1, time=50), scalar(2, 3, time=60), scalar(5, 2, time=70)]
+    summaries = [text_pb("note", "a"), text_pb("note", "b"), hparams_pb({"lr": 0.5})]
+    return append(framed(*events, *map(event, summaries)), "tree/logs")
+
+
+def test_every_command_takes_a_log_folder(logs, output):
+    for given in ("tree/logs", str(logs)):
+        assert output("export", given).splitlines()[1:] == [
+            '"a",2,60.0,"",3.0',
+            '"a",5,70.0,"",2.0',
+        ]
+        assert "Media\n  note  text         at step 0 (items: 1)" in output("info", given)
+        assert json.loads(output("info", given, "--json"))["media"] == ["note"]
+        assert Path(output("html", given).strip()) == Path("tree/logs.html")
+    assert os.listdir("tree/logs") == [logs.name]
+    append(framed(scalar(0, 1)), "tree/other")
+    assert output("html", "tree").strip() == "comparison.html"
+
+
+def test_import(logs, output, capsys):
+    assert Path(output("import", "tree/logs/").strip()) == Path("tree/logs.h5")
+    run, folder = nbmonitor.open_run("tree/logs.h5"), nbmonitor.open_run("tree/logs")
+    assert run.to_pandas().equals(folder.to_pandas())
+    assert run.series("a", superseded=True).to_dict() == {5: 1}
+    assert (run.media("note")[0], run.media("note", superseded=True)[0]) == ("b", ["a"])
+    assert (run.status, run.info["config"]) == ("finished", {"lr": 0.5})
+    before = Path("a.h5").read_bytes()
+    assert main(["import", "tree/logs", "-o", "a.h5"]) == 1
+    assert "never overwrites" in capsys.readouterr().err
+    assert Path("a.h5").read_bytes() == before

@@ -4,10 +4,12 @@ Each commit has records together with the cursors just past them, so that nothin
 missed, whoever is killed or comes next. Logs that changed other than by growing get a new file.
 """
 
+import contextlib
 import functools
 import json
 import os
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +36,10 @@ from nbmonitor.tfevents.run_source import RunSource, run_stamp
 Listing = dict[LogFile, list[Any]]
 
 _CURSORS = "sources/cursors"
+
+
+class _NameTakenError(Exception):
+    """A curve has begun under the name of a result of `add_hparams`, which needs another now."""
 
 
 class Contents(NamedTuple):
@@ -96,7 +102,7 @@ class _Cache:
         self._locked = LockedFile(path, os.O_RDWR | os.O_CREAT)
         self._run: RunFile | None = None
         self._cursors: dict[LogFile, Cursor] = {}
-        self._names: dict[str, set[str]] = {"series": set(), "media": set()}
+        self._names: defaultdict[str, set[str]] = defaultdict(set)
 
     def close(self) -> None:
         if self._run is not None:
@@ -106,8 +112,12 @@ class _Cache:
     def update(self, listing: Listing, *, anew: bool) -> tuple[Contents, int]:
         if not self._locked.is_locked:
             raise OSError("its file system has no locks")
-        run = None if anew else self._continued(listing)
-        run = run or self._emptied()
+        if not anew and (run := self._continued(listing)):
+            with contextlib.suppress(_NameTakenError):
+                return self._read_into(run, listing)
+        return self._read_into(self._emptied(), listing)
+
+    def _read_into(self, run: RunFile, listing: Listing) -> tuple[Contents, int]:
         config, pending, changed = self._config(), [], set[str]()
         for item in self._batches(listing):
             pending.append(item)
@@ -128,6 +138,7 @@ class _Cache:
         except RunFileError:
             return None
         for file, cursor in self._cursors.items():
+            self._names["results"].update(cursor.position.get("results", ()))
             stamp = listing.get(file)
             if stamp != cursor.stamp and not (stamp and self._source(file).continues(stamp)):
                 return None
@@ -142,7 +153,7 @@ class _Cache:
             self._locked = new
             old.release()
             self._run = RunFile(new)
-        self._cursors, self._names = {}, {"series": set(), "media": set()}
+        self._cursors, self._names = {}, defaultdict(set)
         return self._run
 
     def _source(self, file: LogFile) -> Source:
@@ -172,6 +183,9 @@ class _Cache:
             ]
             cursor.stamp, cursor.is_done = stamp, False
             for batch in self._source(file).batches():
+                if not (file.has_results or self._names["results"].isdisjoint(batch.series)):
+                    raise _NameTakenError
+                self._names["series"].update(batch.series)
                 yield batch, cursor.number, rivals
             cursor.is_done = True
 

@@ -49,7 +49,7 @@ def event_stamp(path: Path) -> list[Any]:
 
 
 class EventSource:
-    """`names` has the run's names of "series" and of "media", and gets the new ones."""
+    """`names` has the run's names of "series", "media" and "results", and gets the new ones."""
 
     def __init__(self, file: LogFile, cursor: Cursor, names: dict[str, set[str]]) -> None:
         self._file, self._cursor, self._names = file, cursor, names
@@ -219,15 +219,22 @@ class EventSource:
         return plugin
 
     def _name(self, tag: str) -> str:
-        _, prefix, line = self._file
-        return f"{prefix}{tag}" if line is None else f"{prefix}{tag}/{line}"
+        name, line = f"{self._file.prefix}{tag}", self._file.line
+        return name if line is None else f"{name}/{line}"
 
     def _number(self, tag: str, offset: int) -> int:
         """Of the tag's series within this batch."""
-        if (name := self._name(tag)) not in self._numbers:
+        name, results = self._name(tag), self._names["results"]
+        # A result must not replace a point of the curve that has its name.
+        if self._file.has_results and name in self._names["series"] and name not in results:
+            name = self._name(f"hparam/{tag}")
+        if name not in self._numbers:
             is_new = name not in self._names["series"]
             if not self._admits("series", name, offset):
                 return _REFUSED
+            if is_new and self._file.has_results:
+                results.add(name)
+                self._position.setdefault("results", []).append(name)
             if is_new:
                 self._describe(schema.own_series(name, None if self._file.line is None else tag))
             self._numbers[name] = len(self._numbers)

@@ -21,15 +21,19 @@ _TRAIN, _OTHER_PHASES = "train", ("validation", "val", "valid", "eval", "test")
 _HPARAMS_START = "_hparams_/session_start_info"
 # A link may lead to a run, with its sub-folders, but also to a whole data set.
 _DEPTH_BELOW_LINKS = 2
-_FIRST_VALUES, _FIRST_BYTES = 8, 4096
+_FIRST_VALUES, _FIRST_BYTES, _BLOCK_BYTES = 64, 1_000_000, 4096
 
 
 class LogFile(NamedTuple):
-    """A file of a run. Its names get a `prefix`, and each is a chart of this `line`, if any."""
+    """A file of a run. Its names get a `prefix`, and each is a chart of this `line`, if any.
+
+    One that `has_results` was written by `add_hparams`.
+    """
 
     path: Path
     prefix: str = ""
     line: str | None = None
+    has_results: bool = False
 
     @property
     def has_events(self) -> bool:
@@ -37,9 +41,9 @@ class LogFile(NamedTuple):
         return not is_folder_file(self.path)
 
     @property
-    def rank(self) -> tuple[str, Path]:
+    def rank(self) -> tuple[bool, str, Path]:
         """The order of reading. An event file's name begins with the time at which it was made."""
-        return self.path.name, self.path
+        return self.has_results, self.path.name, self.path
 
 
 class Tree(NamedTuple):
@@ -130,7 +134,10 @@ def _join_sub_folders(runs: dict[Path, list[LogFile]]) -> None:
             joined |= {folder: (parent, None) for folder, _ in children}
     for folder in sorted(joined, reverse=True):
         parent, line = joined[folder]
-        runs[parent] += [file._replace(line=file.line or line) for file in runs.pop(folder)]
+        runs[parent] += [
+            file._replace(line=file.line or line, has_results=file.has_results or not line)
+            for file in runs.pop(folder)
+        ]
 
 
 def _line(folder: Path, tags: set[str]) -> str | None:
@@ -175,17 +182,18 @@ def _read_beginning(path: Path, size: int, changed: int) -> _Beginning:
     found: list[Any] = []
     is_damaged, config = False, None
     with Handle(path) as handle:
-        for block in read_records(handle, 0, size, _FIRST_BYTES):
+        for block in read_records(handle, 0, size, _BLOCK_BYTES):
             is_damaged |= not isinstance(block, Block)
             for record in block.records if isinstance(block, Block) else ():
                 with contextlib.suppress(DecodeError):
                     found += Event.FromString(record).summary.value[: _FIRST_VALUES - len(found)]
                 if len(found) == _FIRST_VALUES:
                     break
-            if is_damaged or len(found) == _FIRST_VALUES or (found and block.end > _FIRST_BYTES**2):
+            if is_damaged or len(found) == _FIRST_VALUES or (found and block.end > _FIRST_BYTES):
                 break
-    tags = [values.tag_of(value)[:_FIRST_BYTES] for value in found]
-    if _HPARAMS_START in tags[:2]:
+    tags = [values.tag_of(value)[:_BLOCK_BYTES] for value in found]
+    # With a curve, it is a run that has settings, as Lightning's are.
+    if _HPARAMS_START in tags[:2] and len(set(tags)) == len(tags):
         with contextlib.suppress(ValueError, DecodeError):
             config = values.hyperparameters(found[tags.index(_HPARAMS_START)])
     has_tensors = bool(found) and all(value.HasField("tensor") for value in found)

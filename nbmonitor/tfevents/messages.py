@@ -16,8 +16,8 @@ _FIELDS = {
     "bytes node_name 7, Tensor tensor 8, Metadata metadata 9",
     "Image": "bytes encoded_image_string 4",
     "Audio": "bytes encoded_audio_string 4",
-    "Histogram": "double min 1, double max 2, repeated double bucket_limit 6, "
-    "repeated double bucket 7",
+    "Histogram": "double min 1, double max 2, double num 3, double sum 4, double sum_squares 5, "
+    "repeated double bucket_limit 6, repeated double bucket 7",
     "Metadata": "PluginData plugin_data 1",
     "PluginData": "bytes plugin_name 1, bytes content 2",
     "Tensor": "int32 dtype 1, Shape tensor_shape 2, bytes tensor_content 4, "

@@ -18,7 +18,15 @@ from nbmonitor.tfevents.tensors import STRING, to_array
 SCALARS, HPARAMS, MESH = "scalars", "hparams", "mesh"
 # Layouts of TensorBoard's own page, and graphs.
 _IGNORED = ("custom_scalars", "graph_keras_model", "graph_run_metadata", "graph_run_metadata_graph")
-_PR_CURVE = ("tp", "fp", "tn", "fn", "precision", "recall")
+_PR_CURVE = (
+    "true_positives",
+    "false_positives",
+    "true_negatives",
+    "false_negatives",
+    "precision",
+    "recall",
+)
+_TOTALS = ("min", "max", "num", "sum", "sum_squares")
 _MESH_PARTS = {"VERTEX": "vertices", "COLOR": "colors", "FACE": "faces"}
 _MESH_PARTS |= {"1": "vertices", "2": "faces", "3": "colors"}
 
@@ -87,10 +95,12 @@ def _numbers(array: NDArray[Any], plugin: str) -> float | Encoded:
     if is_real and plugin == "histograms" and array.shape[1:] == (3,):
         _check_bins(len(array))
         return _histogram(np.append(array[:1, 0], array[:, 1]), array[:, 2])
-    if plugin == "pr_curves" and array.shape[:-1] == (len(_PR_CURVE),):
+    if is_real and plugin == "pr_curves" and array.shape[:-1] == (len(_PR_CURVE),):
         limits.check("The curve", array.size, limits.MAX_CELLS, "cells", "It is not read.")
         thresholds = np.linspace(0, 1, array.shape[1])
-        return _table({"threshold": thresholds, **dict(zip(_PR_CURVE, array, strict=True))})
+        return _table(
+            {"threshold": thresholds, **dict(zip(_PR_CURVE, array.astype(float), strict=True))}
+        )
     return media.encode_arrays({"tensor": array})
 
 
@@ -125,19 +135,23 @@ def _picture(data: bytes) -> Encoded:
 
 
 def _old_histogram(histogram: Any) -> Encoded:
-    """It has right edges only, which may be infinite. Its extremes close it, as in TensorBoard."""
+    """It has right edges only. An open end reaches as far as the values."""
     _check_bins(max(len(histogram.bucket), len(histogram.bucket_limit)))
-    counts, rights = np.array(histogram.bucket[:]), np.array(histogram.bucket_limit[:])
+    counts, edges = np.array(histogram.bucket[:]), np.array([-np.inf, *histogram.bucket_limit])
+    totals = {name: getattr(histogram, name) for name in _TOTALS}
     if not len(filled := np.flatnonzero(counts)):
-        return _histogram(counts[:0], counts[:0])
-    inner = rights[filled[0] : filled[-1]]
-    # Those who count the bins themselves may give any extremes.
-    low, high = inner.min(initial=histogram.min), inner.max(initial=histogram.max)
-    return _histogram(np.hstack([low, inner, high]), counts[filled[0] : filled[-1] + 1])
+        return _histogram(counts[:0], counts[:0], **totals)
+    edges, counts = edges[filled[0] : filled[-1] + 2], counts[filled[0] : filled[-1] + 1]
+    inner = edges[is_closed := np.abs(edges) < np.finfo(float).max]
+    low, high = np.fmin.reduce([histogram.min, *inner]), np.fmax.reduce([histogram.max, *inner])
+    ends = np.where(edges < 0, low, high)
+    return _histogram(np.where(is_closed, edges, ends), counts, **totals)
 
 
-def _histogram(edges: NDArray[Any], counts: NDArray[Any]) -> Encoded:
-    return media.encode_histogram(*((edges, counts) if len(counts) else (np.zeros(2), np.zeros(1))))
+def _histogram(edges: NDArray[Any], counts: NDArray[Any], **totals: Any) -> Encoded:
+    if not len(counts):
+        edges, counts = np.zeros(2), np.zeros(1)
+    return media.encode_histogram(edges, counts, **totals)
 
 
 def _check_bins(count: int) -> None:
