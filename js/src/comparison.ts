@@ -3,11 +3,11 @@
 import { ChartGrid, type GridItem } from "./charts/chart-grid";
 import type { Line } from "./charts/line-chart";
 import { type Candidate, type Comparison, winner } from "./data/comparison";
-import { type Group, groupSeries, type Member } from "./data/grouping";
-import { isPass, shortPhase } from "./data/schema";
+import { type Group, groupSeries, type Member, sectionOf } from "./data/grouping";
+import { isPass, mayBeAxis, shortPhase } from "./data/schema";
 import { inUnit, literal, plural } from "./format";
 import { isShown, ResultsTable } from "./panels/results-table";
-import { isNoisy, scaleOf } from "./panels/series-style";
+import { axisRemark, isNoisy, scaleOf } from "./panels/series-style";
 import { button } from "./ui/controls";
 import { el, refill, set, setText } from "./ui/dom";
 import type { Part, Tab, View } from "./ui/shell";
@@ -18,7 +18,9 @@ import { tile } from "./ui/table";
 const MAX_TILES = 3;
 
 export function comparisonView(comparison: Comparison): View {
-  const { runs, groups, groupBy } = comparison;
+  const { runs, groups, groupBy, counters, schema } = comparison;
+  const names = new Set(runs.flatMap(({ series }) => [...series.keys()]));
+  const axes = schema.all(names).filter((info) => mayBeAxis(info) && counters.has(`/${info.name}`));
   const build = (stage: Stage) => {
     const tab = (name: string, title: string, candidates: Candidate[]): Tab => {
       return {
@@ -34,7 +36,8 @@ export function comparisonView(comparison: Comparison): View {
   return {
     viewId: null,
     state: recall(null),
-    timelines: () => runs.map((run) => run.timeline),
+    counters: () => counters,
+    axes: () => axes.map(({ name }) => name),
     build,
   };
 }
@@ -103,7 +106,7 @@ class ComparisonPanel implements Part {
 
   #item(group: Group, member: Member): GridItem {
     const { name } = member;
-    const line = ({ series, band, ...candidate }: Candidate): Line[] => {
+    const line = ({ series, band, timelines, ...candidate }: Candidate): Line[] => {
       const [middle, low, high] = [series, ...(band ?? [])].map((table) => table.get(name));
       if (!middle) return [];
       const spread: Line["spread"] = low && high && [low, high];
@@ -112,16 +115,19 @@ class ComparisonPanel implements Part {
           ...candidate,
           label: candidate.name,
           series: middle,
+          timeline: timelines.of(`/${name}`),
           spread,
           smooth: isNoisy(group, member),
         },
       ];
     };
-    return this.#grid.lines(name, name, [name], () => ({
+    const item = this.#grid.lines(name, name, [name], () => ({
       ...scaleOf(group),
+      ruler: this.stage.rulerOf(`/${name}`),
       legend: "shared",
-      remark: this.candidates[0]?.band && "mean ± std",
+      remark: [this.candidates[0]?.band && "mean ± std", axisRemark(this.stage, this.stage.rulerOf(`/${name}`))].filter(Boolean).join(" · "),
       lines: this.candidates.filter((candidate) => isShown(this.stage, candidate)).flatMap(line),
     }));
+    return { ...item, section: sectionOf({ ...group, title: group.members.length > 1 ? group.title : name }) };
   }
 }

@@ -4,6 +4,8 @@ export type Unit = "number" | "percent" | "bytes" | "seconds";
 
 export const MISSING = "–";
 
+export const COLLATOR = new Intl.Collator("en", { numeric: true });
+
 const GROUPED = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 
 export function integer(value: number): string {

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import Floats
-from nbmonitor.schema import TRAINING_LOSS, VALIDATION, loss_series
+from nbmonitor.schema import TRAINING_LOSS, VALIDATION, Schema, loss_series
 
 # The dashboard's colour-blind-safe lines, from js/src/ui/theme.ts.
 PALETTE = (
@@ -29,13 +29,13 @@ def check_names(names: Sequence[object]) -> None:
             )
 
 
-def choose(names: Sequence[str], known: Sequence[str]) -> list[str]:
+def choose(names: Sequence[str], known: Schema) -> list[str]:
     """`names`, with glob patterns replaced by the `known` names that they match.
 
     No names means the losses. A name that is not known stays, since it may be recorded later.
     """
     if not names:
-        return [name for name in _LOSSES if name in known] or [_LOSSES[0]]
+        return _usual(known) or [_LOSSES[0]]
     chosen: list[str] = []
     for name in names:
         if name in known or not set(name) & set("*?"):
@@ -45,13 +45,24 @@ def choose(names: Sequence[str], known: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def choose_recorded(names: Sequence[str], known: Sequence[str]) -> list[str]:
+def choose_recorded(names: Sequence[str], known: Schema) -> list[str]:
     """As `choose`, but a name or pattern that matches nothing raises a `KeyError`."""
     check_names(names)
     for name in names or choose((), known):
         if not set(choose([name], known)) & set(known):
             raise KeyError(unknown_name("series", name, known))
     return choose(names, known)
+
+
+def _usual(known: Schema) -> list[str]:
+    """The losses, or else the first logged series: those of them that count the same steps."""
+    logged = [info for info in known.values() if info.logged and info.role != "system"]
+    totals = [known[name] for name in _LOSSES if name in known]
+    if TRAINING_LOSS not in known:
+        totals += [info for info in logged if info.is_total_loss and info not in totals]
+    chosen = totals or [info for info in logged if "loss" in info.name.lower()] or logged[:1]
+    same = [info.name for info in chosen if info.own_steps == chosen[0].own_steps]
+    return same[: len(PALETTE)]
 
 
 def axis_title(names: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 Each frame replaces the one before it under its name, so the latest frames are the whole state and
 a view that opens late misses nothing. Series travel as a `base`, which is seldom sent, and a small
 `tail` of the points since. The base describes the series, and the tail those that have changed.
-The layer norms have a base and a tail of their own.
+The layer norms have a base and a tail of their own, and media_feed.py has the media's frames.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from nbmonitor.view import wire, wire_schema
 from nbmonitor.view.history import History
 from nbmonitor.view.layer_columns import NO_COLUMNS, join, pack_columns
 from nbmonitor.view.layer_history import LayerHistory
+from nbmonitor.view.media_feed import MEDIA_FRAMES, MediaFeed
 from nbmonitor.view.tensor_frames import pack_latest, pack_past
 from nbmonitor.view.thinning import EMPTY, is_thinned, merge, pack_table, thin
 
@@ -27,6 +28,7 @@ _RATES = {
     "notes": 15_000,
     "structure": 15_000,
 }
+FRAMES = (*_RATES, *MEDIA_FRAMES)
 # Tensors take longer to pack than their size suggests, and change slowly to the eye.
 _LEAST_REST = {"norms": 3.0, "past": 3.0, "latest": 0.9, "norms_tail": 0.45}
 _TAIL_POINTS = 800
@@ -72,6 +74,7 @@ class Feed:
         self._batch_count = self._incidents_seen = 0
         self._tail = EMPTY
         self._norms = _NormsFeed(history.layers)
+        self._media = MediaFeed(history.media)
         self._schema_revision = 0
         self._schema: dict[str, wire_schema.Fields] = {}
         self._base_schema: dict[str, wire_schema.Fields] = {}
@@ -96,7 +99,7 @@ class Feed:
         for name, frame in frames.items():
             least = _LEAST_REST.get(name, 0) if history.tensors.revision else 0
             self._rests_until[name] = now + max(len(frame) / _RATES[name], least)
-        return frames
+        return frames | self._media.frames(now, force=force)
 
     def _series(self, due: set[str]) -> dict[str, bytes]:
         series = self._history.series

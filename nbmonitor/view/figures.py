@@ -10,7 +10,7 @@ import numpy as np
 
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import Floats, Ints, Points
-from nbmonitor.schema import KINDS, Kind
+from nbmonitor.schema import KINDS, Kind, SeriesInfo
 from nbmonitor.view import curves
 from nbmonitor.view.thinning import MAX_POINTS, tabulate, thin
 
@@ -26,7 +26,7 @@ _MAX_RIGHT_LABEL = 20
 class FigureSource(Protocol):
     """Where a figure gets its numbers: a live `History`, or a file."""
 
-    def series_names(self) -> list[str]: ...
+    def schema(self) -> dict[str, SeriesInfo]: ...
 
     def points(self, name: str) -> Points: ...
 
@@ -84,8 +84,13 @@ class SeriesFigure(LiveFigure):
         self._lines: dict[str, bqplot.Lines] = {}
 
     def update(self) -> None:
-        known = self._source.series_names()
-        for name in curves.choose(self._names, known):
+        known = self._source.schema()
+        chosen = curves.choose(self._names, known)
+        # Without names, the choice changes as it turns out which series the run has.
+        for name in self._lines.keys() - set(chosen):
+            line = self._lines.pop(name)
+            self.figure.marks = [mark for mark in self.figure.marks if mark is not line]
+        for name in chosen:
             if name not in self._lines:
                 self._add_line(name)
         remarks = []
@@ -158,8 +163,8 @@ class _RunFileSource:
     def __init__(self, reader: RunReader) -> None:
         self._reader = reader
 
-    def series_names(self) -> list[str]:
-        return self._reader.series_names()
+    def schema(self) -> dict[str, SeriesInfo]:
+        return self._reader.schema()
 
     def points(self, name: str) -> Points:
         table = thin(tabulate([(0, self._reader.series(name))]), MAX_POINTS)
@@ -175,7 +180,7 @@ class _RunFileSource:
 
 def series_figure(reader: RunReader, names: Sequence[str]) -> bqplot.Figure:
     """Recorded series, thinned to what a browser draws quickly."""
-    chosen = curves.choose_recorded(names, reader.series_names())
+    chosen = curves.choose_recorded(names, reader.schema())
     return _drawn(SeriesFigure(_RunFileSource(reader), chosen))
 
 

@@ -18,9 +18,10 @@ from nbmonitor.records import (
     Scalars,
     TensorStats,
 )
-from nbmonitor.schema import TRAINING_LOSS, Kind, from_entry
+from nbmonitor.schema import TRAINING_LOSS, Kind, SeriesInfo, from_entry
 from nbmonitor.view import wire
 from nbmonitor.view.layer_history import LayerHistory
+from nbmonitor.view.media_history import MediaHistory
 from nbmonitor.view.replay import Replay
 from nbmonitor.view.run_info import RunInfo
 from nbmonitor.view.series_history import SeriesHistory
@@ -37,6 +38,7 @@ class History:
         self.name = name
         self.series = SeriesHistory()
         self.tensors = TensorHistory()
+        self.media = MediaHistory()
         self.info = RunInfo()
         self.layers = LayerHistory(self.info.incidents)
 
@@ -52,6 +54,7 @@ class History:
         known = set(self.info.spikes.unexplained())
         for record in replay.read():
             self.add(record)
+        self.media.catch_up(reader)
         for step in set(self.info.spikes.unexplained()) - known:
             for entry in reader.entries("batch", first=step, last=step):
                 self.add(entry)
@@ -59,11 +62,11 @@ class History:
     def add(self, record: Record) -> None:
         match record:
             case Scalars():
-                self.series.add(record.series)
-                if TRAINING_LOSS in record.series:
+                self.series.add(record.series, record.times)
+                if TRAINING_LOSS in record.series and TRAINING_LOSS not in record.times:
                     self.info.add_loss(record.series[TRAINING_LOSS])
             case Media():
-                pass
+                self.media.add(record)
             case Clock():
                 self.series.add_clock(record)
             case TensorStats():
@@ -89,6 +92,9 @@ class History:
     def series_names(self) -> list[str]:
         return list(self.series.numbers)
 
+    def schema(self) -> dict[str, SeriesInfo]:
+        return {name: self.series.info(name) for name in self.series.numbers}
+
     def points(self, name: str) -> Points:
         """A series, thinned to at most about 2,000 points that include its minima and maxima."""
         if name not in self.series.numbers:
@@ -105,7 +111,8 @@ class History:
 
     def summary(self) -> dict[str, object]:
         """What the header shows, and changes at nearly every update."""
-        return {"step": self.series.last_step, **self.info.summary()}
+        logged = [at for at in (self.series.highest_step, self.media.highest_step) if at is not None]
+        return {"step": self.series.last_step or max(logged, default=0), **self.info.summary()}
 
 
 def begins_pause(entry: Entry) -> bool:

@@ -29,7 +29,8 @@ def pack_curves(
     for number, reader in enumerate(readers):
         curves[f"run {number}"] = history = _with_clock(reader, budget)
         for name in _drawn(reader):
-            history.add({name: reader.series(name)})
+            points = reader.series(name)
+            history.add({name: points}, {name: reader.times(name, points.steps)})
     for number, members in enumerate(groups):
         longest = max(members, key=lambda member: member.last_step())
         curves[f"mean {number}"] = means = _with_clock(longest, budget)
@@ -37,9 +38,13 @@ def pack_curves(
         curves[f"high {number}"] = highs = SeriesHistory(budget)
         names = [_drawn(member) for member in members]
         for name in dict.fromkeys(name for each in names for name in each):
-            having = (member for member, own in zip(members, names, strict=True) if name in own)
-            mean, spread = mean_and_spread([member.series(name) for member in having])
-            means.add({name: mean})
+            having = {m: m.series(name) for m, own in zip(members, names, strict=True) if name in own}
+            mean, spread = mean_and_spread(list(having.values()))
+            # Like the clock, own times are those of the longest run.
+            member, (steps, _) = max(having.items(), key=lambda pair: len(pair[1].steps))
+            times = member.times(name, steps)
+            times = None if times is None else np.interp(mean.steps, steps, times)
+            means.add({name: mean}, {name: times})
             lows.add({name: Points(mean.steps, mean.values - spread)})
             highs.add({name: Points(mean.steps, mean.values + spread)})
     return {key: pack_table(each.table(), each.wire_names) for key, each in curves.items()}

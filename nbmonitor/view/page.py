@@ -9,6 +9,11 @@ from nbmonitor.view import wire
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.feed import Feed
 from nbmonitor.view.history import History
+from nbmonitor.view.media_feed import MEDIA_FRAMES, MediaFeed
+
+# With base64, the script and the picture, this makes 3 MB. Media get what the rest leave of it.
+_DATA_BYTES = 1_850_000
+_LEAST_MEDIA_BYTES = 200_000
 
 _DOCUMENT = """<!doctype html>
 <html lang="en" data-nbmonitor-page>
@@ -37,8 +42,12 @@ def fragment(history: History, *, view_id: str | None = None, image: bytes | Non
     else:
         source = f"data:image/png;base64,{_base64(image)}"
         fallback = f'<img src="{source}" alt="Charts of {name}" style="max-width: 100%">'
-    frame = wire.nest({"view": "run", "viewId": view_id}, Feed(history).frames(force=True))
-    return embed(frame, fallback)
+    frames = Feed(history).frames(force=True)
+    if history.media.names:
+        frames = {name: frame for name, frame in frames.items() if name not in MEDIA_FRAMES}
+        room = max(_DATA_BYTES - len(zlib.compress(b"".join(frames.values()))), _LEAST_MEDIA_BYTES)
+        frames |= MediaFeed(history.media, room).frames(0, force=True)
+    return embed(wire.nest({"view": "run", "viewId": view_id}, frames), fallback)
 
 
 def document(history: History) -> str:

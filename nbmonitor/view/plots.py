@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from nbmonitor.records import Points
 from nbmonitor.view import curves
@@ -25,6 +25,8 @@ LITERAL: Mapping[str, Any] = {"parse_math": False, "usetex": False}
 _FEW_POINTS, _MANY_POINTS = 30, 500
 # matplotlib's ticks overflow near the largest float.
 _LARGEST = 1e300
+# Written out, steps from here on would run into each other.
+_LONG_STEPS = 1e6
 
 
 class Plot(Figure):
@@ -38,7 +40,7 @@ class Plot(Figure):
 
 def plot(reader: RunReader, names: Sequence[str]) -> Figure:
     """Every recorded point of the series, on one pair of axes."""
-    chosen = curves.choose_recorded(names, reader.series_names())
+    chosen = curves.choose_recorded(names, reader.schema())
     figure = Plot(figsize=(6, 3.6), layout="constrained")
     axes = figure.add_subplot()
     lines = draw_series(axes, {name: reader.series(name) for name in chosen})
@@ -72,7 +74,8 @@ def _style_axes(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25, linewidth=0.6)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    is_long = np.abs(axes.get_xlim()).max() >= _LONG_STEPS
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if is_long else "{x:,.0f}")
 
 
 def add_legend(axes: Axes, lines: Sequence[Line2D], **options: Any) -> None:

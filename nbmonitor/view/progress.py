@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nbmonitor.records import Clock, Entry, Finding, Record, Scalars
+from nbmonitor.records import Clock, Entry, Finding, Media, Record, Scalars
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import TRAIN, TRAINING_LOSS, VALIDATION, SeriesInfo, from_entry
 from nbmonitor.text import printable, run_name
@@ -21,6 +21,7 @@ LOG_INTERVAL_SECONDS = 30.0
 _METER = "{percentage:3.0f}%|{bar:10}| "
 _METER_WIDTH = len("100%|1234567890| ")
 _SEPARATOR = "  "
+_MAX_LOGGED = 3
 # The phases shown after the loss, in order, and their names on a line that is short of room.
 _PHASES: Mapping[str | None, str] = {TRAIN: "", VALIDATION: "val ", "test": "test "}
 
@@ -33,25 +34,32 @@ class ProgressBar:
         self._bar: tqdm[Any] | None = None
         self._started: float | None = None
         self._next_line = 0.0
-        self._step = 0
+        # Without a clock, the step is the highest that was logged.
+        self._clock_step = 0
+        self._logged_step: int | None = None
         self._status = "running"
         self._progress: Mapping[str, Any] = {}
         self._shown: dict[str, SeriesInfo] = {}
-        self._latest: dict[str, float] = {}
+        self._latest: dict[str, tuple[int, float]] = {}
+        self._logged: list[str] = []
 
     def add(self, record: Record) -> None:
         """Remember what the next line needs, and print a finding at once."""
         if isinstance(record, Clock) and len(record.steps):
-            self._step = int(record.steps[-1])
+            self._clock_step = int(record.steps[-1])
         elif isinstance(record, Scalars):
-            for name, points in record.series.items():
-                if (name == TRAINING_LOSS or name in self._shown) and len(points.values):
-                    self._latest[name] = float(points.values[-1])
+            for name, (steps, values) in record.series.items():
+                if len(steps):
+                    self._note(name, int(steps[-1]), float(values[-1]))
+        elif isinstance(record, Media):
+            self._reach(record.step)
         elif isinstance(record, Entry) and record.topic == "series":
             for name, info in from_entry(record.data).items():
                 self._shown[name] = info
                 if not _is_shown(info):
                     del self._shown[name]
+                if info.logged and len(self._logged) < _MAX_LOGGED and name not in self._logged:
+                    self._logged.append(name)
         elif isinstance(record, Entry) and record.topic == "progress":
             self._progress = record.data
         elif isinstance(record, Entry) and record.topic == "status":
@@ -113,18 +121,35 @@ class ProgressBar:
         if (seconds := self._progress.get("seconds_left")) is not None:
             yield f"{tqdm.format_interval(seconds)} left"
 
-    def _values(self) -> Iterator[str]:
-        if TRAINING_LOSS in self._latest:
-            yield f"loss {self._latest[TRAINING_LOSS]:.4g}"
+    @property
+    def _step(self) -> int:
+        return self._clock_step or self._logged_step or 0
+
+    def _reach(self, step: int) -> None:
+        self._logged_step = step if self._logged_step is None else max(step, self._logged_step)
+
+    def _note(self, name: str, step: int, value: float) -> None:
+        self._reach(step)
+        is_wanted = name == TRAINING_LOSS or name in self._shown or name in self._logged
+        if is_wanted and step >= self._latest.get(name, (step,))[0]:
+            self._latest[name] = step, value
+
+    def _values(self) -> list[str]:
+        """The loss and the phases' results, or else the first values that were logged."""
+        names = {"loss": TRAINING_LOSS} if TRAINING_LOSS in self._latest else {}
         for phase, short in _PHASES.items():
-            for name, value in self._latest.items():
-                if (info := self._shown.get(name)) and info.phase == phase:
-                    yield f"{short}{info.quantity} {value:.4g}"
+            shown = (self._shown[name] for name in self._latest if name in self._shown)
+            for info in sorted(shown, key=lambda info: phase == TRAIN and not info.is_total_loss):
+                if info.phase == phase:
+                    names.setdefault(f"{short}{info.quantity}", info.name)
+        names = names or {name: name for name in self._logged if name in self._latest}
+        return [f"{label} {self._latest[name][1]:.4g}" for label, name in names.items()]
 
 
 def _is_shown(info: SeriesInfo) -> bool:
     """Of the training's losses, the line has room for the total alone."""
-    return info.phase in _PHASES and not (info.phase == TRAIN and info.role == "loss")
+    is_part = info.phase == TRAIN and info.role == "loss" and not info.is_total_loss
+    return info.phase in _PHASES and not is_part
 
 
 def print_finding(finding: Finding) -> None:

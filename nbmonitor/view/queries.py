@@ -14,6 +14,8 @@ from nbmonitor.view import wire
 from nbmonitor.view.histograms import WireHistograms, exact_histograms
 from nbmonitor.view.incident_log import IncidentLog
 from nbmonitor.view.layer_history import CELLS, LayerHistory
+from nbmonitor.view.media_history import stored_items
+from nbmonitor.view.previews import WHOLE_BYTES, pack_previews
 from nbmonitor.view.replay import notable_steps
 from nbmonitor.view.series_history import TOTAL_POINTS
 from nbmonitor.view.spikes import describe_batch
@@ -29,6 +31,7 @@ _TENSOR_BINS = 25_000
 _HEATMAP_SAMPLES = 300
 _HEATMAP_CELLS = 150_000
 _NORM_CELLS = 2 * CELLS
+_MEDIA_STEPS = 200_000
 
 
 def answer(reader: RunReader, query: Mapping[str, Any]) -> bytes:
@@ -45,6 +48,11 @@ def answer(reader: RunReader, query: Mapping[str, Any]) -> bytes:
             return _heatmap(reader, query["kind"], query["statistic"], first, last)
         case "norms":
             return _norms(reader, first, last)
+        case "media":
+            return _media(reader, query["name"], query["step"])
+        case "media_steps":
+            steps = reader.media_index()[query["name"]].steps
+            return wire.pack(None, {"steps": wire.whole(steps[spread_evenly(steps, _MEDIA_STEPS)])})
         case "batch":
             entries = reader.entries("batch", first=first, last=last)
             return wire.pack([{"step": at.step, "text": describe_batch(at)} for at in entries[:1]])
@@ -52,11 +60,19 @@ def answer(reader: RunReader, query: Mapping[str, Any]) -> bytes:
 
 
 def _series(reader: RunReader, names: list[str], first: int | None, last: int | None) -> bytes:
-    tables = (
-        thin(tabulate([(number, reader.series(name, first=first, last=last))]), TOTAL_POINTS)
-        for number, name in enumerate(names)
-    )
-    return pack_table(thin(merge(list(tables)), TOTAL_POINTS), names)
+    tables = []
+    for number, name in enumerate(names):
+        points = reader.series(name, first=first, last=last)
+        table = tabulate([(number, points)], {number: reader.times(name, points.steps)})
+        tables.append(thin(table, TOTAL_POINTS))
+    return pack_table(thin(merge(tables), TOTAL_POINTS), names)
+
+
+def _media(reader: RunReader, name: str, step: int) -> bytes:
+    index = reader.media_index()[name]
+    at = int(np.abs(index.steps - step).argmin())
+    (item,) = stored_items(reader, index, [at])
+    return pack_previews({int(index.steps[at]): item.preview(WHOLE_BYTES)})
 
 
 def _norms(reader: RunReader, first: int | None, last: int | None) -> bytes:

@@ -15,7 +15,7 @@ from nbmonitor.view.tensor_history import TensorBudget, tensor_budget
 from nbmonitor.view.thinning import spread_evenly
 
 if TYPE_CHECKING:
-    from nbmonitor.store.reader import RunReader
+    from nbmonitor.store.reader import RunReader, SeriesCursor
 
 
 def notable_steps(reader: RunReader) -> list[int]:
@@ -27,14 +27,17 @@ def notable_steps(reader: RunReader) -> list[int]:
 
 
 class Replay:
-    """Each `read` gives what the file has gained since the one before, with tensors thinned."""
+    """Each `read` gives what the file has gained since the one before, with tensors thinned.
+
+    Media are left out: `MediaHistory` reads the few that it keeps.
+    """
 
     def __init__(self, reader: RunReader) -> None:
         self._reader = reader
         self._entry_counts: dict[Topic, int] = {}
         self._entry_steps: dict[Topic, int] = {}
         self._schema: dict[str, SeriesInfo] = {}
-        self._series_steps: dict[str, int] = {}
+        self._cursors: dict[str, SeriesCursor] = {}
         self._tensor_steps: dict[Kind, int] = {}
         self._clock_step = self._norms_step = 0
         self._finding_count = 0
@@ -47,14 +50,10 @@ class Replay:
         if len(clock.steps):
             self._clock_step = int(clock.steps[-1])
             yield clock
-        names = self._reader.series_names()
-        yield from self._descriptions(names)
-        for name in names:
-            # From the last known step, whose value may have been superseded.
-            points = self._reader.series(name, first=self._series_steps.get(name))
-            if len(points.steps):
-                self._series_steps[name] = int(points.steps[-1])
-                yield Scalars({name: points})
+        yield from self._descriptions(self._reader.series_names())
+        for name, points, times, _, cursor in self._reader.changes(self._cursors):
+            self._cursors[name] = cursor
+            yield Scalars({name: points}, {} if times is None else {name: times})
         for block in self._reader.layer_norms(self._norms_step + 1):
             self._norms_step = int(block.steps[-1])
             yield block
@@ -79,7 +78,7 @@ class Replay:
             yield Entry(0, "series", schema.to_entry(changed))
 
     def _entries(self) -> Iterator[Entry]:
-        few: tuple[Topic, ...] = ("session", "status", "gap", "label", "incident")
+        few: tuple[Topic, ...] = ("session", "config", "status", "gap", "label", "incident")
         for topic in few:
             entries = self._reader.entries(topic)
             yield from entries[self._entry_counts.get(topic, 0) :]

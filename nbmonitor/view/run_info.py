@@ -28,6 +28,9 @@ class RunInfo:
         # A file that an earlier version wrote may hold credentials.
         self._redactor = Redactor()
         self._session: Mapping[str, Any] = {}
+        # As in `RunReader.config`: the last that a session had, and the settings that were logged.
+        self._given_config: Mapping[str, Any] = {}
+        self._logged_config: dict[str, Any] = {}
         self._model: Mapping[str, Any] = {}
         self._status: Mapping[str, Any] = {}
         self._progress: Mapping[str, Any] = {}
@@ -42,7 +45,7 @@ class RunInfo:
         }
 
     def add(self, entry: Entry) -> None:
-        if entry.topic == "session":
+        if entry.topic in ("session", "config"):
             self._redactor.learn(entry.data.get("config"))
         entry = self._redactor.record(entry)
         data = entry.data
@@ -61,8 +64,12 @@ class RunInfo:
                 self._model = data
             case "session":
                 self._session, self._progress, self._status = data, {}, {}
+                self._given_config = data.get("config") or self._given_config
                 began = {"step": entry.step, "started": data.get("started")}
                 self._sessions = [*self._sessions[-_MAX_NOTES:], began | {"host": data.get("host")}]
+                self.structure_revision += 1
+            case "config":
+                self._logged_config.update(data.get("config") or {})
                 self.structure_revision += 1
             case "gap":
                 self._add_gap(entry)
@@ -87,7 +94,8 @@ class RunInfo:
         self.notes_revision += self.spikes.add_loss(loss)
 
     def structure(self) -> dict[str, Any]:
-        return {"session": self._session, "sessions": self._sessions, "model": self._model}
+        session = {**self._session, "config": {**self._given_config, **self._logged_config}}
+        return {"session": session, "sessions": self._sessions, "model": self._model}
 
     def notes(self) -> dict[str, Any]:
         return {

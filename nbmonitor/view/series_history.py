@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from nbmonitor import schema
-from nbmonitor.records import NO_EPOCH, Clock, Ints, Points
+from nbmonitor.records import NO_EPOCH, Clock, Floats, Ints, Points
 from nbmonitor.schema import VALIDATION, Schema, SeriesInfo
 from nbmonitor.view.incident_log import REACH
 from nbmonitor.view.thinning import EMPTY, MAX_POINTS, PointTable, merge, tabulate, thin
 
-# At up to 18 bytes a point, a frame of all series stays under 900 kB.
+# A point takes up to 18 bytes, or 30 at own steps, so a frame of all series fits in one message.
 TOTAL_POINTS = 48_000
 # Folding batches into the table takes time in proportion to the table, so it is done seldom.
 _FOLD_POINTS = 30_000
@@ -44,7 +44,9 @@ class SeriesHistory:
         self.schema: dict[str, SeriesInfo] = {}
         self.schema_revision = 0
         self.batch_count = 0
+        # The clock's last step, and the highest of any series, whatever that counts.
         self.last_step = 0
+        self.highest_step: int | None = None
         self._budget = budget
         self._shares = [_MINOR_SHARE, _MINOR_SHARE]
         self._table = EMPTY
@@ -67,8 +69,18 @@ class SeriesHistory:
     def info(self, name: str) -> SeriesInfo:
         return self.schema.get(name) or schema.other_series(name)
 
-    def add(self, series: Mapping[str, Points]) -> None:
-        self._append(tabulate([(self._number(name), points) for name, points in series.items()]))
+    def add(
+        self, series: Mapping[str, Points], times: Mapping[str, Floats | None] | None = None
+    ) -> None:
+        """Take points at any steps. `times` is as in `Scalars`."""
+        are_new = self.numbers.keys().isdisjoint(series)
+        numbered = [(self._number(name), points) for name, points in series.items()]
+        own = {self.numbers[name]: when for name, when in (times or {}).items()}
+        batch = tabulate(numbered, own)
+        if batch.size:
+            highest, known = int(batch.steps.max()), self.highest_step
+            self.highest_step = highest if known is None else max(highest, known)
+        self._append(batch, may_replace=not are_new)
 
     def keep_around(self, incidents: Ints) -> None:
         """Do not thin the loss and the gradient norm near these steps."""
@@ -137,11 +149,13 @@ class SeriesHistory:
             return _MAIN_SHARE
         return _MINOR_SHARE if self.info(name).role == "system" else 1.0
 
-    def _append(self, batch: PointTable) -> None:
-        if batch.size > _FOLD_POINTS:
-            batch = thin(batch, self._budget, None, self._pinned())
+    def _append(self, batch: PointTable, *, may_replace: bool = False) -> None:
+        is_large = batch.size > _FOLD_POINTS
+        thinned = thin(batch, self._budget, None, self._pinned()) if is_large else batch
         self.batch_count += 1
-        self._recent.append(batch)
+        self._recent.append(thinned)
+        # A point that was thinned away could not replace the one that is kept at its step.
+        batch = batch if may_replace else thinned
         self._unfolded.append(batch)
         self._unfolded_points += batch.size
         if self._unfolded_points > _FOLD_POINTS or len(self._unfolded) > _FOLD_BATCHES:

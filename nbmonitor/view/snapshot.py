@@ -44,28 +44,36 @@ def snapshot(history: History) -> bytes:
     """A PNG of the header and the first few charts, whatever the user's matplotlib style."""
     ratios = _update_ratios(history)
     series = map(history.series.info, history.series_names())
-    charts = list(_charts(series).items())[: _MAX_CHARTS - bool(ratios)]
-    count = len(charts) + bool(ratios)
+    picture = history.media.latest_picture()
+    extras = bool(ratios) + bool(picture)
+    charts = list(_charts(series).items())[: _MAX_CHARTS - extras]
+    count = len(charts) + extras
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # Such as a glyph that the font lacks, which the user can do nothing about.
         warnings.simplefilter("ignore")
         figure, places = _axes_grid(count)
         _draw_header(figure, history)
-        for axes, (title, names) in zip(places, charts, strict=False):
+        for axes, ((title, _), names) in zip(places, charts, strict=False):
             shown = list(names.items())[:_MAX_LINES]
             lines = draw_series(axes, {label: history.points(name) for label, name in shown})
             axes.yaxis.set_major_formatter("{x:.5g}")
             _set_title(axes, title[:1].upper() + title[1:] if title in _FIRST else title)
             if len(lines) > 1:
                 add_legend(axes, lines, handlelength=1.2)
+        if picture:
+            _draw_picture(places[len(charts)], *picture)
         if ratios:
             _draw_ratios(places[-1], ratios)
         return _png(figure)
 
 
-def _charts(series: Iterable[SeriesInfo]) -> dict[str, dict[str, str]]:
-    """Series names by chart title and label. Training and the passes share a metric's chart."""
-    charts: dict[str, dict[str, str]] = {title: {} for title in _FIRST}
+def _charts(series: Iterable[SeriesInfo]) -> dict[tuple[str, bool], dict[str, str]]:
+    """Series names by chart and label. Training and the passes share a metric's chart.
+
+    A chart is a title, and whether its series are at the user's own steps.
+    """
+    charts: dict[tuple[str, bool], dict[str, str]]
+    charts = {(title, own): {} for own in (False, True) for title in _FIRST}
     for info in sorted(series, key=_line_order):
         if info.role in ("system", "loss_scale") or info.phase == TRAIN_EPOCH:
             continue
@@ -76,8 +84,8 @@ def _charts(series: Iterable[SeriesInfo]) -> dict[str, dict[str, str]]:
         elif info.phase is not None:
             title, label = info.quantity, info.phase
         else:
-            title, label = info.name, info.name
-        chart = charts.setdefault(title, {})
+            title, label = info.quantity if info.own_steps else info.name, info.group
+        chart = charts.setdefault((title, info.own_steps), {})
         chart[info.name if _clipped(label) in chart else _clipped(label)] = info.name
     return {title: chart for title, chart in charts.items() if chart}
 
@@ -114,9 +122,13 @@ def _axes_grid(count: int) -> tuple[Figure, list[Axes]]:
 def _draw_header(figure: Figure, history: History) -> None:
     summary = history.summary()
     fields = [str(summary["status"]), f"step {summary['step']:,}"]
-    for name in MAIN_SERIES:
-        if name in history.series_names() and len(values := history.points(name).values):
-            caption = "loss" if name == TRAINING_LOSS else name.replace("/", " ")
+    schema = history.schema()
+    main = [name for name in MAIN_SERIES if name in schema]
+    if TRAINING_LOSS not in schema:
+        main = [name for name, info in schema.items() if info.is_total_loss or name in main][:3]
+    for name in main:
+        if len(values := history.points(name).values):
+            caption = "loss" if name == TRAINING_LOSS else _clipped(name.replace("/", " "))
             fields.append(f"{caption} {values[-1]:.4g}")
     if findings := history.info.notes()["finding_count"]:
         fields.append(counted(findings, "finding"))
@@ -124,6 +136,14 @@ def _draw_header(figure: Figure, history: History) -> None:
     top = figure.get_figheight() - 0.38
     figure.text(0.2, top, _clipped(history.name, 24), size=13, weight="bold", **place)
     figure.text(_WIDTH - 0.25, top, "  ·  ".join(fields), size=9, color=_MUTED, ha="right", **place)
+
+
+def _draw_picture(axes: Axes, name: str, step: int, data: bytes) -> None:
+    with Image.open(io.BytesIO(data)) as image:
+        axes.imshow(np.asarray(image.convert("RGBA")))
+    axes.set_anchor("NW")
+    axes.set_axis_off()
+    _set_title(axes, f"{_clipped(name, 18)}, step {step:,}")
 
 
 def _draw_ratios(axes: Axes, ratios: Mapping[int, Floats]) -> None:

@@ -13,7 +13,6 @@ from nbmonitor.view import wire
 MAX_POINTS = 2_000
 _MIN_POINTS = 8
 _LIMITS = np.geomspace(MAX_POINTS, _MIN_POINTS, 32)
-_STEP_BITS = 48
 
 
 class PointTable(NamedTuple):
@@ -21,6 +20,7 @@ class PointTable(NamedTuple):
 
     A point stands for the `weights` finite values that were recorded since the point before it,
     its own included, and `means` is their mean. Smoothing reads those; the line joins `values`.
+    `times` is NaN but for points at the user's own steps.
     """
 
     series: Ints
@@ -28,6 +28,7 @@ class PointTable(NamedTuple):
     values: Floats
     means: Floats
     weights: Floats
+    times: Floats
 
     @property
     def size(self) -> int:
@@ -40,17 +41,22 @@ class PointTable(NamedTuple):
         return self.take(slice(*np.searchsorted(self.series, [number, number + 1])))
 
 
-def tabulate(series: Sequence[tuple[int, Points]]) -> PointTable:
-    """A table of recorded points, from pairs of series number and points."""
+def tabulate(
+    series: Sequence[tuple[int, Points]], times: Mapping[int, Floats | None] | None = None
+) -> PointTable:
+    """A table of recorded points, from pairs of series number and points, and times by number."""
     ordered = sorted(series, key=lambda pair: pair[0])
     numbers = np.array([number for number, _ in ordered], np.int64)
     lengths = np.array([len(points.steps) for _, points in ordered], np.int64)
     steps = np.concatenate([np.empty(0, np.int64), *(points.steps for _, points in ordered)])
     values = np.concatenate([np.empty(0), *(points.values for _, points in ordered)])
     finite = np.isfinite(values)
-    return PointTable(
-        numbers.repeat(lengths), steps, values, np.where(finite, values, 0), finite.astype(float)
-    )
+    means, when = np.where(finite, values, 0), np.full(len(steps), np.nan)
+    if times:
+        for (number, _), end in zip(ordered, lengths.cumsum().tolist(), strict=True):
+            if (own := times.get(number)) is not None:
+                when[end - len(own) : end] = own
+    return PointTable(numbers.repeat(lengths), steps, values, means, finite.astype(float), when)
 
 
 EMPTY = tabulate([])
@@ -62,7 +68,9 @@ def merge(tables: Sequence[PointTable]) -> PointTable:
     if len(filled) < 2:
         return filled[0] if filled else EMPTY
     joined = PointTable(*map(np.concatenate, zip(*filled, strict=True)))
-    keys = (joined.series << _STEP_BITS) | joined.steps
+    # Complex numbers sort by both parts, hold any step exactly, and merge as sorted runs do.
+    keys = np.empty(joined.size, complex)
+    keys.real, keys.imag = joined.series, joined.steps
     order = np.argsort(keys, kind="stable")
     return joined.take(order[_ends(keys[order])])
 
@@ -77,7 +85,8 @@ def thin(
 
     `shares` scales each series' allowance. A series keeps its first point and its last two (the
     last may yet be superseded), and each bucket's minimum, maximum and first non-finite value.
-    Beyond its allowance, it keeps the steps that are `pinned` under its number.
+    Beyond its allowance, it keeps the steps that are `pinned` under its number. It also keeps its
+    first fall, so that only a series that ascends looks as if it did.
     """
     if shares is None and table.size <= min(budget, MAX_POINTS):
         return table
@@ -92,11 +101,13 @@ def thin(
     spans = table.steps[lasts] - table.steps[firsts] + 1
     shifts = np.ceil(np.log2(spans / (limits // 2 - 2))).astype(np.int64)
     buckets = table.steps >> np.where(lengths > limits, shifts, 0).repeat(lengths)
-    buckets[lasts] = -1
     ends = _ends(buckets)
-    ends[lasts] = True
+    ends[lasts] = ends[lasts - 1] = True
     keep = _extremes(table.values, np.flatnonzero(ends))
     keep[firsts] = keep[lasts] = keep[np.maximum(lasts - 1, firsts)] = True
+    falls = np.append(np.flatnonzero(table.values[1:] < table.values[:-1]), table.size)
+    falls = falls[np.searchsorted(falls, firsts)]
+    keep[falls[falls < lasts]] = keep[falls[falls < lasts] + 1] = True
     for number, steps in (pinned or {}).items():
         rows = slice(*np.searchsorted(table.series, [number, number + 1]))
         keep[rows] |= np.isin(table.steps[rows], steps)
@@ -113,6 +124,8 @@ def pack_table(table: PointTable, names: Sequence[str], **data: object) -> bytes
     }
     if is_thinned(table):
         arrays |= {"means": wire.rounded(table.means), "weights": wire.whole(table.weights)}
+    if np.isfinite(origin := np.fmin.reduce(table.times, initial=np.inf)):
+        arrays["times"], data["origin"] = (table.times - origin).astype(np.float32), float(origin)
     return wire.pack({"names": [names[n] for n in table.series[lasts].tolist()], **data}, arrays)
 
 
@@ -139,7 +152,7 @@ def pinned_among(steps: Iterable[int], limit: int, pinned: Sequence[int]) -> lis
     return [step for step in pinned if step in present][: limit // 2]
 
 
-def _ends(keys: Ints) -> NDArray[np.bool_]:
+def _ends(keys: wire.Array) -> NDArray[np.bool_]:
     """Marks the last of each run of equal keys."""
     ends = np.ones(len(keys), bool)
     np.not_equal(keys[1:], keys[:-1], out=ends[:-1])
@@ -174,4 +187,4 @@ def _absorb(table: PointTable, kept: Ints) -> PointTable:
     weights = np.add.reduceat(table.weights, starts)
     with np.errstate(all="ignore"):
         means = np.add.reduceat(table.means * table.weights, starts) / np.maximum(weights, 1)
-    return PointTable(table.series[kept], table.steps[kept], table.values[kept], means, weights)
+    return table.take(kept)._replace(means=means, weights=weights)

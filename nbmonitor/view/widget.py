@@ -9,7 +9,7 @@ import anywidget
 import traitlets
 
 from nbmonitor.view.bundle import bundle
-from nbmonitor.view.feed import Feed
+from nbmonitor.view.feed import FRAMES, Feed
 from nbmonitor.view.history import History
 from nbmonitor.view.queries import answer
 
@@ -42,21 +42,12 @@ class Dashboard(anywidget.AnyWidget):
     _script = traitlets.Unicode(bundle().script).tag(sync=True)
     _options = traitlets.Dict().tag(sync=True)
 
-    # The frames of feed.py.
-    _base = traitlets.Bytes().tag(sync=True)
-    _tail = traitlets.Bytes().tag(sync=True)
-    _norms = traitlets.Bytes().tag(sync=True)
-    _norms_tail = traitlets.Bytes().tag(sync=True)
-    _structure = traitlets.Bytes().tag(sync=True)
-    _notes = traitlets.Bytes().tag(sync=True)
-    _latest = traitlets.Bytes().tag(sync=True)
-    _past = traitlets.Bytes().tag(sync=True)
-
     _polls = False
 
     def __init__(
         self, history: History, *, view_id: str | None = None, reader: RunReader | None = None
     ) -> None:
+        self.add_traits(**{f"_{name}": traitlets.Bytes().tag(sync=True) for name in FRAMES})
         options = {"viewId": view_id or uuid.uuid4().hex, "answers": reader is not None}
         super().__init__(_options={**options, "polls": self._polls})
         self._name = history.name
@@ -87,8 +78,8 @@ class Dashboard(anywidget.AnyWidget):
             # JupyterLab keeps a closed widget's last state, and notebook runners save it.
             with self.hold_sync():
                 self._script = ""
-                self._base = self._tail = self._norms = self._norms_tail = b""
-                self._structure = self._notes = self._latest = self._past = b""
+                for name in FRAMES:
+                    setattr(self, f"_{name}", b"")
             # It also keeps the state before the last.
             self.send_state("_script")
         super().close()

@@ -41,8 +41,8 @@ def nest(data: object, frames: Mapping[str, bytes]) -> bytes:
 
 
 def whole(numbers: Array) -> Array:
-    """Whole numbers from 0 up, in the smallest type that holds them."""
-    largest = float(numbers.max(initial=0))
+    """Whole numbers, in the smallest type that holds them."""
+    largest = float(numbers.max(initial=0)) if numbers.min(initial=0) >= 0 else np.inf
     for dtype, most in _WHOLE_TYPES:
         if largest <= most:
             return numbers.astype(dtype)

@@ -29,6 +29,7 @@ def fields_of(info: SeriesInfo) -> Fields:
         ("phase", info.phase, None),
         ("quantity", info.quantity, unprefixed),
         ("title", info.title, info.quantity),
+        ("own", info.own_steps, False),
         ("order", _chart_order(info), 0),
     )
     return tuple((key, value) for key, value, usual in fields if value != usual)

@@ -58,7 +58,6 @@ export function confusionChart(
       return {
         x: classAxis(false, length),
         y: classAxis(true, MAX_LABEL),
-        shared: false,
         grid: false,
         tickSpace: { x: length * 6.2 + 3, y: 12 },
         rowHeight: 1 / classes,

@@ -61,7 +61,7 @@ export class Gestures {
   #pointAt(point: [number, number] | undefined): void {
     this.#point = point;
     const scene = this.scene();
-    if (scene?.shared) this.stage.moveCursor(point && scene.x.value(point[0]));
+    scene?.ruler?.moveCursor(point && scene.x.value(point[0]));
     const { left, bottom, width, height } = this.area.getBoundingClientRect();
     const [x, y] = point ?? [0, 0];
     const tip = point && !this.#drag?.moved ? scene?.probe?.(x, y) : undefined;
@@ -82,7 +82,7 @@ export class Gestures {
   #move(event: PointerEvent): void {
     const point = this.#locate(event);
     const drag = this.#drag;
-    if (drag && this.scene()?.shared) {
+    if (drag && this.scene()?.ruler) {
       const distance = point[0] - drag.from;
       drag.moved ||= Math.abs(distance) * this.area.clientWidth >= DRAG_PIXELS;
       if (drag.panning) {
@@ -103,7 +103,7 @@ export class Gestures {
     if (!drag || !scene || drag.panning) return;
     if (drag.moved) {
       const [from, to] = [scene.x.value(drag.from), scene.x.value(point[0])];
-      this.stage.zoomTo([Math.min(from, to), Math.max(from, to)]);
+      scene.ruler?.zoomTo([Math.min(from, to), Math.max(from, to)]);
     } else {
       scene.pick?.(...point);
     }
@@ -116,26 +116,28 @@ export class Gestures {
 
   #wheel(event: WheelEvent): void {
     // A bare wheel scrolls the notebook. A trackpad's pinch arrives with the control key.
-    if (!(event.ctrlKey || event.metaKey) || !this.scene()?.shared) return;
+    if (!(event.ctrlKey || event.metaKey) || !this.scene()?.ruler) return;
     event.preventDefault();
     this.#zoom(Math.exp(clamp(event.deltaY, -40, 40) / 100));
   }
 
   #zoom(factor: number): void {
-    if (!this.scene()?.shared) return;
-    const [low, high] = this.stage.domain;
+    const ruler = this.scene()?.ruler;
+    if (!ruler) return;
+    const [low, high] = ruler.domain;
     const fixed = low + (this.#point?.[0] ?? 0.5) * (high - low);
-    this.stage.zoomTo([fixed - (fixed - low) * factor, fixed + (high - fixed) * factor]);
+    ruler.zoomTo([fixed - (fixed - low) * factor, fixed + (high - fixed) * factor]);
   }
 
   #pan(share: number): void {
-    const { zoom } = this.stage;
-    if (!zoom || !this.scene()?.shared) return;
+    const ruler = this.scene()?.ruler;
+    const zoom = ruler?.zoom;
+    if (!zoom) return;
     const shift = share * (zoom[1] - zoom[0]);
-    this.stage.zoomTo([zoom[0] + shift, zoom[1] + shift]);
+    ruler.zoomTo([zoom[0] + shift, zoom[1] + shift]);
   }
 
   #reset(): void {
-    if (this.scene()?.shared) this.stage.zoomTo(undefined);
+    this.scene()?.ruler?.zoomTo(undefined);
   }
 }

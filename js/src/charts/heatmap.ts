@@ -115,7 +115,7 @@ export class Heatmap {
 
   #compose(spec: HeatmapSpec, layers: Layer[], size: Size): Scene {
     const { cells, names, timeline, marks } = spec;
-    const { axis, domain } = this.stage;
+    const { axis, domain } = this.stage.main;
     const height = size.height - AXIS_HEIGHT;
     if (this.#blocksChanged(names, height)) this.#blocks = blocksOf(names, height / LABEL_HEIGHT);
     const x = axisScale(axis, domain);
@@ -130,7 +130,7 @@ export class Heatmap {
     return {
       x,
       y: { ...linearScale([0, 1]), ticks: () => labels },
-      shared: true,
+      ruler: this.stage.main,
       grid: false,
       gutter,
       marks,
@@ -167,7 +167,8 @@ export class Heatmap {
     layers: Layer[],
     place: (step: number) => number,
   ) {
-    const { axis, domain, theme } = this.stage;
+    const { theme } = this.stage;
+    const { axis, domain } = this.stage.main;
     const [width, height] = painter.pixels;
     if (this.#pixelsChanged(layers, width, height, axis, ...domain, spec.timeline.lastStep)) {
       const isRefit = this.#roomChanged(spec.cells.base ?? spec.cells, spec.names, height);
@@ -209,7 +210,7 @@ export class Heatmap {
     const [state, value, ratio] = cellOf(cells, name, column);
     const label =
       first === final
-        ? describeStep(this.stage, timeline, first)
+        ? describeStep(this.stage.main.axis, timeline, first)
         : `Steps ${integer(first)} to ${integer(final)}${state === FINITE ? ", highest" : ""}`;
     const rounded = cells.rounded?.[column] && state === FINITE;
     const text = rounded ? `≈ ${number(value, 3)}` : inUnit(value, statistic.unit);

@@ -4,6 +4,7 @@ import type { Histogram } from "../data/tensors";
 import type { Timeline } from "../data/timeline";
 import { integer, inUnit, number } from "../format";
 import { at, clamp, nearest, type Range } from "../numbers";
+import type { Ruler } from "../ui/ruler";
 import type { Stage } from "../ui/stage";
 import { faded, type Theme } from "../ui/theme";
 import type { Tip } from "../ui/tooltip";
@@ -72,7 +73,6 @@ export function histogramChart(stage: Stage, histogram: Histogram, log: boolean)
     compose: () => ({
       x,
       y,
-      shared: false,
       grid: true,
       over: (painter) => {
         const color = faded(stage.theme.accent, 0.85);
@@ -97,6 +97,7 @@ export function histogramChart(stage: Stage, histogram: Histogram, log: boolean)
 export interface DistributionSpec {
   histograms: Histogram[];
   timeline: Timeline;
+  ruler?: Ruler;
   marks: Mark[];
   onPick: (step: number) => void;
 }
@@ -109,9 +110,9 @@ export function distributionChart(
   spec: DistributionSpec,
   log: boolean,
 ): HistogramContent {
-  const { histograms, timeline, marks } = spec;
+  const { histograms, timeline, marks, ruler = stage.main } = spec;
   const compose: HistogramContent["compose"] = (size) => {
-    const { axis, domain, theme } = stage;
+    const [{ axis, domain }, { theme }] = [ruler, stage];
     const x = axisScale(axis, domain);
     const place = (step: number) => x.position(timeline.position(axis, step));
     const steps = histograms.map(({ step }) => step);
@@ -129,7 +130,7 @@ export function distributionChart(
     return {
       x,
       y,
-      shared: true,
+      ruler,
       grid: true,
       over: (painter) => {
         const [width] = painter.pixels;
@@ -152,7 +153,7 @@ export function distributionChart(
           value: `${number(histogram.low)} to ${number(histogram.high)}`,
         };
         const rows = [range, ...binRows(histogram, binAt(histogram, y.value(up)))];
-        return { title: describeStep(stage, timeline, histogram.step), rows };
+        return { title: describeStep(axis, timeline, histogram.step), rows };
       },
       pick: (across) => {
         const histogram = histograms[nearest(centres, across)];

@@ -1,10 +1,11 @@
 /** Series over the shared axis. */
 
 import type { Series } from "../data/series";
-import type { Timeline } from "../data/timeline";
+import type { Axis, Timeline } from "../data/timeline";
 import { integer, inUnit, number, type Unit } from "../format";
 import { at, last, nearest, type Range } from "../numbers";
 import { arrange, set } from "../ui/dom";
+import type { Ruler } from "../ui/ruler";
 import type { Stage } from "../ui/stage";
 import { faded, linePaint } from "../ui/theme";
 import type { Tip } from "../ui/tooltip";
@@ -43,6 +44,8 @@ export interface Line {
 
 export interface LineSpec extends Heading {
   lines: Line[];
+  /** Otherwise the main one. */
+  ruler?: Ruler;
   unit?: Unit;
   /**
    * The scale until the user chooses. "wide" is logarithmic once the values span many decades, and
@@ -117,7 +120,9 @@ export class LineChart {
   }
 
   #compose(spec: LineSpec, lines: Line[], log: boolean, size: Size): Scene {
-    const { axis, domain, smoothing, theme, spotlight } = this.stage;
+    const { theme, spotlight } = this.stage;
+    const { ruler = this.stage.main } = spec;
+    const { axis, domain, smoothing } = ruler;
     const drawn = lines.map((line): Drawn => {
       const inView = (series: Series) =>
         trace(series, line.timeline, axis, domain, line.smooth ? smoothing : 0);
@@ -150,11 +155,11 @@ export class LineChart {
       return { points: dotted(raw, sparse), color: faded(color, opacity * (smoothed ? 0.6 : 1)) };
     });
     const points = drawn.reduce((sum, { xs }) => sum + xs.length, 0);
-    set(this.card.element, { "data-points": points, "data-range": `${low},${high}` });
+    set(this.card.element, { "data-points": points, "data-range": `${low},${high}`, "data-domain": domain.join() });
     return {
       x,
       y,
-      shared: true,
+      ruler,
       grid: true,
       gutter: spec.gutter,
       marks,
@@ -188,7 +193,7 @@ export class LineChart {
         }));
       },
       probe: (position) => {
-        const tip = this.#tip(pointsAt(drawn, x.value(position), domain), spec.unit);
+        const tip = this.#tip(pointsAt(drawn, x.value(position), domain), spec.unit, axis);
         return tip && { ...tip, notes: marksNear(x, marks, position) };
       },
       pick: (position) => {
@@ -209,7 +214,7 @@ export class LineChart {
     });
   }
 
-  #tip(found: Found[], unit: Unit | undefined): Tip | undefined {
+  #tip(found: Found[], unit: Unit | undefined, axis: Axis): Tip | undefined {
     const [closest] = [...found].sort((a, b) => a.distance - b.distance);
     if (!closest) return undefined;
     const stepOf = ({ each, index }: Found) => at(each.steps, index);
@@ -224,7 +229,7 @@ export class LineChart {
       const aside = asides.filter(Boolean).join(", ");
       return { label: line.label, value: inUnit(values[point.index], unit), color, aside };
     });
-    return { title: describeStep(this.stage, closest.each.line.timeline, stepOf(closest)), rows };
+    return { title: describeStep(axis, closest.each.line.timeline, stepOf(closest)), rows };
   }
 }
 

@@ -1,10 +1,9 @@
 /** Events drawn across a chart: findings, incidents, continuations, gaps and the picked step. */
 
 import type { Severity } from "../data/run-info";
-import type { Timeline } from "../data/timeline";
+import type { Axis, Timeline } from "../data/timeline";
 import { duration, integer, number } from "../format";
 import type { Range } from "../numbers";
-import type { Stage } from "../ui/stage";
 import { faded } from "../ui/theme";
 import type { Painter } from "./painter";
 import type { Scale } from "./scales";
@@ -76,12 +75,10 @@ export function marksNear(x: Scale, marks: Mark[], position: number): string[] {
 }
 
 /** "Step 120", and where that is on the chosen axis. */
-export function describeStep(stage: Stage, timeline: Timeline, step: number): string {
-  const position = timeline.position(stage.axis, step);
-  const also = {
-    step: "",
-    epoch: ` · epoch ${number(position, 3)}`,
-    time: ` · ${duration(position)}`,
-  };
-  return `Step ${integer(step)}${also[stage.axis]}`;
+export function describeStep(axis: Axis, timeline: Timeline, step: number): string {
+  const [title, position] = [`Step ${integer(step)}`, timeline.position(axis, step)];
+  if (axis === "step") return title;
+  if (axis === "epoch") return `${title} · epoch ${number(position, 3)}`;
+  if (axis === "time") return `${title} · ${duration(position)}`;
+  return `${title} · ${axis.slice(1)} ${timeline.isExact(axis, step) ? "" : "≈ "}${number(position)}`;
 }

@@ -6,6 +6,7 @@
 import uPlot from "uplot";
 import { clamp } from "../numbers";
 import { el, fill, set } from "../ui/dom";
+import type { Ruler } from "../ui/ruler";
 import type { Drawable, Stage } from "../ui/stage";
 import type { Tip } from "../ui/tooltip";
 import { Gestures } from "./gestures";
@@ -33,8 +34,8 @@ export interface Dot {
 export interface Scene {
   x: Scale;
   y: Scale;
-  /** Whether `x` is the axis whose zoom and cursor all charts share. */
-  shared: boolean;
+  /** If `x` is an axis whose zoom and cursor are shared with other charts. */
+  ruler?: Ruler;
   /** Without it, no grid is drawn. */
   grid: boolean;
   /** The least distance between ticks, in pixels. */
@@ -139,8 +140,9 @@ export class Plot implements Drawable {
     this.#gestures.refresh();
   }
 
-  showCursor(value: number | undefined): void {
-    if (!this.scene?.shared) return;
+  showCursor(): void {
+    if (!this.scene?.ruler) return;
+    const value = this.scene.ruler.cursor;
     const position = value === undefined ? Number.NaN : this.scene.x.position(value);
     this.#rule.hidden = !(position >= 0 && position <= 1);
     if (value !== undefined) this.#rule.style.left = `${position * 100}%`;

@@ -19,6 +19,7 @@ export interface Scale {
 
 type Labelling = Unit | "count" | "clock";
 
+const COUNT_SUFFIXES = ["", "k", "M", "B", "T"];
 const CLOCK_STEPS = [1, 2, 5, 10, 15, 30].flatMap((n) => [n, n * 60]).sort((a, b) => a - b);
 
 function niceStep(least: number, labelling: Labelling): number {
@@ -41,6 +42,9 @@ function labeller(step: number, largest: number, labelling: Labelling): (value: 
   if (labelling === "clock" && largest >= 120 && step >= 1) return clockLabel(step, largest);
   if (labelling === "seconds" || labelling === "clock") {
     return largest < 0.5 ? inUnits(1e-3, " ms") : inUnits(1, " s");
+  }
+  if (largest >= 1e9 && largest < 1e15 && labelling === "count" && decimals(1000 ** thousands) <= 2) {
+    return inUnits(1000 ** thousands, COUNT_SUFFIXES[thousands] ?? "");
   }
   if (largest >= 1e9 || (largest < 0.01 && step < 1e-3)) {
     return (value) => {
@@ -119,7 +123,7 @@ export function logScale(range: Range, labelling: Labelling = "number"): Scale {
 }
 
 export function axisScale(axis: Axis, range: Range): Scale {
-  return linearScale(range, ({ step: "count", epoch: "number", time: "clock" } as const)[axis]);
+  return linearScale(range, axis === "step" ? "count" : axis === "time" ? "clock" : "number");
 }
 
 const PADDING = 0.06;

@@ -2,7 +2,7 @@
 
 import { type Series, smooth } from "../data/series";
 import type { Axis, Timeline } from "../data/timeline";
-import { at, clamp, lowerBound, type Range } from "../numbers";
+import { at, clamp, isSorted, lowerBound, type Range } from "../numbers";
 import type { Scale } from "./scales";
 
 /** The points of a series that lie in view, and the nearest one beyond each edge. */
@@ -32,14 +32,21 @@ export function trace(
 ): Trace {
   const { steps, values } = series;
   const xs = axis === "step" ? steps : steps.map((step) => timeline.position(axis, step));
-  const from = Math.max(lowerBound(xs, domain[0]) - 1, 0);
-  const to = timeline.has(axis) ? lowerBound(xs, domain[1]) + 1 : 0;
-  return {
-    steps: steps.subarray(from, to),
-    xs: xs.subarray(from, to),
-    values: values.subarray(from, to),
-    smoothed: span ? smoothOnce(series, span).subarray(from, to) : undefined,
-  };
+  let whole: Trace = { steps, xs, values, smoothed: span ? smoothOnce(series, span) : undefined };
+  if (axis === "time" && series.times && !isSorted(xs)) {
+    // Own steps may have been logged in any order.
+    const order = Array.from(xs.keys()).sort((a, b) => at(xs, a) - at(xs, b));
+    whole = mapColumns(whole, (numbers) => Float64Array.from(order, (i) => at(numbers, i)));
+  }
+  const [first, last] = timeline.placed(axis);
+  const from = Math.max(lowerBound(whole.xs, domain[0]) - 1, lowerBound(steps, first));
+  const to = Math.min(lowerBound(whole.xs, domain[1]) + 1, lowerBound(steps, last + 1));
+  return mapColumns(whole, (numbers) => numbers.subarray(from, timeline.has(axis) ? to : 0));
+}
+
+function mapColumns(trace: Trace, change: (numbers: Float64Array) => Float64Array): Trace {
+  const { steps, xs, values, smoothed } = trace;
+  return { steps: change(steps), xs: change(xs), values: change(values), smoothed: smoothed && change(smoothed) };
 }
 
 /** The least and greatest finite values in view; with `positive`, of those above zero. */
@@ -93,7 +100,7 @@ export function project(
   for (let i = 0; i <= last; i++) {
     let [low, high] = [i, i];
     // Both end points stay as they are, and so does each that is not finite.
-    const edge = i && Number.isFinite(values[i]) ? (Math.floor(at(xs, i) / width) + 1) * width : 0;
+    const edge = i && Number.isFinite(values[i]) ? (Math.floor(at(xs, i) / width) + 1) * width : Number.NaN;
     while (i + 1 < last && at(xs, i + 1) < edge && Number.isFinite(values[i + 1])) {
       i++;
       if (at(values, i) < at(values, low)) low = i;

@@ -1,12 +1,12 @@
 /** Several runs and their results, as nbmonitor/view/comparison.py sends them. */
 
-import { literal } from "../format";
+import { COLLATOR, literal } from "../format";
 import { decode, type Frame } from "../wire";
 import { recorded } from "./run";
 import type { Status } from "./run-info";
 import { Schema, type SentSchema } from "./schema";
 import { readTable, type Series } from "./series";
-import { Timeline } from "./timeline";
+import { Counters, type Timelines } from "./counters";
 
 /** JSON has no NaN or infinity, so they come as text. */
 type Sent = number | "nan" | "inf" | "-inf";
@@ -48,13 +48,14 @@ export interface Candidate {
   config: unknown[][];
   values: (number | undefined)[];
   spreads?: (number | undefined)[];
-  timeline: Timeline;
+  timelines: Timelines;
   series: Map<string, Series>;
   band?: [low: Map<string, Series>, high: Map<string, Series>];
 }
 
 export interface Comparison extends Omit<ComparisonHeader, "schema" | "runs" | "groups"> {
   schema: Schema;
+  counters: Counters;
   runs: Candidate[];
   groups: Candidate[];
 }
@@ -70,9 +71,15 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
     const bytes = arrays.get(name);
     return bytes ? readTable(decode(bytes)) : new Map();
   };
-  const curves = (all: Map<string, Series>) => ({
-    timeline: new Timeline(all),
-    series: recorded(all),
+  const schema = new Schema(data.schema);
+  const tables = [
+    ...data.runs.map((_, number) => table(`run ${number}`)),
+    ...data.groups.map((_, number) => table(`mean ${number}`)),
+  ];
+  const counters = new Counters(tables.map((table) => ({ table })));
+  const curves = (number: number) => ({
+    timelines: counters.runs[number] as Timelines,
+    series: recorded(tables[number] ?? new Map()),
   });
   const runs = data.runs.map(({ steps, values, ...run }, color): Candidate => {
     return {
@@ -80,7 +87,7 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
       color,
       size: steps,
       values: values.map(received),
-      ...curves(table(`run ${color}`)),
+      ...curves(color),
     };
   });
   const groups = data.groups.map(({ value, members, summaries }, color): Candidate => {
@@ -96,7 +103,7 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
       values: summaries.map((summary) => received(summary?.[0])),
       spreads: summaries.map((summary) => received(summary?.[1])),
       band: [recorded(table(`low ${color}`)), recorded(table(`high ${color}`))],
-      ...curves(table(`mean ${color}`)),
+      ...curves(runs.length + color),
     };
   });
   // The best get the first and clearest colours.
@@ -106,10 +113,8 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
     const ranked = sortedBy(candidates, ({ values }) => values[index], descending);
     for (const [place, candidate] of ranked.entries()) candidate.color = place;
   }
-  return { ...data, schema: new Schema(data.schema), runs, groups };
+  return { ...data, schema, counters, runs, groups };
 }
-
-const COLLATOR = new Intl.Collator("en", { numeric: true });
 
 /** Sorts numbers by size and the rest as text. What is missing or NaN comes last either way. */
 export function sortedBy<Row>(

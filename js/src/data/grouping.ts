@@ -10,7 +10,14 @@ export interface Member {
 }
 
 export interface Group extends Pick<SeriesInfo, "role" | "quantity" | "title" | "order"> {
+  /** The quantity, unless an earlier chart has that. */
+  id: string;
   members: Member[];
+}
+
+/** The heading that a chart of the user's stands under: its name up to the first slash. */
+export function sectionOf({ role, title }: Pick<Group, "role" | "title">): string | undefined {
+  return role === "other" ? /^([^/]+)\//.exec(title)?.[1] : undefined;
 }
 
 export function isTotalLoss({ role, quantity }: Group): boolean {
@@ -23,15 +30,19 @@ export function passesAmong(series: SeriesInfo[]): string[] {
   return passes.sort((a, b) => Number(b === "validation") - Number(a === "validation"));
 }
 
-/** Every series but the system's, with training and the passes together. */
-export function groupSeries(series: SeriesInfo[]): Group[] {
+/** Every series but the system's, with training and the passes together if they count the same steps. */
+export function groupSeries(series: SeriesInfo[], countOf = (_name: string) => ""): Group[] {
   const phases = ["train", ...passesAmong(series), "train_epoch"];
   const groups = new Map<string, Group>();
+  const quantities = new Set<string>();
   for (const info of series) {
     const { name, role, quantity, title, order } = info;
     if (role === "system") continue;
-    const group = groups.get(quantity) ?? { role, quantity, title, order, members: [] };
-    groups.set(quantity, group);
+    const key = JSON.stringify([quantity, countOf(name)]);
+    const id = quantities.has(quantity) ? `${quantity} ${name}` : quantity;
+    const group = groups.get(key) ?? { id, role, quantity, title, order, members: [] };
+    groups.set(key, group);
+    quantities.add(quantity);
     const member = memberOf(info);
     const taken = group.members.some(({ label }) => label === member.label);
     group.members.push(taken ? { name, label: name } : member);
@@ -49,6 +60,10 @@ export function groupSeries(series: SeriesInfo[]): Group[] {
 }
 
 function memberOf({ name, role, quantity, phase }: SeriesInfo): Member {
+  if (phase === undefined && role === "other" && name !== quantity) {
+    // One of several lines that the user has put on a chart.
+    return { name, label: withoutPrefix(name, quantity) };
+  }
   if (phase === undefined && role !== "other") {
     const label = withoutPrefix(name, quantity).replace(/^before_clipping/, "before clipping");
     return { name, label: label.replace(/^\d+$/, "group $&") };

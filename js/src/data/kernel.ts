@@ -1,7 +1,9 @@
 /** Questions to the kernel, which nbmonitor/view/queries.py answers when it is idle. */
 
 export interface Query {
-  about: "series" | "tensor" | "heatmap" | "norms" | "batch" | "news";
+  about: "series" | "tensor" | "heatmap" | "norms" | "batch" | "media" | "media_steps" | "news";
+  /** Tells apart questions of one kind whose answers are all wanted. */
+  topic?: string;
   [key: string]: unknown;
 }
 
@@ -40,8 +42,9 @@ export class Kernel {
    * gives the old answer for a short while.
    */
   ask<Value>(query: Query, version: unknown, read: (frame: DataView) => Value): Value | undefined {
-    const topic = this.#topics.get(query.about) ?? {};
-    this.#topics.set(query.about, topic);
+    const name = [query.about, query.topic].join("");
+    const topic = this.#topics.get(name) ?? {};
+    this.#topics.set(name, topic);
     const key = JSON.stringify(query);
     const known = topic.answered?.key === key ? topic.answered : undefined;
     if (!topic.waiting && (!known || known.version !== version)) {

@@ -1,17 +1,19 @@
 /** Everything known about one run: the frames of nbmonitor/view/feed.py, decoded. */
 
-import type { Range } from "../numbers";
+import { isSorted, last, type Range } from "../numbers";
 import { decode } from "../wire";
 import { ABSENT } from "./cells";
 import type { Kernel } from "./kernel";
 import { LayerNorms } from "./layer-norms";
 import type { Batch, Notes, Structure, Summary } from "./run-info";
 import { frozenIn } from "./sampled-cells";
-import { Schema, type SentSchema, type SeriesInfo } from "./schema";
+import { mayBeAxis, Schema, type SentSchema, type SeriesInfo } from "./schema";
 import { extendLazily, readTable, refine, type Series, type TableHeader } from "./series";
 import { chartable, NORM, NORM_RATIO, usualStatistic } from "./statistics";
 import { KINDS, type Kind, readKinds, type Samples, Tensors } from "./tensors";
-import { Timeline } from "./timeline";
+import { Counters, type Timelines } from "./counters";
+import { MEDIA_FRAMES, MediaLog } from "./media";
+import type { Timeline } from "./timeline";
 
 export const FRAMES = [
   "base",
@@ -22,10 +24,16 @@ export const FRAMES = [
   "notes",
   "latest",
   "past",
+  ...MEDIA_FRAMES,
 ] as const;
 export type FrameName = (typeof FRAMES)[number];
 
 const NEED_GRADIENTS: Kind[] = ["gradients", "updates"];
+
+interface Zoomed {
+  key: string;
+  zoomSteps: Range | undefined;
+}
 
 type SeriesHeader = TableHeader & { schema: SentSchema };
 
@@ -42,7 +50,8 @@ export class Run {
   seriesInfo: SeriesInfo[] = [];
   tensors = new Map<Kind, Tensors>();
   norms: LayerNorms | undefined;
-  timeline = new Timeline(new Map());
+  counters = new Counters([{ table: new Map() }]);
+  readonly media = new MediaLog();
   summary: Summary = { step: 0, status: "running", error: null, progress: {} };
   structure: Structure = { name: "", session: {}, sessions: [], model: {} };
   notes: Notes = {
@@ -84,7 +93,8 @@ export class Run {
     if (base) [this.#base, this.#baseSchema] = [readTable(base), base.data.schema];
     if (tail) [this.#tail, this.#tailSchema] = [readTable(tail), tail.data.schema];
     this.summary = tail?.data.summary ?? this.summary;
-    if (base || tail) this.#joinSeries();
+    const hasNewMedia = this.media.receive(frames);
+    if (base || tail || hasNewMedia) this.#joinSeries();
 
     const [norms, normsTail] = [read("norms", LayerNorms.read), read("norms_tail", (it) => it)];
     this.#normsBase = norms ?? this.#normsBase;
@@ -95,6 +105,30 @@ export class Run {
     this.#latest = latest ?? this.#latest;
     this.#past = past ?? this.#past;
     if (latest || past) this.#joinTensors();
+  }
+
+  get timelines(): Timelines {
+    return this.counters.runs[0] as Timelines;
+  }
+
+  /** That of the loop's steps. */
+  get timeline(): Timeline {
+    return this.timelines.loop;
+  }
+
+  /** False for a run that is only a log: no model's numbers are missing from it. */
+  get hasModel(): boolean {
+    return Object.keys(this.structure.model).length > 0 || this.tensors.size > 0 || !!this.norms;
+  }
+
+  /** The series that could be the horizontal axis. */
+  get axes(): string[] {
+    // Most fall within their first points, which spares joining them.
+    const rising = (key: string) => isSorted((this.#base.get(key) ?? this.#tail.get(key))?.values ?? []);
+    return this.seriesInfo
+      .filter((info) => mayBeAxis(info) && rising(`/${info.name}`))
+      .map(({ name }) => name)
+      .filter((name) => this.counters.has(`/${name}`));
   }
 
   has(kind: Kind): boolean {
@@ -156,16 +190,22 @@ export class Run {
     return NEED_GRADIENTS.includes(kind) ? this.layerNorms(zoom) : undefined;
   }
 
-  /** The named series, with what the kernel can add between the `zoom` steps. */
-  detailed(names: string[], zoom: Range | undefined): Map<string, Series> {
+  /** The named series, with what the kernel can add within the zoom of each one's `ruler`. */
+  detailed(names: string[], ruler: (name: string) => Zoomed): Map<string, Series> {
     const thinned = names.filter((name) => this.series.get(name)?.thinned);
-    if (!zoom || !thinned.length) return this.series;
-    const query = { about: "series", names: thinned, ...this.#scope(zoom) } as const;
-    const version = Math.min(this.summary.step, query.last ?? 0);
-    const details = this.kernel?.ask(query, version, (frame) => readTable(decode(frame)));
-    const series = new Map(this.series);
-    for (const [name, detail] of details ?? []) {
-      series.set(name, refine(series.get(name) ?? detail, detail));
+    let series = this.series;
+    for (const each of new Set(thinned.map(ruler))) {
+      const { key: topic, zoomSteps: zoom } = each;
+      if (!zoom) continue;
+      const wanted = thinned.filter((name) => ruler(name) === each);
+      const query = { about: "series", topic, names: wanted, ...this.#scope(zoom) } as const;
+      const reached = Math.max(...wanted.map((name) => last(this.series.get(name)?.steps ?? [])));
+      const version = Math.min(reached, query.last ?? 0);
+      const details = this.kernel?.ask(query, version, (frame) => readTable(decode(frame)));
+      series = new Map(series);
+      for (const [name, detail] of details ?? []) {
+        series.set(name, refine(series.get(name) ?? detail, detail));
+      }
     }
     return series;
   }
@@ -195,14 +235,14 @@ export class Run {
 
   /** A query's steps, and its session: a resume may rewrite steps that were asked for before. */
   #scope(steps: Range | undefined) {
-    const first = steps && Math.max(Math.floor(steps[0]), 0);
+    const first = steps && Math.floor(steps[0]);
     return { first, last: steps && Math.ceil(steps[1]), session: this.structure.session.started };
   }
 
   /** Changes when the run has grown by a twentieth, or ended: time to read the file again. */
   get #version(): number {
     const { status, step } = this.summary;
-    return status === "running" ? -Math.round(20 * Math.log1p(step)) : step;
+    return status === "running" ? -Math.round(20 * Math.log1p(Math.abs(step))) : step;
   }
 
   #joinSeries(): void {
@@ -211,13 +251,21 @@ export class Run {
       const older = table.get(name);
       table.set(name, older ? extendLazily(older, newer) : newer);
     }
-    const parts = [...this.#base.values(), ...this.#tail.values()];
-    const { batch, batches, phase, epoch_base: base } = this.summary.progress;
-    const training = batch && batches && (phase ?? "train") === "train";
-    this.timeline = new Timeline(table, parts, training ? batch / batches : undefined, base ?? 0);
     this.series = recorded(table);
     this.schema = new Schema([...this.#baseSchema, ...this.#tailSchema]);
     this.seriesInfo = this.schema.all(this.series.keys());
+    const media = this.media.tracks.map(({ key, moments }): [string, Series] => [key, moments]);
+    for (const [key, moments] of media) table.set(key, moments);
+    const { batch, batches, phase, epoch_base: base } = this.summary.progress;
+    const training = batch && batches && (phase ?? "train") === "train";
+    const source = {
+      table,
+      parts: [...this.#base, ...this.#tail, ...media],
+      isOwn: (key: string) => this.schema.isOwn(key),
+      epochShare: training ? batch / batches : undefined,
+      epochBase: base ?? 0,
+    };
+    this.counters = new Counters([source]);
   }
 
   #joinNorms(tail: ArrayBufferView | undefined): void {

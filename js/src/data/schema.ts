@@ -18,6 +18,8 @@ export interface SeriesInfo {
   title: string;
   /** Charts with a lower number come first. */
   order: number;
+  /** Whether the user chose its steps. */
+  own?: boolean;
 }
 
 /** Each description once, without its defaults, and the series that it fits. */
@@ -36,13 +38,23 @@ export class Schema {
     const phase = sent?.phase;
     const quantity = sent?.quantity ?? withoutPrefix(name, phase);
     const title = sent?.title ?? quantity;
-    return { name, role: sent?.role ?? "other", phase, quantity, title, order: sent?.order ?? 0 };
+    return { name, role: sent?.role ?? "other", phase, quantity, title, order: sent?.order ?? 0, own: sent?.own };
+  }
+
+  /** For a series under the name that it is sent by. */
+  isOwn(key: string): boolean {
+    return key.startsWith("/") && !!this.#sent.get(key.slice(1))?.own;
   }
 
   /** The descriptions of `names`, in their order. */
   all(names: Iterable<string>): SeriesInfo[] {
     return Array.from(names, (name) => this.of(name));
   }
+}
+
+/** Of the system's totals, only the examples are a measure of training. */
+export function mayBeAxis({ name, role }: SeriesInfo): boolean {
+  return role !== "system" || name === "system/total_examples";
 }
 
 export function isPass(phase: string | undefined): phase is string {

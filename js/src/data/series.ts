@@ -1,6 +1,6 @@
 /** Scalar series, as nbmonitor/view/thinning.py sends them. */
 
-import { at, last, lowerBound } from "../numbers";
+import { at, isSorted, last, lowerBound } from "../numbers";
 import { column, type Frame } from "../wire";
 
 /**
@@ -13,10 +13,14 @@ export interface Series {
   means: Float64Array;
   weights: Float64Array;
   thinned: boolean;
+  /** At the user's own steps, each point's Unix time. */
+  times?: Float64Array;
 }
 
 export interface TableHeader {
   names: string[];
+  /** The Unix time that `times` count from. */
+  origin?: number;
 }
 
 export function makeSeries(steps: ArrayLike<number>, values: ArrayLike<number>): Series {
@@ -30,6 +34,8 @@ export function readTable(frame: Frame<TableHeader>): Map<string, Series> {
   const entries = frame.data.names.map((name, index): [string, Series] => {
     const part = (key: string) => column(frame, key).subarray(ends[index - 1] ?? 0, ends[index]);
     const series = makeSeries(part("steps"), part("values"));
+    const times = new Float64Array(part("times")).map((time) => time + (frame.data.origin ?? 0));
+    if (times.some(Number.isFinite)) series.times = times;
     if (part("weights").every((weight, i) => weight === series.weights[i])) return [name, series];
     const means = new Float64Array(part("means"));
     return [name, { ...series, means, weights: new Float64Array(part("weights")), thinned: true }];
@@ -41,11 +47,13 @@ type Stretch = [series: Series, from: number, to: number];
 
 function concatenate(stretches: Stretch[], thinned: boolean): Series {
   const length = stretches.reduce((sum, [, from, to]) => sum + to - from, 0);
-  const join = (key: "steps" | "values" | "means" | "weights") => {
+  const join = (key: "steps" | "values" | "means" | "weights" | "times") => {
     const joined = new Float64Array(length);
     let offset = 0;
     for (const [series, from, to] of stretches) {
-      joined.set(series[key].subarray(from, to), offset);
+      const part = series[key]?.subarray(from, to);
+      if (part) joined.set(part, offset);
+      else joined.fill(Number.NaN, offset, offset + to - from);
       offset += to - from;
     }
     return joined;
@@ -55,6 +63,7 @@ function concatenate(stretches: Stretch[], thinned: boolean): Series {
     values: join("values"),
     means: join("means"),
     weights: join("weights"),
+    times: stretches.some(([{ times }]) => times) ? join("times") : undefined,
     thinned,
   };
 }
@@ -75,6 +84,9 @@ export function extendLazily(older: Series, newer: Series): Series {
     },
     get weights() {
       return joined().weights;
+    },
+    get times() {
+      return (older.times ?? newer.times) && joined().times;
     },
     thinned: older.thinned || newer.thinned,
   };
@@ -102,6 +114,11 @@ export function refine(coarse: Series, detail: Series): Series {
     [coarse, lowerBound(coarse.steps, last(detail.steps) + 1), coarse.steps.length],
   ];
   return concatenate(stretches, true);
+}
+
+/** Whether a series rises and never falls, as a count of tokens does. Thinning keeps a fall. */
+export function ascends({ values }: Series): boolean {
+  return isSorted(values) && last(values) > at(values, 0) && Number.isFinite(last(values) - at(values, 0));
 }
 
 /** How many of a series' flags are set, and how many there are. Thinning changes neither. */

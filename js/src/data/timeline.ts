@@ -1,9 +1,14 @@
-/** Converts between steps and the other two horizontal axes. */
+/** Converts between steps and the other horizontal axes. */
 
-import { at, interpolate, last } from "../numbers";
-import type { Series } from "./series";
+import { at, interpolate, last, lowerBound, type Range, union } from "../numbers";
+import { ascends, type Series } from "./series";
 
-export type Axis = "step" | "epoch" | "time";
+/** After a slash comes the name of an ascending series. */
+export type Axis = "step" | "epoch" | "time" | `/${string}`;
+
+export function isSeriesAxis(axis: Axis): axis is `/${string}` {
+  return axis.startsWith("/");
+}
 
 interface Knots {
   steps: ArrayLike<number>;
@@ -13,40 +18,71 @@ interface Knots {
 export class Timeline {
   readonly firstStep: number;
   readonly lastStep: number;
-  readonly #knots: Partial<Record<Axis, Knots>> = {};
+  readonly #knots = new Map<Axis, Knots | undefined>();
 
   /**
-   * `table` is a run's table as sent, and `all` the series that the timeline must span.
-   * `epochShare` is how much of the last epoch is done, and epochs count from `epochBase`.
+   * `table` gives series by the names that they are sent under, and the timeline spans the steps of
+   * `all`. `epochShare` is how much of the last epoch is done, and epochs count from `epochBase`.
    */
   constructor(
-    table: Map<string, Series>,
-    all = [...table.values()],
-    epochShare?: number,
-    epochBase = 0,
+    private readonly table: Pick<Map<string, Series>, "get">,
+    all: Series[] = [],
+    private readonly epochShare?: number,
+    private readonly epochBase = 0,
   ) {
-    this.lastStep = Math.max(0, ...all.map(({ steps }) => last(steps)));
-    this.firstStep = Math.min(this.lastStep, ...all.map(({ steps }) => at(steps, 0)));
-    const seconds = table.get("seconds");
-    if (seconds) this.#knots.time = { steps: seconds.steps, positions: seconds.values };
-    const starts = table.get("epoch_starts");
-    if (starts) this.#knots.epoch = epochKnots(starts, this.lastStep, epochBase, epochShare);
+    [this.firstStep, this.lastStep] = all.length ? union(all.map(stepRange)) : [0, 0];
   }
 
   has(axis: Axis): boolean {
-    return axis === "step" || axis in this.#knots;
+    return axis === "step" || this.#knotsOf(axis) !== undefined;
   }
 
   position(axis: Axis, step: number): number {
-    const knots = this.#knots[axis];
-    if (!knots) return axis === "step" ? step : Number.NaN;
-    return interpolate(knots.steps, knots.positions, step);
+    if (axis === "step") return step;
+    const knots = this.#knotsOf(axis);
+    return knots ? interpolate(knots.steps, knots.positions, step) : Number.NaN;
   }
 
   step(axis: Axis, position: number): number {
-    const knots = this.#knots[axis];
+    const knots = this.#knotsOf(axis);
     return knots ? interpolate(knots.positions, knots.steps, position) : position;
   }
+
+  /** The steps that have a place on `axis`. A series says nothing of those beyond its ends. */
+  placed(axis: Axis): Range {
+    const knots = isSeriesAxis(axis) && this.#knotsOf(axis);
+    return knots ? stepRange(knots) : [Number.NEGATIVE_INFINITY, Number.POSITIVE_INFINITY];
+  }
+
+  /** Whether the position of `step` was recorded, and is not one between its neighbours'. */
+  isExact(axis: Axis, step: number): boolean {
+    const steps = this.#knotsOf(axis)?.steps ?? [step];
+    return steps[lowerBound(steps, step)] === step;
+  }
+
+  extent(axis: Axis): Range {
+    // Own steps may have been logged in any order.
+    const times = axis === "time" ? Array.from(this.#knotsOf(axis)?.positions ?? []) : [];
+    const ends = [this.firstStep, this.lastStep].map((step) => this.position(axis, step));
+    return union([...ends, ...times].map((position) => [position, position]));
+  }
+
+  #knotsOf(axis: Axis): Knots | undefined {
+    if (!this.#knots.has(axis)) this.#knots.set(axis, this.#findKnots(axis));
+    return this.#knots.get(axis);
+  }
+
+  #findKnots(axis: Axis): Knots | undefined {
+    if (axis === "step") return undefined;
+    const series = this.table.get({ time: "seconds", epoch: "epoch_starts" }[axis as string] ?? axis);
+    if (!series?.steps.length || (isSeriesAxis(axis) && !ascends(series))) return undefined;
+    if (axis === "epoch") return epochKnots(series, this.lastStep, this.epochBase, this.epochShare);
+    return { steps: series.steps, positions: series.values };
+  }
+}
+
+export function stepRange({ steps }: { steps: ArrayLike<number> }): Range {
+  return [at(steps, 0), last(steps)];
 }
 
 /** The axis counts finished epochs, so the first epoch runs from 0 to 1. */

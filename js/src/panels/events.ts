@@ -17,7 +17,7 @@ export function marksFor(
   subjects: string[],
   concern = (finding: Finding) => subjects.includes(finding.subject ?? ""),
 ): Mark[] {
-  const place = (step: number) => run.timeline.position(stage.axis, step);
+  const place = (step: number) => run.timeline.position(stage.main.axis, step);
   const continued = run.structure.sessions
     .slice(1)
     .filter(({ step }) => step > 0)
@@ -45,7 +45,7 @@ export function incidentMarks(run: Run, stage: Stage): Mark[] {
     const what = `${titleOf(incident)} at step ${integer(incident.step)}`;
     return {
       style: severityOf(incident),
-      from: run.timeline.position(stage.axis, incident.step),
+      from: run.timeline.position(stage.main.axis, incident.step),
       text: [what, originOf(incident)].filter(Boolean).join(": "),
       open: () => openIncident(stage, incident),
     };
@@ -59,7 +59,7 @@ export function allMarks(run: Run, stage: Stage, subjects: string[]): Mark[] {
 }
 
 export function pickedMark(run: Run, stage: Stage): Mark[] {
-  const { step } = stage.state;
+  const step = stage.main.picked;
   if (step === undefined) return [];
-  return [{ style: "picked", from: run.timeline.position(stage.axis, step) }];
+  return [{ style: "picked", from: run.timeline.position(stage.main.axis, step) }];
 }

@@ -139,11 +139,11 @@ export class Incidents implements Part {
   #showCharts(incident: Incident): void {
     const { run, stage } = this;
     const { timeline } = run;
-    const picked: Mark = { style: "picked", from: timeline.position(stage.axis, incident.step) };
+    const picked: Mark = { style: "picked", from: timeline.position(stage.main.axis, incident.step) };
     // With several optimizers, the total is missing where one of them rests.
     const parts = [...run.series.keys()].filter((name) => name.startsWith(`${UNCLIPPED_NORM}/`));
-    const series = run.detailed([TRAINING_LOSS, UNCLIPPED_NORM, ...parts], stage.zoomSteps);
-    const norms = run.layerNorms(stage.zoomSteps);
+    const series = run.detailed([TRAINING_LOSS, UNCLIPPED_NORM, ...parts], () => stage.main);
+    const norms = run.layerNorms(stage.main.zoomSteps);
     if (norms && this.#rowsChanged(run.structure, norms.names.length)) {
       const nodes = flatten(buildTree(norms.names, run.structure.model));
       this.#rows = nodes.map(({ name }) => name).filter((name) => norms.index.has(name));

@@ -161,13 +161,13 @@ export class Layers implements Part {
         title,
         remark: [plural(this.#rows.length, "tensor"), steps, remarks].filter(Boolean).join(" · "),
         cells,
-        between: everyStep ? undefined : run.normsBehind(kind, stage.zoomSteps)?.cellsIfIdle,
+        between: everyStep ? undefined : run.normsBehind(kind, stage.main.zoomSteps)?.cellsIfIdle,
         statistic: describeStatistic(statistic),
         names: this.#rows,
         chosen: chosen === undefined ? [] : [chosen],
         timeline: run.timeline,
         marks: allMarks(run, stage, subjects),
-        onPick: (tensor, step) => stage.change({ tensor, step }),
+        onPick: (tensor, step) => { stage.change({ tensor }); stage.main.pick(step); },
       });
     }
   }
@@ -176,12 +176,12 @@ export class Layers implements Part {
   #cells(kind: Kind, statistic: string): Cells | undefined {
     const { run, stage } = this;
     if (isEveryStep(statistic)) {
-      const norms = run.layerNorms(stage.zoomSteps);
+      const norms = run.layerNorms(stage.main.zoomSteps);
       return statistic === NORM ? norms?.cells : norms?.relative;
     }
-    const tensors = run.heatmap(kind, statistic, stage.zoomSteps);
+    const tensors = run.heatmap(kind, statistic, stage.main.zoomSteps);
     if (!tensors?.holds(statistic)) return undefined;
-    const norms = run.normsBehind(kind, stage.zoomSteps);
+    const norms = run.normsBehind(kind, stage.main.zoomSteps);
     if (this.#cellsChanged(tensors, statistic, this.#rows, norms)) {
       this.#sampled = sampledCells(tensors, statistic, this.#rows, norms, run.structure.model);
     }

@@ -47,9 +47,9 @@ export function openIncident(stage: Stage, incident: Incident): void {
 /** Picks `step`, and zooms in on it. */
 export function zoomAround(run: Run, stage: Stage, step: number, steps?: number): void {
   const reach = steps ?? Math.max(run.timeline.lastStep / 20, CLOSE_UP_STEPS);
-  const place = (at: number) => run.timeline.position(stage.axis, at);
-  stage.change({ step });
-  stage.zoomTo([place(step - reach), place(step + reach)]);
+  const place = (at: number) => run.timeline.position(stage.main.axis, at);
+  stage.main.pick(step);
+  stage.main.zoomTo([place(step - reach), place(step + reach)]);
 }
 
 /** Opens the tensor that a finding names, or else its incident, or else its chart. */
@@ -78,7 +78,8 @@ export function showPlace(run: Run, stage: Stage, place: Place, step: number): v
   const { kind, tensor } = place;
   const statistic = place.statistics?.find((name) => run.statistics(kind).includes(name));
   const statistics = { ...stage.state.statistics, [kind]: statistic };
-  stage.change({ tab: "layers", kind, statistics, tensor, step, search: "", zoom: undefined });
+  stage.change({ tab: "layers", kind, statistics, tensor, search: "", zooms: new Map() });
+  stage.main.pick(step);
 }
 
 /** The same for an incident, whose sample would be a sliver beside that of the next step. */

@@ -107,7 +107,7 @@ export class Overview implements Part {
       ...(hasRatios ? [] : ratios),
     ];
     grid.show(items, (names) => {
-      this.#series = this.run.detailed(names, this.stage.zoomSteps);
+      this.#series = this.run.detailed(names, () => this.stage.main);
     });
   }
 
@@ -147,8 +147,8 @@ export class Overview implements Part {
 
   /** Whether `step` is so near the picked one that a click on it means to let that go. */
   #isPicked(step: number): boolean {
-    const [first, last] = this.stage.zoomSteps ?? [0, this.run.timeline.lastStep];
-    return Math.abs(step - (this.stage.state.step ?? Number.NaN)) <= (last - first) / 200;
+    const [first, last] = this.stage.main.zoomSteps ?? [0, this.run.timeline.lastStep];
+    return Math.abs(step - (this.stage.main.picked ?? Number.NaN)) <= (last - first) / 200;
   }
 
   /** How many of the whole run's steps were skipped or clipped, for the charts that tell of it. */
@@ -167,7 +167,7 @@ export class Overview implements Part {
     const { run, stage } = this;
     return this.#grid.lines(CLIPPED, group.title, [CLIPPED], () => {
       const flags = this.#series.get(CLIPPED);
-      const [first, last] = stage.zoomSteps ?? [0, run.timeline.lastStep];
+      const [first, last] = stage.main.zoomSteps ?? [0, run.timeline.lastStep];
       const length = SPANS.findLast((span) => span <= (last - first) / CLIPPED_POINTS) || 1;
       const label = length > 1 ? `share of about ${plural(length, "step")}` : "each step";
       const line = { name: CLIPPED, label, color: 0, timeline: run.timeline };
@@ -230,7 +230,7 @@ export class Overview implements Part {
 
   #batchMarks(): Mark[] {
     return this.#knownBatches.map(({ step, text }) => {
-      const from = this.run.timeline.position(this.stage.axis, step);
+      const from = this.run.timeline.position(this.stage.main.axis, step);
       return { style: "batch", from, text: `Batch of step ${integer(step)}: ${text}` };
     });
   }

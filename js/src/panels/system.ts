@@ -120,7 +120,7 @@ export class System implements Part {
     const code = 'nbmonitor.watch(..., every=Every(system="auto"))';
     const none = this.#grid.hint("system", "Speed and memory", "Nothing measured yet.", code);
     this.#grid.show(items.length ? items : [none], (names) => {
-      detailed = run.detailed(names, stage.zoomSteps);
+      detailed = run.detailed(names, () => stage.main);
     });
   }
 

@@ -53,9 +53,9 @@ export class TensorDetail {
   ) {
     // At its end the slider follows the run.
     this.#slider = slider("Step of the histograms", (position) =>
-      stage.change({ step: position < this.#steps.length - 1 ? this.#steps[position] : undefined }),
+      stage.main.pick(position < this.#steps.length - 1 ? this.#steps[position] : undefined),
     );
-    this.#latest = button("button", () => stage.change({ step: undefined }), "Latest");
+    this.#latest = button("button", () => stage.main.pick(undefined), "Latest");
     const time = el("div", "time", this.#slider, this.#step, this.#latest);
     this.#head = el("div", "detail-head", this.#name, this.#about, time);
   }
@@ -63,7 +63,7 @@ export class TensorDetail {
   /** The kind `first` comes first. */
   update(name: string, first: Kind): void {
     const { run, stage } = this;
-    const found = new Map<Kind, Tensors | undefined>(run.tensor(name, stage.zoomSteps));
+    const found = new Map<Kind, Tensors | undefined>(run.tensor(name, stage.main.zoomSteps));
     // A frozen parameter has no sample of these, which its row should say.
     for (const kind of new Set([first, "gradients" as const])) {
       if (run.names(kind).has(name)) found.set(kind, found.get(kind));
@@ -73,12 +73,12 @@ export class TensorDetail {
     const withHistograms = leading?.histograms(name).map(({ step }) => step) ?? [];
     const sampled = leading?.steps(name) ?? [run.summary.step];
     this.#steps = withHistograms.length > 1 ? withHistograms : sampled;
-    const step = stage.state.step ?? last(sampled);
+    const step = stage.main.picked ?? last(sampled);
     this.#slider.max = String(this.#steps.length - 1);
     this.#slider.value = String(nearest(this.#steps, step));
     set(this.#slider, { "aria-valuetext": `Step ${step}` });
     setText(this.#step, `Step ${integer(step)}`);
-    this.#latest.disabled = stage.state.step === undefined;
+    this.#latest.disabled = stage.main.picked === undefined;
     setText(set(this.#name, { title: name }), name);
     setText(this.#about, this.#describe(name, leading));
     set(this.element, { "data-tensor": name, "data-sample-step": step });
@@ -135,7 +135,7 @@ class KindRow {
     const { timeline } = run;
 
     const marks = [...marksFor(run, stage, [name, kind]), ...pickedMark(run, stage)];
-    const onPick = (step: number) => stage.change({ step });
+    const onPick = (step: number) => stage.main.pick(step);
     this.#summarise(name, tensors, step);
 
     const histograms = tensors?.histograms(name) ?? [];
@@ -167,7 +167,7 @@ class KindRow {
     }
 
     const chosen = run.statistic(kind, stage.state.statistics[kind]);
-    const norms = isEveryStep(chosen) ? run.layerNorms(stage.zoomSteps) : undefined;
+    const norms = isEveryStep(chosen) ? run.layerNorms(stage.main.zoomSteps) : undefined;
     const withIdle = [...this.#idleMarks(name), ...marks];
     if (norms) this.#showNorm(name, norms, withIdle);
     else this.#showStatistic(name, tensors, chosen, withIdle);
@@ -175,10 +175,10 @@ class KindRow {
 
   #idleMarks(name: string): Mark[] {
     const { run, stage } = this;
-    const stretches = run.normsBehind(this.kind, stage.zoomSteps)?.idleStretches(name) ?? [];
+    const stretches = run.normsBehind(this.kind, stage.main.zoomSteps)?.idleStretches(name) ?? [];
     return stretches.map(({ steps, state }): Mark => {
-      const from = run.timeline.position(stage.axis, steps[0] - 0.5);
-      const to = run.timeline.position(stage.axis, steps[1] + 0.5);
+      const from = run.timeline.position(stage.main.axis, steps[0] - 0.5);
+      const to = run.timeline.position(stage.main.axis, steps[1] + 0.5);
       const text = `Steps ${integer(steps[0])} to ${integer(steps[1])}: ${describeState(state)}`;
       return { style: "gap", from, to, text, caption: describeState(state) };
     });
@@ -192,7 +192,7 @@ class KindRow {
       title: "Norm",
       remark: series.thinned ? "peaks, before clipping" : "before clipping",
       marks,
-      onPick: (step) => stage.change({ step }),
+      onPick: (step) => stage.main.pick(step),
       legend: "none",
       lines: [{ name: `${name} norm`, label: "Norm", color: 0, series, timeline }],
       scale: "wide",
@@ -201,7 +201,7 @@ class KindRow {
 
   #showStatistic(name: string, tensors: Tensors | undefined, chosen: string, marks: Mark[]): void {
     const { timeline } = this.run;
-    const onPick = (step: number) => this.stage.change({ step });
+    const onPick = (step: number) => this.stage.main.pick(step);
     const statistic = tensors?.holds(chosen) === false ? usualStatistic(this.kind) : chosen;
     const { title, unit, magnitude } = describeStatistic(statistic);
     if (!tensors) {
@@ -247,7 +247,7 @@ class KindRow {
     });
     const broken = sampled("non_finite");
     const remark = remarksOn(this.run.notes, [this.kind]);
-    const norms = this.run.normsBehind(this.kind, this.stage.zoomSteps);
+    const norms = this.run.normsBehind(this.kind, this.stage.main.zoomSteps);
     const state = norms?.state(name, norms.columnAt(step)) ?? ABSENT;
     const idle = state !== ABSENT && describeState(state);
     refill(

@@ -1,6 +1,6 @@
 /** The frame around the panels: header, tabs, chart controls and the redraw loop. */
 
-import type { Timeline } from "../data/timeline";
+import type { Counters } from "../data/counters";
 import type { Range } from "../numbers";
 import { button } from "./controls";
 import { arrange, el, onKeys, set } from "./dom";
@@ -38,7 +38,9 @@ export interface Content {
 export interface View {
   viewId: string | null;
   state: State;
-  timelines: () => Timeline[];
+  counters: () => Counters;
+  /** The series that could be the horizontal axis. */
+  axes: () => string[];
   build: (stage: Stage, root: HTMLElement) => Content;
 }
 
@@ -58,16 +60,16 @@ export class Shell {
 
   constructor(
     private readonly host: HTMLElement,
-    { viewId, state, timelines, build }: View,
+    { viewId, state, counters, axes, build }: View,
   ) {
     const root = this.#root;
     // The other two classes keep MathJax from typesetting a name that holds dollar signs.
     root.className = "nbmonitor mathjax_ignore tex2jax_ignore";
     const tooltip = new Tooltip(root);
     const onChoice = () => remember(viewId, state);
-    this.#stage = new Stage(state, tooltip, timelines, this.refresh, onChoice, this.#stop.signal);
+    this.#stage = new Stage(state, tooltip, counters, this.refresh, onChoice, this.#stop.signal);
     this.#content = build(this.#stage, root);
-    this.#toolbar = new Toolbar(this.#stage);
+    this.#toolbar = new Toolbar(this.#stage, axes);
     const bar = el("div", "bar", this.#buildTabs(), this.#toolbar.element);
     root.append(this.#content.header.element, bar, this.#body, tooltip.element);
     host.replaceChildren(el("style", "", STYLES), root);
@@ -136,7 +138,7 @@ export class Shell {
     if (root.dataset.tab !== tab.name) {
       arrange(this.#body, [tab.panel.element]);
       this.#body.scrollTop = 0;
-      stage.cursor = undefined;
+      stage.clearCursors();
       stage.tooltip.show(undefined);
     }
     for (const [each, element] of this.#tabButtons) {
@@ -157,7 +159,7 @@ export class Shell {
     set(root, {
       "data-tab": tab.name,
       "data-axis": stage.axis,
-      "data-zoom": stage.zoom?.join(),
+      "data-zoom": stage.main.zoom?.join(),
     });
   }
 }

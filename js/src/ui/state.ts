@@ -7,8 +7,8 @@ import type { Range } from "../numbers";
 export interface State {
   tab?: string;
   axis: Axis;
-  /** In the units of `axis`. */
-  zoom?: Range;
+  /** By ruler, with the axis whose units it is in. */
+  zooms: Map<string, { axis: Axis; range: Range }>;
   /** The zoom of a tab that has a focus of its own, in steps. */
   closeUp?: Range;
   incident?: string;
@@ -21,8 +21,10 @@ export interface State {
   statistics: Partial<Record<Kind, string>>;
   tensor?: string;
   search: string;
-  /** The step picked on a chart or with the time slider; otherwise the latest. */
-  step?: number;
+  /** By ruler, the step picked on a chart or with a slider; otherwise it is the latest. */
+  picks: Map<string, number>;
+  /** The chart that is shown with the media. */
+  curve?: string;
   confusion?: string;
   profile?: string;
   sort?: { column: string; descending: boolean };
@@ -35,7 +37,7 @@ const remembered = new Map<string, State>();
 export function recall(viewId: string | null): State {
   const known = viewId === null ? undefined : remembered.get(viewId);
   if (known) return structuredClone(known);
-  return { axis: "step", filter: "", switches: new Map(), statistics: {}, search: "" };
+  return { axis: "step", zooms: new Map(), picks: new Map(), filter: "", switches: new Map(), statistics: {}, search: "" };
 }
 
 export function remember(viewId: string | null, state: State): void {
