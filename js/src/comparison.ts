@@ -125,9 +125,17 @@ class ComparisonPanel implements Part {
       ...scaleOf(group),
       ruler: this.stage.rulerOf(`/${name}`),
       legend: "shared",
-      remark: [this.candidates[0]?.band && "mean ± std", axisRemark(this.stage, this.stage.rulerOf(`/${name}`))].filter(Boolean).join(" · "),
+      remark: [
+        this.candidates[0]?.band && "mean ± std",
+        axisRemark(this.stage, this.stage.rulerOf(`/${name}`)),
+      ]
+        .filter(Boolean)
+        .join(" · "),
       lines: this.candidates.filter((candidate) => isShown(this.stage, candidate)).flatMap(line),
     }));
-    return { ...item, section: sectionOf({ ...group, title: group.members.length > 1 ? group.title : name }) };
+    return {
+      ...item,
+      section: sectionOf({ ...group, title: group.members.length > 1 ? group.title : name }),
+    };
   }
 }

@@ -5,33 +5,51 @@ import { Findings } from "./panels/findings";
 import { Header } from "./panels/header";
 import { Incidents } from "./panels/incidents";
 import { Layers } from "./panels/layers";
+import { MediaPanel } from "./panels/media";
 import { ModelPanel } from "./panels/model";
 import { Overview } from "./panels/overview";
 import { System } from "./panels/system";
-import type { View } from "./ui/shell";
+import type { Part, Tab, View } from "./ui/shell";
 import { recall } from "./ui/state";
 
 export function dashboard(run: Run, viewId: string | null): View {
+  const hasModel = () => run.hasModel;
+  const hasConfig = () =>
+    !run.hasModel && Object.keys(run.structure.session.config ?? {}).length > 0;
+  const hasSystem = () =>
+    run.hasModel ||
+    !!run.structure.session.host ||
+    run.seriesInfo.some(({ role }) => role === "system");
+  const hasFindings = () => {
+    const { findings, gaps, labels } = run.notes;
+    return run.hasModel || !!run.summary.error || findings.length + gaps.length + labels.length > 0;
+  };
   return {
     viewId,
     state: recall(viewId),
-    timelines: () => [run.timeline],
-    build: (stage, root) => ({
-      header: new Header(run, stage, root),
-      tabs: [
-        { name: "overview", title: "Overview", controls: "all", panel: new Overview(run, stage) },
-        { name: "layers", title: "Layers", controls: "axis", panel: new Layers(run, stage) },
-        {
-          name: "incidents",
-          title: "Incidents",
-          controls: "axis",
-          panel: new Incidents(run, stage),
-          applies: () => run.notes.incidents.length > 0,
-        },
-        { name: "model", title: "Model", controls: "none", panel: new ModelPanel(run, stage) },
-        { name: "system", title: "System", controls: "filter", panel: new System(run, stage) },
-        { name: "findings", title: "Findings", controls: "none", panel: new Findings(run, stage) },
-      ],
-    }),
+    counters: () => run.counters,
+    axes: () => run.axes,
+    build: (stage, root) => {
+      const model = new ModelPanel(run, stage);
+      const tab = (
+        title: string,
+        controls: Tab["controls"],
+        panel: Part,
+        applies?: () => boolean,
+      ): Tab => ({ name: title.toLowerCase(), title, controls, panel, applies });
+      return {
+        header: new Header(run, stage, root),
+        tabs: [
+          tab("Overview", "all", new Overview(run, stage)),
+          tab("Media", "all", new MediaPanel(run, stage), () => run.media.tracks.length > 0),
+          tab("Layers", "axis", new Layers(run, stage), hasModel),
+          tab("Incidents", "axis", new Incidents(run, stage), () => run.notes.incidents.length > 0),
+          tab("Model", "none", model, hasModel),
+          tab("Config", "none", model, hasConfig),
+          tab("System", "filter", new System(run, stage), hasSystem),
+          tab("Findings", "none", new Findings(run, stage), hasFindings),
+        ],
+      };
+    },
   };
 }

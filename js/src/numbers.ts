@@ -17,14 +17,15 @@ export function clamp(value: number, low: number, high: number): number {
 
 /** Whether no element is below the one before it, and none is NaN. */
 export function isSorted(numbers: ArrayLike<number>): boolean {
-  for (let i = 1; i < numbers.length; i++) if (!(at(numbers, i) >= at(numbers, i - 1))) return false;
+  for (let i = 1; i < numbers.length; i++)
+    if (!(at(numbers, i) >= at(numbers, i - 1))) return false;
   return true;
 }
 
 /** The range that holds all of `ranges`. Without any, its low is above its high. */
 export function union(ranges: Range[]): Range {
   let [low, high] = [Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY];
-  for (const [from, to] of ranges) [low, high] = [from < low ? from : low, to > high ? to : high];
+  for (const [from, to] of ranges) [low, high] = [Math.min(from, low), Math.max(to, high)];
   return [low, high];
 }
 

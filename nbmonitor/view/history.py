@@ -111,7 +111,9 @@ class History:
 
     def summary(self) -> dict[str, object]:
         """What the header shows, and changes at nearly every update."""
-        logged = [at for at in (self.series.highest_step, self.media.highest_step) if at is not None]
+        logged = [
+            at for at in (self.series.highest_step, self.media.highest_step) if at is not None
+        ]
         return {"step": self.series.last_step or max(logged, default=0), **self.info.summary()}
 
 

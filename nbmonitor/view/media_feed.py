@@ -57,12 +57,15 @@ class MediaFeed:
             return max(map(self._keys.__getitem__, self._shown.get(name, ())), default=-1)
 
         turns = [wanted[name] for name in sorted(wanted, key=last_served)]
-        ordered = [item for part in (slice(-1, None), slice(-1)) for of in turns for item in of[part]]
+        ordered = [
+            item for part in (slice(-1, None), slice(-1)) for of in turns for item in of[part]
+        ]
         return [item for item in ordered if item not in self._keys]
 
     def _previewed(self, waiting: list[Item], *, force: bool) -> list[Item]:
         """Those for which this turn has room. The last goes too, or new ones could starve it."""
-        start, size, taken = thread_time(), 0, []
+        start, size = thread_time(), 0
+        taken: list[Item] = []
         for item in [*waiting[:1], *waiting[1:][-1:], *waiting[1:-1]]:
             is_spent = thread_time() - start > _TURN_SECONDS or size > _TURN_BYTES
             if is_spent and len(taken) > 1 and not force:

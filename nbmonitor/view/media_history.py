@@ -108,7 +108,9 @@ class MediaHistory:
         self._rows_read = 0
 
     def add(self, record: Media) -> None:
-        item = Item(record.step, record.time, record.kind, record, len(record.data), record.own_steps)
+        item = Item(
+            record.step, record.time, record.kind, record, len(record.data), record.own_steps
+        )
         self._take(record.name, [item], 1)
         self._fit()
         self._let_go()
@@ -138,7 +140,11 @@ class MediaHistory:
     def latest_picture(self) -> tuple[str, int, bytes] | None:
         """The name, step and preview of the first name's last image."""
         for name, track in self._previewed.items():
-            if track.kind == "image" and track.items and (data := self.preview(track.items[-1]).data):
+            if (
+                track.kind == "image"
+                and track.items
+                and (data := self.preview(track.items[-1]).data)
+            ):
                 return name, track.items[-1].step, data
         return None
 

@@ -38,7 +38,9 @@ def pack_curves(
         curves[f"high {number}"] = highs = SeriesHistory(budget)
         names = [_drawn(member) for member in members]
         for name in dict.fromkeys(name for each in names for name in each):
-            having = {m: m.series(name) for m, own in zip(members, names, strict=True) if name in own}
+            having = {
+                m: m.series(name) for m, own in zip(members, names, strict=True) if name in own
+            }
             mean, spread = mean_and_spread(list(having.values()))
             # Like the clock, own times are those of the longest run.
             member, (steps, _) = max(having.items(), key=lambda pair: len(pair[1].steps))

@@ -167,7 +167,9 @@ def _table(record: Media, limit: int) -> Preview:
     # An index that only counts the rows says nothing.
     indexed = list(part.index) != list(range(len(part)))
     heads = [part.index.name or "", *part.columns][not indexed :]
-    longest, rows, is_cut = max(min(_MAX_CELL, limit // (4 * len(heads) + 1)), limit // 400), [], False
+    longest = max(min(_MAX_CELL, limit // (4 * len(heads) + 1)), limit // 400)
+    rows: list[list[str]] = []
+    is_cut = False
     for cells in (heads, *part.itertuples(index=indexed, name=None)):
         texts = [str(cell) for cell in cells]
         row = [_cut(text, longest) for text in texts]

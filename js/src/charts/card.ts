@@ -23,6 +23,12 @@ export interface Chart extends Heading {
   thinned?: boolean;
 }
 
+/** What a card shows that is no chart. */
+export interface Content extends Heading {
+  element: HTMLElement;
+  save?: () => void;
+}
+
 export class Card {
   readonly element: HTMLElement;
   /** Controls that stand beside the title. */
@@ -33,10 +39,13 @@ export class Card {
   readonly #tools: HTMLElement;
   readonly #log: HTMLElement;
   readonly #enlarge: HTMLElement;
-  readonly #empty = el("div", "card-empty");
+  readonly #chartTools: HTMLElement[];
+  readonly #save: HTMLElement;
+  readonly #other = el("div", "card-empty");
   readonly #plot: Plot;
-  readonly #hintChanged = changeDetector();
+  readonly #otherChanged = changeDetector();
   #chart: Chart | undefined;
+  #content: Content | undefined;
 
   /** Cards with the same `logKey` switch to a log scale together. */
   constructor(
@@ -48,13 +57,16 @@ export class Card {
     const tool = (text: string, label: string, action: () => void) =>
       set(button("tool", action, text), { title: label, "aria-label": label });
     this.#log = tool("log", "Log scale", () => stage.turn(`log ${logKey}`, !this.#chart?.log));
-    this.#enlarge = tool("", "Enlarge", () => this.#toggleSize());
+    this.#enlarge = tool("", "Enlarge", () => this.toggleSize());
     this.#enlarge.classList.add("nbm-enlarge");
     const png = tool("PNG", "Download PNG", () => this.#savePng());
     const csv = tool("CSV", "Download CSV", () => this.#saveCsv());
-    this.#tools = el("div", "tools", el("div", "more-tools", png, csv, this.#enlarge), this.#log);
+    this.#chartTools = [png, csv];
+    this.#save = tool("Download", "Download", () => this.#content?.save?.());
+    const more = el("div", "more-tools", png, csv, this.#save, this.#enlarge);
+    this.#tools = el("div", "tools", more, this.#log);
     const head = el("div", "card-head", this.#title, this.controls, this.#remark, this.#tools);
-    this.element = el("section", "card", head, this.#plot.element, this.#empty, this.foot);
+    this.element = el("section", "card", head, this.#plot.element, this.#other, this.foot);
     set(this.element, { "data-chart": id });
   }
 
@@ -64,31 +76,44 @@ export class Card {
   }
 
   show(chart: Chart): void {
-    this.#chart = chart;
-    this.#setHeading(chart, true);
-    set(this.#log, { "aria-pressed": chart.log, hidden: chart.log === undefined ? "" : undefined });
+    this.#arrange(chart, chart, undefined);
     this.#plot.show(chart.compose);
   }
 
   /** Shows, in place of a chart, why there is none and which code would make one. */
   showHint(heading: Heading, text: string, code?: string): void {
-    this.#chart = undefined;
-    this.#setHeading(heading, false);
-    if (this.#hintChanged(text, code)) fill(this.#empty, hint(text, code));
+    this.#arrange(heading, undefined, undefined);
+    if (this.#otherChanged(text, code)) fill(this.#other, hint(text, code));
   }
 
-  #setHeading({ title, remark = "" }: Heading, filled: boolean): void {
+  showContent(content: Content): void {
+    this.#arrange(content, undefined, content);
+    if (this.#otherChanged(content.element)) fill(this.#other, content.element);
+  }
+
+  #arrange(
+    { title, remark = "" }: Heading,
+    chart: Chart | undefined,
+    content: Content | undefined,
+  ): void {
+    [this.#chart, this.#content] = [chart, content];
     const large = this.stage.isOn(`large ${this.id}`);
     setText(set(this.#title, { title }), title);
     setText(set(this.#remark, { title: remark }), remark);
     set(this.#plot.element, { "aria-label": `${title} chart` });
     set(this.#enlarge, { "aria-pressed": large });
     this.element.classList.toggle("nbm-large", large);
-    this.#plot.element.hidden = this.#tools.hidden = this.foot.hidden = !filled;
-    this.#empty.hidden = filled;
+    set(this.#log, {
+      "aria-pressed": chart?.log,
+      hidden: chart?.log === undefined ? "" : undefined,
+    });
+    for (const part of [this.#plot.element, ...this.#chartTools]) part.hidden = !chart;
+    this.#tools.hidden = this.foot.hidden = !chart && !content;
+    this.#save.hidden = !content?.save;
+    this.#other.hidden = !!chart;
   }
 
-  #toggleSize(): void {
+  toggleSize(): void {
     const key = `large ${this.id}`;
     this.stage.turn(key, !this.stage.isOn(key));
     requestAnimationFrame(() => this.element.scrollIntoView({ block: "nearest" }));

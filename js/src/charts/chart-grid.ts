@@ -38,7 +38,10 @@ export class ChartGrid {
   readonly #sections = new Map<string, Section>();
   readonly #message = el("p", "grid-message");
 
-  constructor(private readonly stage: Stage, private readonly noun = "chart") {}
+  constructor(
+    private readonly stage: Stage,
+    private readonly noun = "chart",
+  ) {}
 
   chart(id: string): LineChart {
     const chart = this.#charts.get(id) ?? new LineChart(this.stage, id);

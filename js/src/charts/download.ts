@@ -9,7 +9,7 @@ export interface KeyEntry {
   color: string;
 }
 
-function save(content: Blob, name: string, extension: string): void {
+export function save(content: Blob, name: string, extension: string): void {
   const link = el("a");
   link.href = URL.createObjectURL(content);
   const stem = name.replace(/[^\p{L}\p{N}]+/gu, "-").replace(/^-|-$/g, "");

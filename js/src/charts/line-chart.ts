@@ -155,7 +155,11 @@ export class LineChart {
       return { points: dotted(raw, sparse), color: faded(color, opacity * (smoothed ? 0.6 : 1)) };
     });
     const points = drawn.reduce((sum, { xs }) => sum + xs.length, 0);
-    set(this.card.element, { "data-points": points, "data-range": `${low},${high}`, "data-domain": domain.join() });
+    set(this.card.element, {
+      "data-points": points,
+      "data-range": `${low},${high}`,
+      "data-domain": domain.join(),
+    });
     return {
       x,
       y,

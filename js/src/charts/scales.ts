@@ -43,7 +43,12 @@ function labeller(step: number, largest: number, labelling: Labelling): (value: 
   if (labelling === "seconds" || labelling === "clock") {
     return largest < 0.5 ? inUnits(1e-3, " ms") : inUnits(1, " s");
   }
-  if (largest >= 1e9 && largest < 1e15 && labelling === "count" && decimals(1000 ** thousands) <= 2) {
+  if (
+    largest >= 1e9 &&
+    largest < 1e15 &&
+    labelling === "count" &&
+    decimals(1000 ** thousands) <= 2
+  ) {
     return inUnits(1000 ** thousands, COUNT_SUFFIXES[thousands] ?? "");
   }
   if (largest >= 1e9 || (largest < 0.01 && step < 1e-3)) {

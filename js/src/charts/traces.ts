@@ -46,7 +46,12 @@ export function trace(
 
 function mapColumns(trace: Trace, change: (numbers: Float64Array) => Float64Array): Trace {
   const { steps, xs, values, smoothed } = trace;
-  return { steps: change(steps), xs: change(xs), values: change(values), smoothed: smoothed && change(smoothed) };
+  return {
+    steps: change(steps),
+    xs: change(xs),
+    values: change(values),
+    smoothed: smoothed && change(smoothed),
+  };
 }
 
 /** The least and greatest finite values in view; with `positive`, of those above zero. */
@@ -100,7 +105,8 @@ export function project(
   for (let i = 0; i <= last; i++) {
     let [low, high] = [i, i];
     // Both end points stay as they are, and so does each that is not finite.
-    const edge = i && Number.isFinite(values[i]) ? (Math.floor(at(xs, i) / width) + 1) * width : Number.NaN;
+    const edge =
+      i && Number.isFinite(values[i]) ? (Math.floor(at(xs, i) / width) + 1) * width : Number.NaN;
     while (i + 1 < last && at(xs, i + 1) < edge && Number.isFinite(values[i + 1])) {
       i++;
       if (at(values, i) < at(values, low)) low = i;

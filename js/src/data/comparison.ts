@@ -2,11 +2,11 @@
 
 import { COLLATOR, literal } from "../format";
 import { decode, type Frame } from "../wire";
+import { Counters, type Timelines } from "./counters";
 import { recorded } from "./run";
 import type { Status } from "./run-info";
 import { Schema, type SentSchema } from "./schema";
 import { readTable, type Series } from "./series";
-import { Counters, type Timelines } from "./counters";
 
 /** JSON has no NaN or infinity, so they come as text. */
 type Sent = number | "nan" | "inf" | "-inf";

@@ -5,8 +5,8 @@
 
 import { type Range, union } from "../numbers";
 import type { Series } from "./series";
-import { type Axis, stepRange, Timeline } from "./timeline";
 import { makeSeries } from "./series";
+import { type Axis, stepRange, Timeline } from "./timeline";
 
 /** The key of the loop's steps or, without a loop, of what most series count. */
 export const MAIN = "";
@@ -51,7 +51,8 @@ export class Timelines {
     this.loop = new Timeline({ get }, driven, epochShare, epochBase);
     let [first, last] = union([]);
     for (const { times } of this.own.values()) {
-      for (const time of times ?? []) [first, last] = [time < first ? time : first, time > last ? time : last];
+      for (const time of times ?? [])
+        if (Number.isFinite(time)) [first, last] = [Math.min(time, first), Math.max(time, last)];
     }
     this.ownTimes = [first, last];
   }
@@ -73,7 +74,13 @@ export class Timelines {
 
   #seconds({ steps, times }: Series): Series | undefined {
     const seconds = times?.filter(Number.isFinite).map((time) => time - this.ownTimes[0]);
-    return seconds && makeSeries(steps.filter((_, i) => Number.isFinite(times?.[i])), seconds);
+    return (
+      seconds &&
+      makeSeries(
+        steps.filter((_, i) => Number.isFinite(times?.[i])),
+        seconds,
+      )
+    );
   }
 }
 
@@ -127,7 +134,9 @@ export class Counters {
   /** Whether any chart can be drawn over `axis`. */
   has(axis: Axis): boolean {
     const lines = (run: Timelines) => (axis === "time" ? [...run.own.keys()] : [axis]);
-    return this.runs.some((run) => run.loop.has(axis) || lines(run).some((key) => run.of(key).has(axis)));
+    return this.runs.some(
+      (run) => run.loop.has(axis) || lines(run).some((key) => run.of(key).has(axis)),
+    );
   }
 
   #countOf(key: string): string {

@@ -14,7 +14,14 @@ export type About = { caption?: string; reduced?: string } & (
   | { kind: "audio"; type: string; seconds: number }
   | { kind: "text"; type: string }
   | { kind: "table"; rows: string[][]; numeric: boolean[]; shape: [number, number] }
-  | { kind: "histogram"; low: number; high: number; counts: number[]; exact: boolean; non_finite: number }
+  | {
+      kind: "histogram";
+      low: number;
+      high: number;
+      counts: number[];
+      exact: boolean;
+      non_finite: number;
+    }
   | { kind: "arrays"; shapes: [name: string, shape: number[]][]; count: number }
   | { kind: "error"; text: string }
 );
@@ -58,7 +65,12 @@ function readPreviews(bytes: ArrayBufferView): [key: number, Omit<Item, "step">]
 }
 
 export function nearestItem(items: Item[], step: number): Item | undefined {
-  return items[nearest(items.map((item) => item.step), step)];
+  return items[
+    nearest(
+      items.map((item) => item.step),
+      step,
+    )
+  ];
 }
 
 export class MediaLog {
@@ -111,7 +123,8 @@ export function askSteps(kernel: Kernel, track: Track): ArrayLike<number> | unde
 /** The item nearest to `step` at full size, once an idle kernel has sent it. */
 export function askItem(kernel: Kernel, track: Track, step: number): Item | undefined {
   const query = { about: "media", topic: track.name, name: track.name, step } as const;
-  const read = (frame: DataView) => readPreviews(frame).map(([at, rest]) => ({ step: at, ...rest }))[0];
+  const read = (frame: DataView) =>
+    readPreviews(frame).map(([at, rest]) => ({ step: at, ...rest }))[0];
   // An item that is replaced gets a new preview.
   return kernel.ask(query, track.items.find((item) => item.step === step)?.key, read);
 }

@@ -3,16 +3,16 @@
 import { isSorted, last, type Range } from "../numbers";
 import { decode } from "../wire";
 import { ABSENT } from "./cells";
+import { Counters, type Timelines } from "./counters";
 import type { Kernel } from "./kernel";
 import { LayerNorms } from "./layer-norms";
+import { MEDIA_FRAMES, MediaLog } from "./media";
 import type { Batch, Notes, Structure, Summary } from "./run-info";
 import { frozenIn } from "./sampled-cells";
 import { mayBeAxis, Schema, type SentSchema, type SeriesInfo } from "./schema";
 import { extendLazily, readTable, refine, type Series, type TableHeader } from "./series";
 import { chartable, NORM, NORM_RATIO, usualStatistic } from "./statistics";
 import { KINDS, type Kind, readKinds, type Samples, Tensors } from "./tensors";
-import { Counters, type Timelines } from "./counters";
-import { MEDIA_FRAMES, MediaLog } from "./media";
 import type { Timeline } from "./timeline";
 
 export const FRAMES = [
@@ -124,7 +124,8 @@ export class Run {
   /** The series that could be the horizontal axis. */
   get axes(): string[] {
     // Most fall within their first points, which spares joining them.
-    const rising = (key: string) => isSorted((this.#base.get(key) ?? this.#tail.get(key))?.values ?? []);
+    const rising = (key: string) =>
+      isSorted((this.#base.get(key) ?? this.#tail.get(key))?.values ?? []);
     return this.seriesInfo
       .filter((info) => mayBeAxis(info) && rising(`/${info.name}`))
       .map(({ name }) => name)

@@ -38,7 +38,15 @@ export class Schema {
     const phase = sent?.phase;
     const quantity = sent?.quantity ?? withoutPrefix(name, phase);
     const title = sent?.title ?? quantity;
-    return { name, role: sent?.role ?? "other", phase, quantity, title, order: sent?.order ?? 0, own: sent?.own };
+    return {
+      name,
+      role: sent?.role ?? "other",
+      phase,
+      quantity,
+      title,
+      order: sent?.order ?? 0,
+      own: sent?.own,
+    };
   }
 
   /** For a series under the name that it is sent by. */

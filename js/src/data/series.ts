@@ -118,7 +118,11 @@ export function refine(coarse: Series, detail: Series): Series {
 
 /** Whether a series rises and never falls, as a count of tokens does. Thinning keeps a fall. */
 export function ascends({ values }: Series): boolean {
-  return isSorted(values) && last(values) > at(values, 0) && Number.isFinite(last(values) - at(values, 0));
+  return (
+    isSorted(values) &&
+    last(values) > at(values, 0) &&
+    Number.isFinite(last(values) - at(values, 0))
+  );
 }
 
 /** How many of a series' flags are set, and how many there are. Thinning changes neither. */

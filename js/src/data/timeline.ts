@@ -74,7 +74,9 @@ export class Timeline {
 
   #findKnots(axis: Axis): Knots | undefined {
     if (axis === "step") return undefined;
-    const series = this.table.get({ time: "seconds", epoch: "epoch_starts" }[axis as string] ?? axis);
+    const series = this.table.get(
+      { time: "seconds", epoch: "epoch_starts" }[axis as string] ?? axis,
+    );
     if (!series?.steps.length || (isSeriesAxis(axis) && !ascends(series))) return undefined;
     if (axis === "epoch") return epochKnots(series, this.lastStep, this.epochBase, this.epochShare);
     return { steps: series.steps, positions: series.values };

@@ -4,8 +4,10 @@ import type { Mark } from "../charts/marks";
 import type { Run } from "../data/run";
 import { type Finding, gapsIn, incidentOf } from "../data/run-info";
 import type { Kind } from "../data/tensors";
+import type { Timeline } from "../data/timeline";
 import { integer } from "../format";
 import { at, lowerBound } from "../numbers";
+import type { Ruler } from "../ui/ruler";
 import type { Stage } from "../ui/stage";
 import { originOf, severityOf, titleOf } from "./incident-facts";
 import { openIncident } from "./navigation";
@@ -55,11 +57,10 @@ export function incidentMarks(run: Run, stage: Stage): Mark[] {
 /** For a chart of the whole run: also every incident, and every finding that is not of one. */
 export function allMarks(run: Run, stage: Stage, subjects: string[]): Mark[] {
   const others = marksFor(run, stage, subjects, (finding) => !incidentOf(run.notes, finding));
-  return [...incidentMarks(run, stage), ...others, ...pickedMark(run, stage)];
+  return [...incidentMarks(run, stage), ...others];
 }
 
-export function pickedMark(run: Run, stage: Stage): Mark[] {
-  const step = stage.main.picked;
+export function pickedMark({ picked: step, axis }: Ruler, timeline: Timeline): Mark[] {
   if (step === undefined) return [];
-  return [{ style: "picked", from: run.timeline.position(stage.main.axis, step) }];
+  return [{ style: "picked", from: timeline.position(axis, step) }];
 }

@@ -14,6 +14,7 @@ import { tile } from "../ui/table";
 import { severityOf } from "./incident-facts";
 
 const MAX_TILES = 6;
+const MAX_OTHER_TILES = 3;
 export const SEVERITIES: Severity[] = ["error", "warning", "note"];
 
 export class Header implements Part {
@@ -83,7 +84,8 @@ export class Header implements Part {
     const reached = running && typeof epoch === "number" ? epoch + shift : counted;
     const total = typeof lastEpoch === "number" ? lastEpoch + shift : 0;
     const planned = total > 0 && (running || total > reached);
-    const seconds = timeline.position("time", summary.step);
+    const [began, ended] = this.run.timelines.ownTimes;
+    const seconds = timeline.has("time") ? timeline.position("time", summary.step) : ended - began;
     return [
       reached > 0 && `Epoch ${integer(reached)}${planned ? ` of ${integer(total)}` : ""}`,
       `Step ${integer(summary.step)}`,
@@ -110,6 +112,11 @@ export class Header implements Part {
       const chosen = isTotalLoss(group) ? [train, pass] : [pass ?? train];
       return chosen.flatMap((member) => (member ? [{ title, ...member }] : []));
     });
+    // A log without a known loss or metric shows its first values.
+    if (!shown.length && !this.run.hasModel) {
+      const logged = seriesInfo.filter(({ role }) => role === "other").slice(0, MAX_OTHER_TILES);
+      shown.push(...logged.map(({ name }) => ({ name, label: name, title: name })));
+    }
     return shown.slice(0, MAX_TILES).map(({ title, name, phase }) => {
       const value = last(series.get(name)?.values ?? []);
       const caption = isPass(phase) ? `${title}, ${shortPhase(phase)}` : title;

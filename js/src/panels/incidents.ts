@@ -139,7 +139,10 @@ export class Incidents implements Part {
   #showCharts(incident: Incident): void {
     const { run, stage } = this;
     const { timeline } = run;
-    const picked: Mark = { style: "picked", from: timeline.position(stage.main.axis, incident.step) };
+    const picked: Mark = {
+      style: "picked",
+      from: timeline.position(stage.main.axis, incident.step),
+    };
     // With several optimizers, the total is missing where one of them rests.
     const parts = [...run.series.keys()].filter((name) => name.startsWith(`${UNCLIPPED_NORM}/`));
     const series = run.detailed([TRAINING_LOSS, UNCLIPPED_NORM, ...parts], () => stage.main);

@@ -167,7 +167,10 @@ export class Layers implements Part {
         chosen: chosen === undefined ? [] : [chosen],
         timeline: run.timeline,
         marks: allMarks(run, stage, subjects),
-        onPick: (tensor, step) => { stage.change({ tensor }); stage.main.pick(step); },
+        onPick: (tensor, step) => {
+          stage.change({ tensor });
+          stage.main.pick(step);
+        },
       });
     }
   }

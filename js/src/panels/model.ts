@@ -22,12 +22,17 @@ export class ModelPanel implements Part {
   ) {}
 
   update(): void {
-    if (this.#changed(this.run.structure)) this.#build();
+    if (this.#changed(this.run.structure, this.run.hasModel)) this.#build();
   }
 
   #build(): void {
     const { model, session } = this.run.structure;
     const config = flatSettings(session.config);
+    this.element.className = this.run.hasModel ? "nbm-columns" : "nbm-findings";
+    if (!this.run.hasModel) {
+      fill(this.element, tableCard("Config", "", pairs(config)));
+      return;
+    }
     const noConfig = hint("No config was given.", 'nbmonitor.watch(..., config={"lr": 0.01})');
     const side = el(
       "div",

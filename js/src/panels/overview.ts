@@ -4,9 +4,9 @@ import { Card } from "../charts/card";
 import { ChartGrid, type GridItem } from "../charts/chart-grid";
 import { confusionChart } from "../charts/confusion";
 import type { Mark } from "../charts/marks";
-import { type Group, groupSeries, isTotalLoss, passesAmong } from "../data/grouping";
+import { type Group, isTotalLoss, sectionOf } from "../data/grouping";
 import type { Run } from "../data/run";
-import { type Batch, type Confusion, LAYER_NORMS, remarksOn } from "../data/run-info";
+import { type Batch, type Confusion, remarksOn } from "../data/run-info";
 import { CLIPPED, type Role, SKIPPED_STEPS, TRAINING_LOSS } from "../data/schema";
 import { blockMeans, countFlags, type Series } from "../data/series";
 import { USUAL_RATIOS } from "../data/statistics";
@@ -17,19 +17,14 @@ import { changeDetector, el, fill } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import { SPANS, type Stage } from "../ui/stage";
 import { table, tableCard } from "../ui/table";
-import { allMarks, incidentMarks, marksFor } from "./events";
+import { marksFor } from "./events";
+import { byKind } from "./media";
+import { MediaCards } from "./media-card";
 import { zoomAround } from "./navigation";
-import { isNoisy, scaleOf } from "./series-style";
+import { chartGroups, groupChart, isDriven } from "./series-chart";
 import { ratioLines } from "./update-ratios";
 
-const BY_EPOCH_COLOR = 4;
 const CLIPPED_POINTS = 25;
-/** What a gap calls the series of these charts. */
-const NOUNS = new Map<Role, string>([
-  ["metric", "metrics"],
-  ["gradient_norm", LAYER_NORMS],
-  ["other", "logged values"],
-]);
 /** The charts that come before the update ratios. */
 const LEADING_ROLES: Role[] = ["loss", "metric", "learning_rate"];
 const UPDATES = ["updates", "tensors"];
@@ -61,6 +56,7 @@ const HINTS = [
 export class Overview implements Part {
   readonly element: HTMLElement;
   readonly #grid: ChartGrid;
+  readonly #media: MediaCards;
   readonly #confusion: Card;
   readonly #confusionMenu: Menu<string>;
   readonly #batches = el("div", "cell");
@@ -73,6 +69,7 @@ export class Overview implements Part {
   ) {
     this.#grid = new ChartGrid(stage);
     this.element = this.#grid.element;
+    this.#media = new MediaCards(run, stage, "overview");
     this.#confusion = new Card(stage, "confusion");
     this.#confusionMenu = new Menu("Confusion matrix of", (confusion) =>
       stage.change({ confusion }),
@@ -84,71 +81,62 @@ export class Overview implements Part {
   }
 
   update(): void {
+    const { run, stage } = this;
     const grid = this.#grid;
-    const groups = groupSeries(this.run.seriesInfo);
+    const groups = chartGroups(run, stage);
     const charts = (leading: boolean) =>
       groups
         .filter(({ role }) => LEADING_ROLES.includes(role) === leading)
         .map((group) => this.#item(group));
-    const hints = HINTS.filter(({ isMetBy }) => !groups.some(isMetBy)).map(
-      ({ id, title, subject, code }) =>
-        grid.hint(id, title, remarksOn(this.run.notes, [subject]) || "Nothing recorded.", code),
-    );
-    // What is missing comes last, and leaves the first screen to what is there.
-    const ratios = [this.#ratios()];
-    const hasRatios = this.run.tensors.has("updates");
+    const hasRatios = run.tensors.has("updates");
     const items = [
       ...charts(true),
-      ...(hasRatios ? ratios : []),
+      ...(hasRatios ? [this.#ratios()] : []),
       ...this.#confusionItem(),
       ...charts(false),
       ...this.#batchItem(),
-      ...hints,
-      ...(hasRatios ? [] : ratios),
     ];
+    // Beside the first chart, so that pointing at the loss shows the samples of that step.
+    items.splice(1, 0, ...this.#mediaItems(items.length > 0));
+    // What is missing comes last, and leaves the first screen to what is there.
+    items.push(...this.#hints(groups, items.length > 0));
     grid.show(items, (names) => {
-      this.#series = this.run.detailed(names, () => this.stage.main);
+      this.#series = run.detailed(names, (name) => stage.rulerOf(`/${name}`));
     });
+  }
+
+  /** Without a model, nothing is missing but a first value. */
+  #hints(groups: Group[], hasItems: boolean): GridItem[] {
+    const { run } = this;
+    if (!run.hasModel) {
+      const code = 'monitor.log({"loss": loss})';
+      return hasItems ? [] : [this.#grid.hint("loss", "Values", "Nothing recorded.", code)];
+    }
+    const hints = HINTS.filter(({ isMetBy }) => !groups.some(isMetBy)).map(
+      ({ id, title, subject, code }) =>
+        this.#grid.hint(id, title, remarksOn(run.notes, [subject]) || "Nothing recorded.", code),
+    );
+    return run.tensors.has("updates") ? hints : [...hints, this.#ratios()];
+  }
+
+  /** The first picture or video. The rest are in the Media tab, unless there is nothing else. */
+  #mediaItems(hasCharts: boolean): GridItem[] {
+    const tracks = byKind(this.run);
+    const pictures = tracks.slice(0, 1).filter(({ kind }) => kind === "image" || kind === "video");
+    if (!hasCharts) return tracks.map((track) => this.#media.item(track));
+    return pictures.map((track) => ({ ...this.#media.item(track), section: undefined }));
   }
 
   #item(group: Group): GridItem {
     const { run, stage } = this;
     const names = group.members.map(({ name }) => name);
-    if (group.quantity === CLIPPED) return this.#clipped(group);
-    return this.#grid.lines(group.quantity, group.title, names, () => {
-      const phases = ["train", ...passesAmong(run.seriesInfo)];
-      const lines = group.members.flatMap((member, index) => {
-        const series = this.#series.get(member.name);
-        if (!series) return [];
-        const byEpoch = member.phase === "train_epoch";
-        const color = byEpoch
-          ? BY_EPOCH_COLOR
-          : member.phase
-            ? phases.indexOf(member.phase)
-            : index;
-        const optional = byEpoch && group.members.some(({ phase }) => phase === "train");
-        const smooth = isNoisy(group, member);
-        return [{ ...member, series, color, optional, smooth, timeline: run.timeline }];
-      });
-      const noun = NOUNS.get(group.role);
-      const subjects = noun ? [...names, noun] : names;
-      const remark = [this.#flagged(group), remarksOn(run.notes, subjects)]
-        .filter(Boolean)
-        .join(" · ");
-      const spec = { lines, remark, marks: marksFor(run, stage, subjects), ...scaleOf(group) };
-      if (group.role === "gradient_norm") spec.marks.unshift(...incidentMarks(run, stage));
-      if (!isTotalLoss(group)) return spec;
-      const marks = [...allMarks(run, stage, names), ...this.#batchMarks()];
-      const onPick = (step: number) =>
-        stage.change({ step: this.#isPicked(step) ? undefined : step });
-      return { ...spec, marks, onPick, captions: true };
+    if (group.quantity === CLIPPED && isDriven(run, names)) return this.#clipped(group);
+    const item = this.#grid.lines(group.id, group.title, names, () => {
+      const spec = groupChart(run, stage, group, this.#series);
+      if (isTotalLoss(group) && isDriven(run, names)) spec.marks?.push(...this.#batchMarks());
+      return { ...spec, remark: [this.#flagged(group), spec.remark].filter(Boolean).join(" · ") };
     });
-  }
-
-  /** Whether `step` is so near the picked one that a click on it means to let that go. */
-  #isPicked(step: number): boolean {
-    const [first, last] = this.stage.main.zoomSteps ?? [0, this.run.timeline.lastStep];
-    return Math.abs(step - (this.stage.main.picked ?? Number.NaN)) <= (last - first) / 200;
+    return { ...item, section: sectionOf(group) };
   }
 
   /** How many of the whole run's steps were skipped or clipped, for the charts that tell of it. */
@@ -222,7 +210,7 @@ export class Overview implements Part {
 
   /** The batches behind the loss's spikes, after that of the picked step if the kernel has it. */
   get #knownBatches(): Batch[] {
-    const { step } = this.stage.state;
+    const step = this.run.counters.hasLoop ? this.stage.main.picked : undefined;
     const picked = step === undefined ? undefined : this.run.batchAt(step);
     const spikes = this.run.notes.batches;
     return picked ? [picked, ...spikes.filter((batch) => batch.step !== step)] : spikes;

@@ -13,6 +13,7 @@ import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { tableCard, tile } from "../ui/table";
 import { marksFor } from "./events";
+import { isDriven } from "./series-chart";
 import { hardwareCard, profileTable, ranksCard, recordingCard } from "./system-tables";
 
 /** A system series whose name, after system/, fits the pattern goes on the chart, under the label. */
@@ -108,19 +109,21 @@ export class System implements Part {
       return this.#grid.lines(`system ${title}`, title, names, () => ({
         unit,
         include: [0],
+        ruler: stage.rulerOf(`/${names[0]}`),
         remark: remarksOn(run.notes, [...names, "system values"]),
-        marks: marksFor(run, stage, [...names, "system values"]),
+        marks: isDriven(run, names) ? marksFor(run, stage, [...names, "system values"]) : [],
         lines: members.flatMap((member, color) => {
           const series = detailed.get(member.name);
           const dashed = /(peak|capacity)_bytes$/.test(member.name);
-          return series ? [{ ...member, color, dashed, series, timeline: run.timeline }] : [];
+          const timeline = run.timelines.of(`/${member.name}`, series);
+          return series ? [{ ...member, color, dashed, series, timeline }] : [];
         }),
       }));
     });
     const code = 'nbmonitor.watch(..., every=Every(system="auto"))';
     const none = this.#grid.hint("system", "Speed and memory", "Nothing measured yet.", code);
-    this.#grid.show(items.length ? items : [none], (names) => {
-      detailed = run.detailed(names, () => stage.main);
+    this.#grid.show(items.length || !run.hasModel ? items : [none], (names) => {
+      detailed = run.detailed(names, (name) => stage.rulerOf(`/${name}`));
     });
   }
 
@@ -134,10 +137,15 @@ export class System implements Part {
       label: `Step ${integer(step)}, ${inUnit(seconds, "seconds")}`,
     }));
     this.#profiles.update(options, String(profile?.step));
+    const machine = [hardwareCard(structure.session), recordingCard(structure)];
     fill(
       this.#tables,
-      tableCard("Operator profile", profile && this.#profiles.element, profileTable(profile)),
-      el("div", "stack", hardwareCard(structure.session), recordingCard(structure)),
+      ...(this.run.hasModel || profile
+        ? [
+            tableCard("Operator profile", profile && this.#profiles.element, profileTable(profile)),
+            el("div", "stack", ...machine),
+          ]
+        : machine),
     );
   }
 }

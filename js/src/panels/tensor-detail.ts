@@ -134,7 +134,7 @@ class KindRow {
     const { run, stage, kind } = this;
     const { timeline } = run;
 
-    const marks = [...marksFor(run, stage, [name, kind]), ...pickedMark(run, stage)];
+    const marks = [...marksFor(run, stage, [name, kind]), ...pickedMark(stage.main, run.timeline)];
     const onPick = (step: number) => stage.main.pick(step);
     this.#summarise(name, tensors, step);
 

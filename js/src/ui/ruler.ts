@@ -122,7 +122,8 @@ export class Ruler {
     if (!range) return undefined;
     const { axis, steps, extent } = this.#layout;
     const [first, last] = extent;
-    const narrowest = axis === "step" ? NARROWEST_STEPS : (last - first) / (steps[1] - steps[0] + 1);
+    const narrowest =
+      axis === "step" ? NARROWEST_STEPS : (last - first) / (steps[1] - steps[0] + 1);
     const width = Math.max(range[1] - range[0], narrowest);
     const low = clamp((range[0] + range[1] - width) / 2, first, last - width);
     return width < last - first ? [low, low + width] : undefined;

@@ -9,7 +9,10 @@ import { currentTheme } from "./theme";
 import type { Tooltip } from "./tooltip";
 
 /** Round numbers of steps: 0, 1, 2, 5, 10 and so on. */
-export const SPANS = [0, ...Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((n) => n * 10 ** power)).flat()];
+export const SPANS = [
+  0,
+  ...Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((n) => n * 10 ** power)).flat(),
+];
 // Of smoothing, unless the run is long enough for more.
 const LONGEST_SPAN = 1e5;
 

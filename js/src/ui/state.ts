@@ -37,7 +37,15 @@ const remembered = new Map<string, State>();
 export function recall(viewId: string | null): State {
   const known = viewId === null ? undefined : remembered.get(viewId);
   if (known) return structuredClone(known);
-  return { axis: "step", zooms: new Map(), picks: new Map(), filter: "", switches: new Map(), statistics: {}, search: "" };
+  return {
+    axis: "step",
+    zooms: new Map(),
+    picks: new Map(),
+    filter: "",
+    switches: new Map(),
+    statistics: {},
+    search: "",
+  };
 }
 
 export function remember(viewId: string | null, state: State): void {

@@ -15,7 +15,10 @@ export class Toolbar {
   readonly #reset: HTMLButtonElement;
   readonly #filter: HTMLInputElement;
 
-  constructor(private readonly stage: Stage, private readonly series: () => string[]) {
+  constructor(
+    private readonly stage: Stage,
+    private readonly series: () => string[],
+  ) {
     const axes = [
       { value: "step", label: "Step" },
       { value: "epoch", label: "Epoch" },
@@ -31,7 +34,15 @@ export class Toolbar {
     filter.placeholder = "Filter";
     this.#filter = filter;
     const smoothing = el("label", "smoothing", "Smoothing", this.#slider, this.#span);
-    this.element = el("div", "toolbar", filter, smoothing, this.#axes.element, this.#seriesAxes.element, this.#reset);
+    this.element = el(
+      "div",
+      "toolbar",
+      filter,
+      smoothing,
+      this.#axes.element,
+      this.#seriesAxes.element,
+      this.#reset,
+    );
   }
 
   update(controls: string): void {
@@ -42,8 +53,15 @@ export class Toolbar {
     const names = controls === "none" ? [] : this.series();
     const options = names.map((name): Option<Axis> => ({ value: `/${name}`, label: name }));
     const isChosen = isSeriesAxis(stage.axis);
-    this.#seriesAxes.update([{ value: "step", label: isChosen ? "Step" : "Series" }, ...options], isChosen ? stage.axis : "step");
-    set(this.#seriesAxes.element, { hidden: names.length ? undefined : "", "data-chosen": isChosen, title: "A series as the horizontal axis" });
+    this.#seriesAxes.update(
+      [{ value: "step", label: isChosen ? "Step" : "Series" }, ...options],
+      isChosen ? stage.axis : "step",
+    );
+    set(this.#seriesAxes.element, {
+      hidden: names.length ? undefined : "",
+      "data-chosen": isChosen,
+      title: "A series as the horizontal axis",
+    });
     this.#slider.max = String(stage.spans.length - 1);
     this.#slider.value = String(SPANS.indexOf(stage.smoothing));
     set(this.#slider, { "aria-valuetext": span });
