@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import glob
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbmonitor import signals
-from nbmonitor.errors import RunFileError, unknown_name, warn
+from nbmonitor.errors import RunFileError, unknown_name
 from nbmonitor.incidents import Incident
+from nbmonitor.logged_media import LoggedMedia
 from nbmonitor.records import (
     FROZEN,
     NO_EPOCH,
@@ -26,12 +25,11 @@ from nbmonitor.records import (
     Topic,
 )
 from nbmonitor.redaction import without_home
+from nbmonitor.run_sources import open_reader, readers_at
 from nbmonitor.schema import CLIPPED, STATISTICS, Kind
 from nbmonitor.store.exports import exporting
 from nbmonitor.store.reader import ConfusionLabel, Histograms, RunReader
-from nbmonitor.store.snapshot import NotARunError
 from nbmonitor.store.steps import all_steps
-from nbmonitor.text import RUN_SUFFIXES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,13 +40,15 @@ if TYPE_CHECKING:
 
 PathArgument = str | os.PathLike[str]
 LAYER_QUANTITIES = ("gradient_norm",)
+# A logged time may be anything, and a date has limits.
+_LAST_SECOND = 2e11
 
 
 def open_run(path: PathArgument) -> Run:
-    """Open a run file, which may still be being written. Data is read when it is asked for."""
+    """Open a run file, a log folder or an event file, which may still be being written."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, not {type(path).__name__}.")
-    return Run(RunReader(path))
+    return Run(open_reader(path))
 
 
 class Run:
@@ -116,8 +116,14 @@ class Run:
             column[np.searchsorted(steps, at)] = values
             return column
 
-        instants = np.round(clock.times * 1e6).astype(np.int64).view("datetime64[us]")
-        times = pd.DatetimeIndex(spread(clock.steps, instants, "NaT"), tz="UTC")
+        seconds = spread(clock.steps, clock.times, np.nan)
+        # The loop's steps have the loop's times, and no others: own steps may count anything.
+        for name, points in () if len(clock.steps) else series.items():
+            if (own := self._reader.times(name, points.steps)) is not None:
+                seconds = np.fmin(seconds, spread(points.steps, own, np.nan))
+        known = np.abs(seconds) < _LAST_SECOND
+        instants = np.round(np.where(known, seconds, 0) * 1e6).astype(np.int64).view("M8[us]")
+        times = pd.DatetimeIndex(np.where(known, instants, np.datetime64("NaT", "us")), tz="UTC")
         epochs = spread(clock.steps, clock.epochs, NO_EPOCH)
         columns = {
             _unused("time", series): times,
@@ -125,6 +131,20 @@ class Run:
             **{name: spread(*points, np.nan) for name, points in series.items()},
         }
         return pd.DataFrame(columns, index=_step_index(steps))
+
+    @property
+    def media_names(self) -> list[str]:
+        """The names of what was logged besides numbers, sorted."""
+        return self._reader.media_names()
+
+    def media(self, name: str, superseded: bool = False) -> LoggedMedia:
+        """A mapping from steps to images, strings, DataFrames and so on, read when asked for.
+
+        With `superseded`, each step has a list of the values that were set aside there.
+        """
+        if name not in (names := self.media_names):
+            raise KeyError(unknown_name("media name", name, names))
+        return LoggedMedia(self._reader, name, superseded=superseded)
 
     def tensor_names(self, kind: Kind) -> list[str]:
         """The recorded tensors of one kind, such as "gradients"."""
@@ -367,7 +387,7 @@ def _readers(source: object) -> Iterator[RunReader]:
     if isinstance(source, Run):
         yield source._reader
     elif isinstance(source, str | os.PathLike):
-        yield from _readers_at(Path(source).expanduser())
+        yield from readers_at(Path(source).expanduser())
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
         for item in source:
             yield from _readers(item)
@@ -375,25 +395,3 @@ def _readers(source: object) -> Iterator[RunReader]:
         raise TypeError(
             f"compare takes Runs, paths, glob patterns and folders, not {type(source).__name__}."
         )
-
-
-def _readers_at(path: Path) -> list[RunReader]:
-    if path.is_file():
-        return [RunReader(path)]
-    matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
-    readers = []
-    for match in sorted(matches):
-        # Whatever its suffix, since `watch` takes any name. A dot hides files that are being made.
-        inside = (file for file in match.rglob("[!.]*") if file.is_file())
-        for file in sorted(inside) if match.is_dir() else [match]:
-            # Checkpoints and data sets often lie among the runs. A damaged run is worth a word.
-            try:
-                readers.append(RunReader(file))
-            except NotARunError:
-                pass
-            except (OSError, RunFileError) as error:
-                if file == match or file.suffix.lower() in RUN_SUFFIXES:
-                    warn(f"Left out of the comparison: {error}")
-    if not readers:
-        raise FileNotFoundError(errno.ENOENT, "No run files in or matching", str(path))
-    return readers
