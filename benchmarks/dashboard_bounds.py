@@ -8,6 +8,7 @@ steps a second of simulated time. Redraws are timed in Chromium, if it is found.
 
 import argparse
 import base64
+import io
 import os
 import shutil
 import time
@@ -16,8 +17,9 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import numpy as np
+from PIL import Image
 
-from nbmonitor.records import Clock, Entry, LayerNorms, Points, Record, Scalars, TensorStats
+from nbmonitor.records import Clock, Entry, LayerNorms, Media, Points, Record, Scalars, TensorStats
 from nbmonitor.schema import KINDS, STATISTICS, completed, to_entry
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.history import History
@@ -38,8 +40,18 @@ def tensor_names(count: int) -> tuple[str, ...]:
     )
 
 
-def simulate(steps: int, per_refresh: int, per_kind: int) -> Iterator[list[Record]]:
-    """The records of each refresh. Tensors and the system are sampled at every fourth."""
+def picture(random: np.random.Generator) -> bytes:
+    """A PNG of 256 by 256 pixels, which is too large to be its own preview."""
+    coarse = Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8))
+    file = io.BytesIO()
+    coarse.resize((256, 256), Image.Resampling.BICUBIC).save(file, "PNG")
+    return file.getvalue()
+
+
+def simulate(
+    steps: int, per_refresh: int, per_kind: int, pictures: int = 0
+) -> Iterator[list[Record]]:
+    """The records of each refresh. Every fourth has the tensors, the system and the pictures."""
     random = np.random.default_rng(0)
     names = tensor_names(per_kind)
     parameters = [{"name": name, "shape": [256, 256], "count": 65_536} for name in names]
@@ -51,6 +63,7 @@ def simulate(steps: int, per_refresh: int, per_kind: int) -> Iterator[list[Recor
     counts = [random.poisson(3_000 * bell, (per_kind, 64)) for _ in range(7)]
     levels = random.lognormal(-3, 2, per_kind)
     norms = (levels * random.lognormal(0, 0.3, (2_000, per_kind))).astype(np.float32)
+    files = [picture(random) for _ in range(7 if pictures else 0)]
     for refresh, first in enumerate(range(1, steps + 1, per_refresh)):
         at = np.arange(first, min(first + per_refresh, steps + 1))
         updates = at[:: max(per_refresh // MOST_UPDATES, 1)]
@@ -69,6 +82,16 @@ def simulate(steps: int, per_refresh: int, per_kind: int) -> Iterator[list[Recor
             records.append(
                 Scalars({name: Points(at[:1], random.random(1)) for name in SYSTEM_SERIES})
             )
+            records += [
+                Media(
+                    f"samples {number}",
+                    first,
+                    refresh * REFRESH_SECONDS,
+                    "image",
+                    files[refresh % 7],
+                )
+                for number in range(pictures)
+            ]
             for kind in KINDS:
                 values = random.lognormal(-3, 1, (per_kind, len(STATISTICS[kind])))
                 record = TensorStats(first, kind, names, values, counts[refresh % 7])
@@ -169,10 +192,11 @@ def main() -> None:
     parser.add_argument(
         "--tensors", type=int, nargs="+", default=[1_000, 5_000], help="of all kinds"
     )
+    parser.add_argument("--pictures", type=int, default=0, help="logged each second")
     arguments = parser.parse_args()
     chromium = os.environ.get("NBMONITOR_CHROMIUM") or shutil.which("chromium")
     for tensors in arguments.tensors:
-        traffic = watch(simulate(arguments.steps, 250, tensors // len(KINDS)))
+        traffic = watch(simulate(arguments.steps, 250, tensors // len(KINDS), arguments.pictures))
         saved = sum(map(len, history_bundle(traffic.history).values()))
         tenths = [1000 * part.mean() for part in np.array_split(np.array(traffic.costs), 10)]
         print(f"{arguments.steps:,} steps, {len(SERIES)} series, {tensors:,} tensors")

@@ -135,7 +135,7 @@ class ComparisonPanel implements Part {
     }));
     return {
       ...item,
-      section: sectionOf({ ...group, title: group.members.length > 1 ? group.title : name }),
+      section: sectionOf({ ...group, title: name }),
     };
   }
 }

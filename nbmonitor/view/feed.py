@@ -81,6 +81,10 @@ class Feed:
 
     def frames(self, *, force: bool = False) -> dict[str, bytes]:
         """The frames that have changed and are due; with `force`, all that have changed."""
+        return self.numbers(force=force) | self._media.frames(monotonic(), force=force)
+
+    def numbers(self, *, force: bool) -> dict[str, bytes]:
+        """The same, without the media."""
         history, now = self._history, monotonic()
         due = {name for name, until in self._rests_until.items() if force or now >= until}
         # Show must find an incident's sample, which a later one has replaced as the latest.
@@ -99,7 +103,7 @@ class Feed:
         for name, frame in frames.items():
             least = _LEAST_REST.get(name, 0) if history.tensors.revision else 0
             self._rests_until[name] = now + max(len(frame) / _RATES[name], least)
-        return frames | self._media.frames(now, force=force)
+        return frames
 
     def _series(self, due: set[str]) -> dict[str, bytes]:
         series = self._history.series

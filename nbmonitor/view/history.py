@@ -114,7 +114,9 @@ class History:
         logged = [
             at for at in (self.series.highest_step, self.media.highest_step) if at is not None
         ]
-        return {"step": self.series.last_step or max(logged, default=0), **self.info.summary()}
+        summary = {"step": self.series.last_step or max(logged, default=0), **self.info.summary()}
+        # Media at steps of their own are tied to the loop's charts by when they were logged.
+        return summary | ({"clock": list(self.series.clock_offsets)} if self.media.names else {})
 
 
 def begins_pause(entry: Entry) -> bool:

@@ -17,6 +17,12 @@ _BYTES_PER_SECOND = 50_000
 # Previews get this share of the training thread's time, in turns of about this size.
 _TIME_SHARE = 0.02
 _TURN_SECONDS, _TURN_BYTES = 0.01, 100_000
+# When all is wanted at once, earlier items are left out after this long.
+_FORCED_SECONDS = 2.0
+# A quiet time saves up this much for a burst.
+_SAVED_SECONDS = 5.0
+# Small previews never wait behind large ones, and share a shelf.
+_SMALL_BYTES = 12_000
 # Shared, since a view that follows a file gets a new feed at a resume.
 _NEW_KEYS = itertools.count()
 
@@ -39,39 +45,41 @@ class MediaFeed:
             return {}
         start = thread_time()
         wanted = self._media.spread(self._budget)
-        waiting = self._waiting(wanted)
-        taken = self._previewed(waiting, force=force)
-        self._revision = self._media.revision if len(taken) == len(waiting) else None
+        latest, earlier = self._waiting(wanted)
+        taken = self._previewed(latest, earlier, force=force)
+        self._revision = self._media.revision if len(taken) == len(latest + earlier) else None
         self._keys |= {item: next(_NEW_KEYS) for item in taken}
         self._shown = {name: self._to_show(name, items) for name, items in wanted.items()}
         self._keys = {item: self._keys[item] for items in self._shown.values() for item in items}
         frames = self._shelve(taken) | {"media": self._index()}
-        seconds = sum(map(len, frames.values())) / _BYTES_PER_SECOND
-        self._rests_until = now + max(seconds, (thread_time() - start) / _TIME_SHARE * (not force))
+        rest = sum(map(len, frames.values())) / _BYTES_PER_SECOND
+        rest = 0 if force else max(rest, (thread_time() - start) / _TIME_SHARE)
+        self._rests_until = max(self._rests_until, now - _SAVED_SECONDS) + rest
         return frames
 
-    def _waiting(self, wanted: dict[str, list[Item]]) -> list[Item]:
-        """Each name's latest first, and first of those the one that has waited longest."""
+    def _waiting(self, wanted: dict[str, list[Item]]) -> tuple[list[Item], list[Item]]:
+        """The names' latest items and their earlier ones, first those that have waited longest."""
 
         def last_served(name: str) -> int:
             return max(map(self._keys.__getitem__, self._shown.get(name, ())), default=-1)
 
         turns = [wanted[name] for name in sorted(wanted, key=last_served)]
-        ordered = [
-            item for part in (slice(-1, None), slice(-1)) for of in turns for item in of[part]
-        ]
-        return [item for item in ordered if item not in self._keys]
+        latest = [item for items in turns for item in items[-1:] if item not in self._keys]
+        return latest, [item for items in turns for item in items[:-1] if item not in self._keys]
 
-    def _previewed(self, waiting: list[Item], *, force: bool) -> list[Item]:
-        """Those for which this turn has room. The last goes too, or new ones could starve it."""
+    def _previewed(self, latest: list[Item], earlier: list[Item], *, force: bool) -> list[Item]:
+        """Those for which this turn has room: at least one of each list, lest either starve."""
         start, size = thread_time(), 0
-        taken: list[Item] = []
-        for item in [*waiting[:1], *waiting[1:][-1:], *waiting[1:-1]]:
-            is_spent = thread_time() - start > _TURN_SECONDS or size > _TURN_BYTES
-            if is_spent and len(taken) > 1 and not force:
-                break
-            size += len(self._media.preview(item).data)
-            taken.append(item)
+        seconds, room = (_FORCED_SECONDS, self._budget) if force else (_TURN_SECONDS, _TURN_BYTES)
+        taken = []
+        for items in (latest, earlier):
+            for place, item in enumerate(items):
+                is_spent = thread_time() - start > seconds or size > room
+                is_free = item.made and force
+                is_owed = items is latest and (force or (item.size <= _SMALL_BYTES and size < room))
+                if not place or not is_spent or is_free or is_owed:
+                    size += self._media.preview(item).size
+                    taken.append(item)
         return taken
 
     def _to_show(self, name: str, wanted: list[Item]) -> list[Item]:
@@ -91,8 +99,11 @@ class MediaFeed:
             for shelf in self._shelves
         ]
         sizes, changed = [sum(item.size for item in shelf) for shelf in shelves], set()
-        for item in items:
-            number = sizes.index(min(sizes))
+        number, added = 0, _SMALL_BYTES
+        for item in sorted(items, key=lambda item: item.size):
+            if added + item.size > _SMALL_BYTES:
+                number, added = sizes.index(min(sizes)), 0
+            added += item.size
             shelves[number][item] = self._keys[item]
             sizes[number] += item.size
             changed.add(number)
@@ -104,22 +115,14 @@ class MediaFeed:
         }
 
     def _index(self) -> bytes:
-        def moment(step: int, time: float) -> list[float | None]:
-            return [step, round(time, 3) if abs(time) < float("inf") else None]
+        def moment(step: int, time: float, own: bool) -> list[float | None]:
+            return [step, round(time, 3) if own and abs(time) < float("inf") else None]
 
-        return wire.pack(
-            [
-                {
-                    "name": name,
-                    "kind": track.kind,
-                    "own": all(item.own_steps for item in track.items),
-                    "count": track.count,
-                    "ends": [moment(*end) for end in track.ends],
-                    "items": [
-                        [*moment(item.step, item.time), self._keys[item]]
-                        for item in self._shown.get(name, ())
-                    ],
-                }
-                for name, track in self._media.names.items()
-            ]
-        )
+        tracks = []
+        for name, track in self._media.names.items():
+            own, shown = all(item.own_steps for item in track.items), self._shown.get(name, ())
+            about = {"name": name, "kind": track.kind, "own": own, "count": track.count}
+            ends = [moment(step, time, own) for step, time in track.ends]
+            items = [[*moment(item.step, item.time, own), self._keys[item]] for item in shown]
+            tracks.append(about | {"ends": ends, "items": items})
+        return wire.pack(tracks)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # For the previews of all names.
 MEDIA_BYTES = 1_200_000
-_MAX_ITEMS = 48
+_MAX_ITEMS = 100
 # Of each kind, so many names have previews. The rest are only listed.
 _NAMES_OF_A_KIND = 60
 MAX_NAMES = 5_000

@@ -9,7 +9,7 @@ from nbmonitor.view import wire
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.feed import Feed
 from nbmonitor.view.history import History
-from nbmonitor.view.media_feed import MEDIA_FRAMES, MediaFeed
+from nbmonitor.view.media_feed import MediaFeed
 
 # With base64, the script and the picture, this makes 3 MB. Media get what the rest leave of it.
 _DATA_BYTES = 1_850_000
@@ -42,9 +42,8 @@ def fragment(history: History, *, view_id: str | None = None, image: bytes | Non
     else:
         source = f"data:image/png;base64,{_base64(image)}"
         fallback = f'<img src="{source}" alt="Charts of {name}" style="max-width: 100%">'
-    frames = Feed(history).frames(force=True)
+    frames = Feed(history).numbers(force=True)
     if history.media.names:
-        frames = {name: frame for name, frame in frames.items() if name not in MEDIA_FRAMES}
         room = max(_DATA_BYTES - len(zlib.compress(b"".join(frames.values()))), _LEAST_MEDIA_BYTES)
         frames |= MediaFeed(history.media, room).frames(0, force=True)
     return embed(wire.nest({"view": "run", "viewId": view_id}, frames), fallback)

@@ -30,6 +30,7 @@ _MAIN_SHARE = 100.0
 # These keep every step around an incident. So they keep their latest too, as one may yet be told.
 _INCIDENT_SERIES = (schema.TRAINING_LOSS, schema.UNCLIPPED_NORM)
 _LATEST_STEPS = 4 * REACH
+_MAX_OFFSETS = 100
 
 # The clock travels as two series. Recorded names travel behind a slash, so none can collide.
 _SECONDS, _EPOCH_STARTS = 0, 1
@@ -47,6 +48,8 @@ class SeriesHistory:
         # The clock's last step, and the highest of any series, whatever that counts.
         self.last_step = 0
         self.highest_step: int | None = None
+        # From each of these steps on, the Unix time is the clock's seconds and so many more.
+        self.clock_offsets: deque[tuple[int, float]] = deque(maxlen=_MAX_OFFSETS)
         self._budget = budget
         self._shares = [_MINOR_SHARE, _MINOR_SHARE]
         self._table = EMPTY
@@ -101,6 +104,10 @@ class SeriesHistory:
             durations[resumed[resumed < len(durations)]] = 0
             self._pauses = [step for step in self._pauses if step >= clock.steps[-1]]
         seconds = self._seconds + durations.cumsum()
+        offsets = clock.times - seconds
+        known = self.clock_offsets[-1][1] if self.clock_offsets else np.inf
+        for at in np.flatnonzero(np.abs(np.diff(offsets, prepend=known)) > 0.01)[-_MAX_OFFSETS:]:
+            self.clock_offsets.append((int(clock.steps[at]), float(offsets[at])))
         series = [(_SECONDS, Points(clock.steps, seconds.astype(np.float32).astype(np.float64)))]
         starts = (clock.epochs != np.concatenate([[self._epoch], clock.epochs[:-1]])) & (
             clock.epochs != NO_EPOCH

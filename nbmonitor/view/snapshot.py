@@ -53,10 +53,12 @@ def snapshot(history: History) -> bytes:
         warnings.simplefilter("ignore")
         figure, places = _axes_grid(count)
         _draw_header(figure, history)
-        for axes, ((title, _), names) in zip(places, charts, strict=False):
+        for axes, ((title, is_own), names) in zip(places, charts, strict=False):
             shown = list(names.items())[:_MAX_LINES]
             lines = draw_series(axes, {label: history.points(name) for label, name in shown})
             axes.yaxis.set_major_formatter("{x:.5g}")
+            if is_own and len(names) == 1:
+                (title,) = names.values()
             _set_title(axes, title[:1].upper() + title[1:] if title in _FIRST else title)
             if len(lines) > 1:
                 add_legend(axes, lines, handlelength=1.2)

@@ -1,12 +1,14 @@
 """What a view fetches from the file, with a real widget joined straight to the page."""
 
 import base64
+import contextlib
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+import nbmonitor
 from nbmonitor.records import Entry
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.follow import FileDashboard
@@ -14,7 +16,7 @@ from tests.browser.jupyter import wait_until
 from tests.browser.lab_dashboard import Dashboard
 from tests.browser.page_runs import NOISE, click, layers, rows_of
 from tests.store.helpers import status
-from tests.view.frames import clock, layer_norms, scalars, tensor_stats, write_run
+from tests.view.frames import clock, layer_norms, logged, scalars, tensor_stats, write_run
 
 SHOW = """([frames, options]) => {
   const view = (text) => new DataView(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
@@ -48,6 +50,12 @@ def dashboard(page):
     records = [clock(steps), scalars(steps, **{"loss/total": 1 / steps}), *samples, *batches]
     norms = steps[:, None] + np.full(1_000, 0.123)
     records.append(layer_norms(np.arange(1, 301), names, np.tile(norms, (3, 1))))
+    with joined_to(page, records) as dashboard:
+        yield dashboard
+
+
+@contextlib.contextmanager
+def joined_to(page, records):
     widget = FileDashboard(write_run("run.h5", [*records, status(100)]))
 
     def ask(message):
@@ -90,3 +98,19 @@ def test_the_kernel_supplies_any_batch_statistic_and_histogram(dashboard):
     head, *bins = rows_of(dashboard.download("CSV", "histogram gradients"))
     assert head[-1] == "count"
     assert [(row[0], int(row[3])) for row in bins] == [("50", n) for n in np.histogram(NOISE, 4)[0]]
+
+
+def test_the_kernel_supplies_every_item_at_full_size(page):
+    pixels = np.random.default_rng(0).integers(256, size=(300, 300, 3), dtype=np.uint8)
+    picture = logged("picture", 1, nbmonitor.Image(pixels))
+    with joined_to(page, [picture, *(logged("note", n, f"at {n}") for n in range(500))]) as view:
+        slider = view.root.get_by_label("Step of note")
+        expect(slider).to_have_attribute("max", "499")
+        slider.fill("123")
+        expect(view.root.locator('[data-media="note"] code')).to_have_text("at 123")
+        card = view.root.locator('[data-media="picture"]')
+        expect(card).not_to_contain_text("preview")
+        card.hover()
+        with page.expect_download() as download:
+            card.get_by_role("button", name="Download", exact=True).click()
+        assert download.value.path().read_bytes() == picture.data

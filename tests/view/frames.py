@@ -7,7 +7,8 @@ import zlib
 
 import numpy as np
 
-from nbmonitor.records import Clock, Entry, LayerNorms, Points, Scalars, TensorStats
+from nbmonitor.media import capture
+from nbmonitor.records import Clock, Entry, LayerNorms, Media, Points, Scalars, TensorStats
 from nbmonitor.schema import STATISTICS, logged_series, to_entry
 from nbmonitor.store.reader import RunReader
 from tests.store.helpers import writer_at
@@ -117,3 +118,24 @@ def unpack_norms(*frames):
     firsts, lasts, values = zip(*parts, strict=True)
     wide = [np.pad(v, [(0, 0), (0, len(names) - v.shape[1])], constant_values=-3) for v in values]
     return names, *(np.concatenate(each).astype(int) for each in (firsts, lasts)), np.vstack(wide)
+
+
+def own(name, steps, values, times=None):
+    """A series at its own steps."""
+    points = Points(np.array(steps, np.int64), np.array(values, float))
+    return Scalars({name: points}, {name: np.array(times or [1e9] * len(steps), float)})
+
+
+def logged(name, step, value, time=1e9, own_steps=False):
+    return Media(name, step, time, *capture(value).encode(), own_steps)
+
+
+def shown_media(frames):
+    """What a view holds, as {name: {step: (about, bytes)}}, given its latest frames."""
+    previews = {}
+    for abouts, arrays in (unpack(frames[name]) for name in frames if name.startswith("shelf")):
+        previews |= {int(key): (about, arrays[key].tobytes()) for key, about in abouts.items()}
+    return {
+        track["name"]: {step: previews[key] for step, _, key in track["items"]}
+        for track in unpack(frames["media"])[0]
+    }

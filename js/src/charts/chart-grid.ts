@@ -27,10 +27,10 @@ interface Section {
   pages: number;
 }
 
-// On one page of a section. Sections that begin beyond so many are closed at first.
+// On one page of a section, and in all the sections that are open at first.
 const MAX_CHARTS = 60;
 const FEW_CHARTS = 6;
-const LAST = "Not recorded";
+const [OTHER, LAST] = ["Other", "Not recorded"];
 
 export class ChartGrid {
   readonly element = el("div", "grid");
@@ -71,17 +71,17 @@ export class ChartGrid {
     const { stage } = this;
     const matches = matcher(stage.state.filter);
     const parts: (GridItem | HTMLElement)[] = [];
-    let room = MAX_CHARTS;
-    for (const [name, all] of inSections(items)) {
-      const wanted = all.filter(({ text }) => matches(text));
-      if (!wanted.length) continue;
+    const sections = inSections(items)
+      .map(([name, all]) => ({ name, wanted: all.filter(({ text }) => matches(text)) }))
+      .filter(({ wanted }) => wanted.length);
+    const largest = largestOpen(sections.map(({ wanted }) => wanted.length));
+    for (const { name, wanted } of sections) {
       const section = this.#section(name);
       // A choice holds for one filter, so that a closed section never hides what is looked for.
       section.key = `section ${JSON.stringify([name, stage.state.filter])}`;
-      section.isOpen = !name || stage.isOn(section.key, room > 0);
+      section.isOpen = !name || stage.isOn(section.key, wanted.length <= largest);
       const limit = section.isOpen ? section.pages * MAX_CHARTS : 0;
       const [shown, more] = [wanted.slice(0, limit), wanted.length - limit];
-      room -= Math.min(wanted.length, MAX_CHARTS);
       set(section.heading, { "aria-expanded": section.isOpen });
       setText(section.count, integer(wanted.length));
       setText(section.more, `${plural(more, `more ${this.noun}`)}. Show more, or use the filter.`);
@@ -110,16 +110,35 @@ export class ChartGrid {
   }
 }
 
+/** Small sections are open first, since large ones are mostly of every layer. */
+function largestOpen(sizes: number[]): number {
+  const ascending = [...sizes].sort((a, b) => a - b);
+  const total = (most: number) => sizes.reduce((sum, size) => sum + (size <= most ? size : 0), 0);
+  return (
+    ascending.findLast((size) => total(size) <= MAX_CHARTS) ?? (sizes.length > 1 ? 0 : Infinity)
+  );
+}
+
 /** Those without a heading come first. A heading needs two items, in a grid of more than a few. */
 function inSections(items: GridItem[]): [name: string, items: GridItem[]][] {
-  const sizes = new Map<string | undefined, number>();
-  for (const { section } of items) sizes.set(section, (sizes.get(section) ?? 0) + 1);
-  const sections = new Map<string, GridItem[]>([["", []]]);
-  const headed = [...sizes].filter(([name, size]) => name && name !== LAST && size > 1);
-  if (items.length > FEW_CHARTS && headed.length) {
-    const names = headed.map(([name]) => name ?? "").sort(COLLATOR.compare);
-    for (const name of [...names, LAST]) sections.set(name, []);
+  const named = new Map<string, GridItem[]>();
+  for (const item of items) {
+    const name = item.section ?? "";
+    (named.get(name) ?? named.set(name, []).get(name))?.push(item);
   }
-  for (const item of items) (sections.get(item.section ?? "") ?? sections.get(""))?.push(item);
-  return [...sections];
+  const take = (name: string) => {
+    const taken = named.get(name) ?? [];
+    named.delete(name);
+    return taken;
+  };
+  const [first, last] = [take(""), take(LAST)];
+  const headed = [...named.keys()].filter(
+    (name) => (named.get(name)?.length ?? 0) > 1 && name !== OTHER,
+  );
+  if (items.length <= FEW_CHARTS || !headed.length) return [["", items]];
+  const inOrder = (all: GridItem[]) => all.sort((a, b) => COLLATOR.compare(a.text, b.text));
+  const sections = headed
+    .sort(COLLATOR.compare)
+    .map((name): [string, GridItem[]] => [name, inOrder(take(name))]);
+  return [["", first], ...sections, [OTHER, inOrder([...named.values()].flat())], [LAST, last]];
 }

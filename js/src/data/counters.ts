@@ -3,7 +3,8 @@
  * steps count, so series are taken to agree where their steps reach about as far.
  */
 
-import { type Range, union } from "../numbers";
+import { at, type Range, union } from "../numbers";
+import type { Summary } from "./run-info";
 import type { Series } from "./series";
 import { makeSeries } from "./series";
 import { type Axis, stepRange, Timeline } from "./timeline";
@@ -28,6 +29,7 @@ export interface Source {
   parts?: [key: string, Series][];
   epochShare?: number;
   epochBase?: number;
+  clock?: Summary["clock"];
 }
 
 /** The timelines of one run. */
@@ -47,7 +49,10 @@ export class Timelines {
     for (const [key, series] of table) if (series.times || isOwn?.(key)) this.own.set(key, series);
     const driven = parts.filter(([key]) => !this.own.has(key)).map(([, series]) => series);
     this.hasLoop = driven.length > 0;
-    const get = (key: string) => (countOf(key) === MAIN ? table.get(key) : undefined);
+    const get = (key: string) => {
+      if (key === "unix_times") return unixTimes(source);
+      return countOf(key) === MAIN ? table.get(key) : undefined;
+    };
     this.loop = new Timeline({ get }, driven, epochShare, epochBase);
     let [first, last] = union([]);
     for (const { times } of this.own.values()) {
@@ -63,7 +68,8 @@ export class Timelines {
     if (!own) return this.loop;
     const series = detailed ?? own;
     const get = (wanted: string) => {
-      if (wanted === "seconds") return this.#seconds(series);
+      if (wanted === "seconds") return timesSince(this.ownTimes[0], series);
+      if (wanted === "unix_times") return timesSince(0, series);
       const agrees = wanted.startsWith("/") && this.countOf(wanted) === this.countOf(key);
       return agrees ? this.source.table.get(wanted) : undefined;
     };
@@ -71,17 +77,27 @@ export class Timelines {
     this.#cache.set(series, timeline);
     return timeline;
   }
+}
 
-  #seconds({ steps, times }: Series): Series | undefined {
-    const seconds = times?.filter(Number.isFinite).map((time) => time - this.ownTimes[0]);
-    return (
-      seconds &&
-      makeSeries(
-        steps.filter((_, i) => Number.isFinite(times?.[i])),
-        seconds,
-      )
-    );
-  }
+function timesSince(origin: number, { steps, times }: Series): Series | undefined {
+  const seconds = times?.filter(Number.isFinite).map((time) => time - origin);
+  return (
+    seconds &&
+    makeSeries(
+      steps.filter((_, i) => Number.isFinite(times?.[i])),
+      seconds,
+    )
+  );
+}
+
+function unixTimes({ table, clock }: Source): Series | undefined {
+  const seconds = table.get("seconds");
+  if (!seconds || !clock?.length) return undefined;
+  const offset = (step: number) => (clock.findLast(([from]) => from <= step) ?? clock[0])?.[1] ?? 0;
+  return makeSeries(
+    seconds.steps,
+    seconds.steps.map((step, i) => at(seconds.values, i) + offset(step)),
+  );
 }
 
 interface Count {

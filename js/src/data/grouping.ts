@@ -35,7 +35,9 @@ export function groupSeries(series: SeriesInfo[], countOf = (_name: string) => "
   const phases = ["train", ...passesAmong(series), "train_epoch"];
   const groups = new Map<string, Group>();
   const quantities = new Set<string>();
-  for (const info of series) {
+  // Of a quantity's charts, that of the main steps gets the plain title.
+  const rank = ({ name }: SeriesInfo) => Number(countOf(name) !== "");
+  for (const info of [...series].sort((a, b) => rank(a) - rank(b))) {
     const { name, role, quantity, title, order } = info;
     if (role === "system") continue;
     const key = JSON.stringify([quantity, countOf(name)]);
@@ -55,6 +57,9 @@ export function groupSeries(series: SeriesInfo[], countOf = (_name: string) => "
     const [only, other] = group.members;
     const isPlain = group.role === "other" && group.title === group.quantity;
     if (isPlain && only && !other) group.title = only.label = only.name;
+    // So that two charts of one quantity can be told apart.
+    else if (group.id !== group.quantity)
+      group.title = group.members.map(({ name }) => name).join(", ");
   }
   return [...groups.values()].sort((a, b) => a.order - b.order);
 }

@@ -134,6 +134,8 @@ export interface Summary {
   step: number;
   status: Status;
   error: string | null;
+  /** From each step on, what to add to the clock's seconds to get the Unix time. */
+  clock?: [step: number, offset: number][];
   progress: Maybe<{
     phase: string;
     epoch: number;

@@ -265,6 +265,7 @@ export class Run {
       isOwn: (key: string) => this.schema.isOwn(key),
       epochShare: training ? batch / batches : undefined,
       epochBase: base ?? 0,
+      clock: this.summary.clock,
     };
     this.counters = new Counters([source]);
   }

@@ -1,6 +1,6 @@
 /** Converts between steps and the other horizontal axes. */
 
-import { at, interpolate, last, lowerBound, type Range, union } from "../numbers";
+import { at, interpolate, isSorted, last, lowerBound, type Range, union } from "../numbers";
 import { ascends, type Series } from "./series";
 
 /** After a slash comes the name of an ascending series. */
@@ -19,6 +19,7 @@ export class Timeline {
   readonly firstStep: number;
   readonly lastStep: number;
   readonly #knots = new Map<Axis, Knots | undefined>();
+  #unix: (Series | undefined)[] | undefined;
 
   /**
    * `table` gives series by the names that they are sent under, and the timeline spans the steps of
@@ -60,11 +61,25 @@ export class Timeline {
     return steps[lowerBound(steps, step)] === step;
   }
 
+  /** The step here that was recorded when `other` recorded `step`, if their times can tell. */
+  atTimeOf(other: Timeline, step: number): number | undefined {
+    const [from, to] = [other.#unixTimes, this.#unixTimes];
+    if (!from || !to) return undefined;
+    return Math.round(interpolate(to.values, to.steps, interpolate(from.steps, from.values, step)));
+  }
+
   extent(axis: Axis): Range {
     // Own steps may have been logged in any order.
     const times = axis === "time" ? Array.from(this.#knotsOf(axis)?.positions ?? []) : [];
     const ends = [this.firstStep, this.lastStep].map((step) => this.position(axis, step));
     return union([...ends, ...times].map((position) => [position, position]));
+  }
+
+  get #unixTimes(): Series | undefined {
+    this.#unix ??= [this.table.get("unix_times")].filter(
+      (it) => it?.steps.length && isSorted(it.values),
+    );
+    return this.#unix[0];
   }
 
   #knotsOf(axis: Axis): Knots | undefined {

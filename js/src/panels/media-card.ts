@@ -7,10 +7,12 @@ import { sectionOf } from "../data/grouping";
 import { askItem, askSteps, type Item, nearestItem, type Track } from "../data/media";
 import type { Run } from "../data/run";
 import type { Histogram } from "../data/tensors";
+import type { Timeline } from "../data/timeline";
 import { integer } from "../format";
 import { at, last, nearest } from "../numbers";
 import { button, Segments, slider } from "../ui/controls";
 import { arrange, el, set, setText } from "../ui/dom";
+import type { Ruler } from "../ui/ruler";
 import type { Drawable, Stage } from "../ui/stage";
 import { pickedMark } from "./events";
 import { MediaView, sizeOf } from "./media-view";
@@ -19,6 +21,14 @@ const FORMS = [
   { value: "bars", label: "Bars" },
   { value: "steps", label: "Steps" },
 ];
+
+interface Tie {
+  ruler: Ruler;
+  timeline: Timeline;
+  /** From the ruler's steps to the media's, and back. */
+  here: (step: number) => number;
+  there: (step: number) => number;
+}
 
 /** The cards of a panel, which last from one update to the next. */
 export class MediaCards {
@@ -67,11 +77,15 @@ class MediaCard implements Drawable {
   ) {
     this.#card = new Card(stage, id);
     this.#view = new MediaView(track.name, () => this.#card.toggleSize());
-    this.#slider = slider(`Step of ${track.name}`, (position) => this.#slide(position));
+    this.#slider = slider(`Step of ${track.name}`, (position) =>
+      this.#pick(position < this.#steps.length - 1 ? this.#steps[position] : undefined),
+    );
     for (const event of ["pointerleave", "blur"]) {
-      this.#slider.addEventListener(event, () => this.#ruler.moveCursor(undefined));
+      this.#slider.addEventListener(event, () => {
+        for (const { ruler } of this.#ties) ruler.moveCursor(undefined);
+      });
     }
-    this.#latest = button("tool", () => this.#ruler.pick(undefined), "Latest");
+    this.#latest = button("tool", () => this.#pick(undefined), "Latest");
     this.#forms = new Segments("Histogram", FORMS, (form) =>
       stage.turn(`steps ${id}`, form === "steps"),
     );
@@ -103,7 +117,7 @@ class MediaCard implements Drawable {
     this.#slider.value = String(nearest(this.#steps, this.#step));
     set(this.#slider, { "aria-valuetext": `Step ${step}` });
     this.#slider.hidden = this.#latest.hidden = this.#steps.length < 2;
-    this.#latest.disabled = this.#ruler.picked === undefined;
+    this.#latest.disabled = this.#picked === undefined;
     this.stage.queue(this);
     return set(this.#card.element, { "data-media": track.name, "data-step": item?.step });
   }
@@ -135,26 +149,49 @@ class MediaCard implements Drawable {
     return this.run.timelines.of(this.track.key);
   }
 
+  /** Its own ruler, and the main one if their steps differ but their times can tie them. */
+  get #ties(): Tie[] {
+    const [ruler, { main }, own] = [this.#ruler, this.stage, this.#timeline];
+    const same = (step: number) => step;
+    const ties: Tie[] = [{ ruler, timeline: own, here: same, there: same }];
+    const { timeline } = main;
+    if (ruler === main || timeline?.atTimeOf(own, 0) === undefined) return ties;
+    const here = (step: number) => own.atTimeOf(timeline, step) ?? step;
+    const there = (step: number) => timeline.atTimeOf(own, step) ?? step;
+    return [{ ruler: main, timeline, here, there }, ...ties];
+  }
+
+  /** The step that was picked last, on any of its rulers. */
+  get #picked(): number | undefined {
+    const ties = this.#ties;
+    const picks = [...this.stage.state.picks].flatMap(([key, step]) =>
+      ties.filter(({ ruler }) => ruler.key === key).map(({ here }) => here(step)),
+    );
+    return picks.at(-1);
+  }
+
   #wantedStep(): number {
-    const { cursor, axis, picked } = this.#ruler;
-    const isPointed = cursor !== undefined && this.#timeline.has(axis);
-    const step = isPointed ? this.#timeline.step(axis, cursor) : picked;
+    const pointed = this.#ties.flatMap(({ ruler: { cursor, axis }, timeline, here }) =>
+      cursor !== undefined && timeline.has(axis) ? [here(timeline.step(axis, cursor))] : [],
+    );
+    const step = pointed.at(-1) ?? this.#picked;
     const steps = this.#steps.length ? this.#steps : this.track.moments.steps;
     return step === undefined ? last(steps) : at(steps, nearest(steps, step));
   }
 
-  /** At its right end, the slider follows the run. */
-  #slide(position: number): void {
-    const step = position < this.#steps.length - 1 ? this.#steps[position] : undefined;
-    const ruler = this.#ruler;
-    const isPlaced = step !== undefined && this.#timeline.has(ruler.axis);
-    ruler.pick(step);
-    ruler.moveCursor(isPlaced ? this.#timeline.position(ruler.axis, step) : undefined);
+  /** Picks a step, and shows it on the charts. Without one, the card follows the run. */
+  #pick(step: number | undefined): void {
+    for (const { ruler, timeline, there } of this.#ties) {
+      const picked = step === undefined ? undefined : there(step);
+      const isPlaced = picked !== undefined && timeline.has(ruler.axis);
+      ruler.pick(picked);
+      ruler.moveCursor(isPlaced ? timeline.position(ruler.axis, picked) : undefined);
+    }
   }
 
   /** The item at the wanted step or, until the kernel has sent that, the nearest one here. */
   #choose(kernel: Run["kernel"]): Item | undefined {
-    const [{ picked }, step] = [this.#ruler, this.#step];
+    const [picked, step] = [this.#picked, this.#step];
     // A sound plays to its end, unless the user picks another.
     if (this.#view.isPlaying && picked === this.#shown.picked) return this.#shown.item;
     let item = nearestItem(this.track.items, step);

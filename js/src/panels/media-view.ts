@@ -82,7 +82,8 @@ export class MediaView {
         const columns = heads.map((title, index) => ({
           title,
           numeric: about.numeric[index],
-          cell: (row: string[]) => row[index],
+          cell: (row: string[]) =>
+            about.numeric[index] ? shortened(row[index] ?? "") : row[index],
         }));
         return scrolling(table(columns, rows));
       }
@@ -107,6 +108,11 @@ function dataUrl(data: Uint8Array, type: string): string {
     text += String.fromCharCode(...data.subarray(from, from + CHUNK));
   }
   return `data:${type};base64,${btoa(text)}`;
+}
+
+/** A float's seventeen digits would crowd a table. The download has them all. */
+function shortened(text: string): string {
+  return /\.\d{7}/.test(text) ? String(Number(Number(text).toPrecision(6))) : text;
 }
 
 /** The size of what was logged. */

@@ -41,12 +41,10 @@ export class MediaPanel implements Part {
 
   update(): void {
     const { run, stage } = this;
-    const tracks = byKind(run);
     const groups = chartGroups(run, stage);
-    const ruler = stage.rulerOf(tracks[0]?.key ?? "");
     const group =
       groups.find(({ id }) => id === stage.state.curve) ??
-      groups.find(({ members }) => stage.rulerOf(`/${members[0]?.name}`) === ruler) ??
+      groups.find(({ members }) => stage.rulerOf(`/${members[0]?.name}`) === stage.main) ??
       groups[0];
     this.#strip.hidden = !group;
     set(this.element, { "data-strip": !!group });
@@ -59,6 +57,6 @@ export class MediaPanel implements Part {
       );
       this.#curve.show({ title: group.title, ...groupChart(run, stage, group, series) });
     }
-    this.#grid.show(tracks.map((track) => this.#cards.item(track)));
+    this.#grid.show(byKind(run).map((track) => this.#cards.item(track)));
   }
 }

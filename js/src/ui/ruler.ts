@@ -13,7 +13,6 @@ interface Layout {
   timelines: Timeline[];
   chosen: Axis;
   axis: Axis;
-  /** The timeline that turns a zoom into steps. */
   longest: Timeline | undefined;
   steps: Range;
   extent: Range;
@@ -37,6 +36,11 @@ export class Ruler {
   /** The first and last of all its steps. */
   get steps(): Range {
     return this.#layout.steps;
+  }
+
+  /** The timeline that speaks for all of its charts. */
+  get timeline(): Timeline | undefined {
+    return this.#layout.longest;
   }
 
   /** The part of the axis that is shown. */
@@ -81,8 +85,9 @@ export class Ruler {
 
   pick(step: number | undefined): void {
     const { picks } = this.stage.state;
-    if (step === undefined) picks.delete(this.key);
-    else picks.set(this.key, step);
+    // The latest pick comes last.
+    picks.delete(this.key);
+    if (step !== undefined) picks.set(this.key, step);
     this.stage.change({ picks });
   }
 

@@ -6,6 +6,8 @@ import { button, Menu, type Option, Segments, searchBox, slider } from "./contro
 import { el, set, setText } from "./dom";
 import { SPANS, type Stage } from "./stage";
 
+const SERIES_AXIS = "A series as the horizontal axis";
+
 export class Toolbar {
   readonly element: HTMLElement;
   readonly #axes: Segments<Axis>;
@@ -26,7 +28,8 @@ export class Toolbar {
     ] as const;
     const choose = (axis: Axis) => stage.change({ axis });
     this.#axes = new Segments<Axis>("Horizontal axis", [...axes], choose);
-    this.#seriesAxes = new Menu<Axis>("A series as the horizontal axis", choose);
+    this.#seriesAxes = new Menu<Axis>(SERIES_AXIS, choose);
+    this.#axes.element.append(set(this.#seriesAxes.element, { title: SERIES_AXIS }));
     this.#slider = slider("Smoothing", (position) => stage.change({ smoothing: SPANS[position] }));
     this.#reset = button("button", () => stage.resetZoom(), "Reset zoom");
     this.#reset.title = "Drag across a chart to zoom in. Double-click it to zoom out.";
@@ -34,15 +37,7 @@ export class Toolbar {
     filter.placeholder = "Filter";
     this.#filter = filter;
     const smoothing = el("label", "smoothing", "Smoothing", this.#slider, this.#span);
-    this.element = el(
-      "div",
-      "toolbar",
-      filter,
-      smoothing,
-      this.#axes.element,
-      this.#seriesAxes.element,
-      this.#reset,
-    );
+    this.element = el("div", "toolbar", filter, smoothing, this.#axes.element, this.#reset);
   }
 
   update(controls: string): void {
@@ -53,14 +48,11 @@ export class Toolbar {
     const names = controls === "none" ? [] : this.series();
     const options = names.map((name): Option<Axis> => ({ value: `/${name}`, label: name }));
     const isChosen = isSeriesAxis(stage.axis);
-    this.#seriesAxes.update(
-      [{ value: "step", label: isChosen ? "Step" : "Series" }, ...options],
-      isChosen ? stage.axis : "step",
-    );
+    const none: Option<Axis> = { value: "step", label: "Over a series:", disabled: true };
+    this.#seriesAxes.update([none, ...options], isChosen ? stage.axis : "step");
     set(this.#seriesAxes.element, {
-      hidden: names.length ? undefined : "",
+      disabled: names.length ? undefined : "",
       "data-chosen": isChosen,
-      title: "A series as the horizontal axis",
     });
     this.#slider.max = String(stage.spans.length - 1);
     this.#slider.value = String(SPANS.indexOf(stage.smoothing));
