@@ -23,7 +23,7 @@ _METER_WIDTH = len("100%|1234567890| ")
 _SEPARATOR = "  "
 _MAX_LOGGED = 3
 # The phases shown after the loss, in order, and their names on a line that is short of room.
-_PHASES: Mapping[str | None, str] = {TRAIN: "", VALIDATION: "val ", "test": "test "}
+_PHASES: Mapping[str | None, str] = {TRAIN: "", VALIDATION: "val ", "val": "val ", "test": "test "}
 
 
 class ProgressBar:
