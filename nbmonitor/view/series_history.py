@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from nbmonitor import schema
-from nbmonitor.records import NO_EPOCH, Clock, Ints, Points
+from nbmonitor.records import NO_EPOCH, Clock, Floats, Ints, Points
 from nbmonitor.schema import VALIDATION, Schema, SeriesInfo
 from nbmonitor.view.incident_log import REACH
 from nbmonitor.view.thinning import EMPTY, MAX_POINTS, PointTable, merge, tabulate, thin
 
-# At up to 18 bytes a point, a frame of all series stays under 900 kB.
+# A point takes up to 18 bytes, or 30 at own steps, so a frame of all series fits in one message.
 TOTAL_POINTS = 48_000
 # Folding batches into the table takes time in proportion to the table, so it is done seldom.
 _FOLD_POINTS = 30_000
@@ -30,6 +30,7 @@ _MAIN_SHARE = 100.0
 # These keep every step around an incident. So they keep their latest too, as one may yet be told.
 _INCIDENT_SERIES = (schema.TRAINING_LOSS, schema.UNCLIPPED_NORM)
 _LATEST_STEPS = 4 * REACH
+_MAX_OFFSETS = 100
 
 # The clock travels as two series. Recorded names travel behind a slash, so none can collide.
 _SECONDS, _EPOCH_STARTS = 0, 1
@@ -44,7 +45,11 @@ class SeriesHistory:
         self.schema: dict[str, SeriesInfo] = {}
         self.schema_revision = 0
         self.batch_count = 0
+        # The clock's last step, and the highest of any series, whatever that counts.
         self.last_step = 0
+        self.highest_step: int | None = None
+        # From each of these steps on, the Unix time is the clock's seconds and so many more.
+        self.clock_offsets: deque[tuple[int, float]] = deque(maxlen=_MAX_OFFSETS)
         self._budget = budget
         self._shares = [_MINOR_SHARE, _MINOR_SHARE]
         self._table = EMPTY
@@ -67,8 +72,18 @@ class SeriesHistory:
     def info(self, name: str) -> SeriesInfo:
         return self.schema.get(name) or schema.other_series(name)
 
-    def add(self, series: Mapping[str, Points]) -> None:
-        self._append(tabulate([(self._number(name), points) for name, points in series.items()]))
+    def add(
+        self, series: Mapping[str, Points], times: Mapping[str, Floats | None] | None = None
+    ) -> None:
+        """Take points at any steps. `times` is as in `Scalars`."""
+        are_new = self.numbers.keys().isdisjoint(series)
+        numbered = [(self._number(name), points) for name, points in series.items()]
+        own = {self.numbers[name]: when for name, when in (times or {}).items()}
+        batch = tabulate(numbered, own)
+        if batch.size:
+            highest, known = int(batch.steps.max()), self.highest_step
+            self.highest_step = highest if known is None else max(highest, known)
+        self._append(batch, may_replace=not are_new)
 
     def keep_around(self, incidents: Ints) -> None:
         """Do not thin the loss and the gradient norm near these steps."""
@@ -89,6 +104,10 @@ class SeriesHistory:
             durations[resumed[resumed < len(durations)]] = 0
             self._pauses = [step for step in self._pauses if step >= clock.steps[-1]]
         seconds = self._seconds + durations.cumsum()
+        offsets = clock.times - seconds
+        known = self.clock_offsets[-1][1] if self.clock_offsets else np.inf
+        for at in np.flatnonzero(np.abs(np.diff(offsets, prepend=known)) > 0.01)[-_MAX_OFFSETS:]:
+            self.clock_offsets.append((int(clock.steps[at]), float(offsets[at])))
         series = [(_SECONDS, Points(clock.steps, seconds.astype(np.float32).astype(np.float64)))]
         starts = (clock.epochs != np.concatenate([[self._epoch], clock.epochs[:-1]])) & (
             clock.epochs != NO_EPOCH
@@ -137,11 +156,13 @@ class SeriesHistory:
             return _MAIN_SHARE
         return _MINOR_SHARE if self.info(name).role == "system" else 1.0
 
-    def _append(self, batch: PointTable) -> None:
-        if batch.size > _FOLD_POINTS:
-            batch = thin(batch, self._budget, None, self._pinned())
+    def _append(self, batch: PointTable, *, may_replace: bool = False) -> None:
+        is_large = batch.size > _FOLD_POINTS
+        thinned = thin(batch, self._budget, None, self._pinned()) if is_large else batch
         self.batch_count += 1
-        self._recent.append(batch)
+        self._recent.append(thinned)
+        # A point that was thinned away could not replace the one that is kept at its step.
+        batch = batch if may_replace else thinned
         self._unfolded.append(batch)
         self._unfolded_points += batch.size
         if self._unfolded_points > _FOLD_POINTS or len(self._unfolded) > _FOLD_BATCHES:

@@ -4,8 +4,10 @@ import type { Mark } from "../charts/marks";
 import type { Run } from "../data/run";
 import { type Finding, gapsIn, incidentOf } from "../data/run-info";
 import type { Kind } from "../data/tensors";
+import type { Timeline } from "../data/timeline";
 import { integer } from "../format";
 import { at, lowerBound } from "../numbers";
+import type { Ruler } from "../ui/ruler";
 import type { Stage } from "../ui/stage";
 import { originOf, severityOf, titleOf } from "./incident-facts";
 import { openIncident } from "./navigation";
@@ -17,7 +19,7 @@ export function marksFor(
   subjects: string[],
   concern = (finding: Finding) => subjects.includes(finding.subject ?? ""),
 ): Mark[] {
-  const place = (step: number) => run.timeline.position(stage.axis, step);
+  const place = (step: number) => run.timeline.position(stage.main.axis, step);
   const continued = run.structure.sessions
     .slice(1)
     .filter(({ step }) => step > 0)
@@ -45,7 +47,7 @@ export function incidentMarks(run: Run, stage: Stage): Mark[] {
     const what = `${titleOf(incident)} at step ${integer(incident.step)}`;
     return {
       style: severityOf(incident),
-      from: run.timeline.position(stage.axis, incident.step),
+      from: run.timeline.position(stage.main.axis, incident.step),
       text: [what, originOf(incident)].filter(Boolean).join(": "),
       open: () => openIncident(stage, incident),
     };
@@ -55,11 +57,10 @@ export function incidentMarks(run: Run, stage: Stage): Mark[] {
 /** For a chart of the whole run: also every incident, and every finding that is not of one. */
 export function allMarks(run: Run, stage: Stage, subjects: string[]): Mark[] {
   const others = marksFor(run, stage, subjects, (finding) => !incidentOf(run.notes, finding));
-  return [...incidentMarks(run, stage), ...others, ...pickedMark(run, stage)];
+  return [...incidentMarks(run, stage), ...others];
 }
 
-export function pickedMark(run: Run, stage: Stage): Mark[] {
-  const { step } = stage.state;
+export function pickedMark({ picked: step, axis }: Ruler, timeline: Timeline): Mark[] {
   if (step === undefined) return [];
-  return [{ style: "picked", from: run.timeline.position(stage.axis, step) }];
+  return [{ style: "picked", from: timeline.position(axis, step) }];
 }
