@@ -10,6 +10,7 @@ from pathlib import Path
 
 import nbformat
 import numpy as np
+from nbclient import NotebookClient
 from PIL import Image
 from playwright.sync_api import Browser, Page, sync_playwright
 
@@ -18,7 +19,7 @@ from docs import example_runs
 from tests.browser.conftest import CHROMIUM
 from tests.browser.jupyter import REPOSITORY, Notebook, Server
 from tests.browser.lab_dashboard import Dashboard
-from tests.browser.page_runs import click, open_dashboard
+from tests.browser.page_runs import click, hover, open_dashboard
 
 IMAGES = Path(__file__).parent / "images"
 SCALE = 2
@@ -77,6 +78,16 @@ def overview(browser: Browser, folder: Path) -> None:
         page.close()
 
 
+def media(browser: Browser, folder: Path) -> None:
+    """The run of the notebook of samples, with the pointer on its loss."""
+    notebook = nbformat.read(REPOSITORY / "notebooks/samples.ipynb", 4)
+    NotebookClient(notebook, resources={"metadata": {"path": str(folder)}}).execute()
+    view = open_view(browser, exported(folder / "runs/vae.h5"), height=560)
+    view.open("Media")
+    hover(view.chart("curve"), 0.6)
+    save(view.page, "media")
+
+
 def layers(browser: Browser, folder: Path) -> None:
     html = exported(example_runs.troubled(folder, show=False))
     for dark in (True, False):
@@ -120,7 +131,7 @@ def compare(browser: Browser, folder: Path) -> None:
 
 
 def main() -> None:
-    everything = (overview, layers, samples, findings, system, compare)
+    everything = (overview, media, layers, samples, findings, system, compare)
     makers = {maker.__name__: maker for maker in everything}
     IMAGES.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
