@@ -57,14 +57,18 @@ export class Kernel {
     return overdue && known?.version !== version ? undefined : (known?.value as Value | undefined);
   }
 
+  /** The connection was lost, and with it the answers that were on their way. */
+  forgetQuestions(): void {
+    for (const topic of this.#topics.values()) topic.waiting = undefined;
+  }
+
   receive(reply: Reply, frame: DataView | undefined): void {
     for (const [about, topic] of this.#topics) {
       if (!topic.waiting || topic.waiting.id !== reply.id) continue;
       const { key, version, read } = topic.waiting;
-      const news = about !== "news" || this.problem !== reply.error;
       this.#topics.set(about, { answered: { key, version, value: frame && read(frame) } });
       this.problem = reply.error;
-      if (news) this.onAnswer();
+      this.onAnswer();
     }
   }
 }
