@@ -55,7 +55,7 @@ def show(page):
 
 
 def test_empty_panels_say_which_code_would_fill_them(show):
-    dashboard = show([])
+    dashboard = show([Entry(0, "model", {"class": "Linear"})])
     for tab, code in [
         ("Overview", "monitor.step(loss, outputs=logits, targets=y)"),
         ("Layers", "tensors=["),

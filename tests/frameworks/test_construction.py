@@ -42,7 +42,8 @@ def test_nothing_happens_before_the_trainer_starts(make_callback):
 
 @pytest.mark.parametrize("extra", FRAMEWORKS)
 def test_a_missing_extra_gives_the_install_command(extra, monkeypatch):
-    monkeypatch.delitem(sys.modules, f"nbmonitor.{extra}", raising=False)
+    for module in [name for name in sys.modules if name.startswith("nbmonitor") and extra in name]:
+        monkeypatch.delitem(sys.modules, module)
     for package in FRAMEWORKS[extra]:
         monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf'pip install "nbmonitor\[{extra}\]"'):

@@ -116,13 +116,14 @@ def test_a_fault_of_ours_never_stops_training_even_if_warnings_are_errors(monkey
     assert capsys.readouterr().err.count("could not record gradients: no luck") == 1
 
 
-@pytest.mark.parametrize("call", ["log", "observe"])
-def test_training_without_step_is_warned_of(call):
+@pytest.mark.parametrize("observes", [False, True])
+def test_training_without_step_is_warned_of(observes):
     model, optimizer = classifier()
-    monitor = watch(model, optimizer if call == "log" else None)
+    monitor = watch(model, None if observes else optimizer)
     for x, y in batches(3):
         loss, _ = update(model, optimizer, x, y)
-        monitor.log({"mine": loss}) if call == "log" else monitor.observe(loss)
+        if observes:
+            monitor.observe(loss)
     with pytest.warns(MonitorWarning, match=r"No step was recorded. Call monitor.step\(\)"):
         monitor.close()
 
