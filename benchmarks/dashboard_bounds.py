@@ -23,6 +23,7 @@ from nbmonitor.records import Clock, Entry, LayerNorms, Media, Points, Record, S
 from nbmonitor.schema import KINDS, STATISTICS, completed, to_entry
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.history import History
+from nbmonitor.view.publisher import Publisher
 from nbmonitor.view.widget import Dashboard
 
 REFRESH_SECONDS = 0.25
@@ -129,7 +130,7 @@ def watch(refreshes: Iterator[list[Record]]) -> Traffic:
         return len(traffic.costs) * REFRESH_SECONDS
 
     with mock.patch("nbmonitor.view.feed.monotonic", simulated_time):
-        dashboard = Dashboard(traffic.history)
+        dashboard = Dashboard(Publisher(traffic.history))
         dashboard.comm.send = traffic.sent
         for records in refreshes:
             start = time.thread_time()
@@ -149,12 +150,14 @@ OPEN_VIEW = """([messages, tab]) => {
   const listeners = {};
   const model = { get: (name) => traits[name], on: (event, f) => { listeners[event] = f; } };
   EXPORTS.showWidget({ model, el: document.body });
-  document.querySelector(`[role=tab][data-tab=${tab}]`).click();
   window.update = () => {
     const message = decoded.shift();
     Object.assign(traits, Object.fromEntries(message));
-    for (const [name] of message) listeners[`change:${name}`]();
-    return new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+    listeners["change:_pulse"]();
+    return Promise.resolve().then(() => {
+      document.querySelector(`[role=tab][data-tab=${tab}][aria-selected=false]`)?.click();
+      return new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+    });
   };
 }"""
 BROWSER_WORK = ("ScriptDuration", "RecalcStyleDuration", "LayoutDuration")

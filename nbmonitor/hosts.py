@@ -1,4 +1,4 @@
-"""Where the code runs: in a notebook, another IPython shell, or neither."""
+"""Where the code runs: in Jupyter, in marimo, in another IPython shell, or in none of them."""
 
 import os
 import sys
@@ -18,3 +18,20 @@ def in_notebook() -> bool:
         return False
     # A forked child inherits the kernel's objects, but cannot use its sockets.
     return getattr(getattr(kernel, "session", None), "pid", os.getpid()) == os.getpid()
+
+
+def running_cell() -> str | None:
+    """The id of the notebook's cell that is running, if its front end has said."""
+    request = getattr(ipython_shell(), "parent_header", None) or {}
+    return str(request.get("metadata", {}).get("cellId") or "") or None
+
+
+def running_marimo() -> Any:
+    """The marimo module if this thread runs a cell of its notebook, or None."""
+    marimo = sys.modules.get("marimo")
+    return marimo if marimo and marimo.running_in_notebook() else None
+
+
+def draws_widgets() -> bool:
+    """Whether a dashboard can be displayed."""
+    return in_notebook() or running_marimo() is not None

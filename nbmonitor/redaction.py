@@ -193,6 +193,13 @@ def without_home(text: str | os.PathLike[str]) -> str:
     return pattern.sub("~", os.fspath(text)) if pattern else os.fspath(text)
 
 
+def short_path(path: Path) -> str:
+    """The path from the working folder if it is below that, and otherwise `without_home`."""
+    with contextlib.suppress(OSError, ValueError):
+        return str(path.relative_to(Path.cwd()))
+    return without_home(path)
+
+
 @functools.lru_cache(maxsize=1)
 def _home_pattern(home: str) -> re.Pattern[str] | None:
     homes = {Path(home)}

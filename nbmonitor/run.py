@@ -279,9 +279,10 @@ class Run:
     def dashboard(self) -> Dashboard:
         """The dashboard widget. It follows a run that is still being written."""
         with signals.deferred():
-            from nbmonitor.view.follow import FileDashboard
+            from nbmonitor.view.follow import FilePublisher
+            from nbmonitor.view.widget import Dashboard
 
-        return FileDashboard(self._reader)
+        return Dashboard(FilePublisher(self._reader))
 
     def figure(self, *names: str) -> Any:
         """A bqplot figure of some series."""
@@ -317,6 +318,10 @@ class Run:
         from nbmonitor.view.saved import saved_bundle
 
         return saved_bundle(self._reader)
+
+    def _display_(self) -> object:
+        """marimo would show only the saved copy's picture."""
+        return self.dashboard()
 
     def __repr__(self) -> str:
         try:

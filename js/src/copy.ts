@@ -3,31 +3,83 @@
 import { comparisonView } from "./comparison";
 import { dashboard } from "./dashboard";
 import { type ComparisonHeader, readComparison } from "./data/comparison";
+import type { Frames } from "./data/inbox";
 import { Run } from "./data/run";
+import type { Source } from "./data/source";
+import { LiveDashboard } from "./live";
+import { hadWidget, standBy } from "./standby";
+import { listen } from "./transports/jupyter";
 import { mount } from "./ui/mount";
-import type { View } from "./ui/shell";
-import { decode, type Frame, inflate } from "./wire";
+import { decode, inflate } from "./wire";
 
-type CopyHeader = { view: "run"; viewId: string | null } | ComparisonHeader;
-
-function viewOf({ data, arrays }: Frame<CopyHeader>): View {
-  if (data.view === "comparison") return comparisonView(readComparison({ data, arrays }));
-  const run = new Run();
-  run.receive(arrays);
-  return dashboard(run, data.viewId);
+interface RunHeader {
+  view: "run";
+  viewId: string | null;
+  cell: string | null;
+  path: string | null;
+  made: number;
 }
 
-export async function showCopy(key: string, script: Element | null, base64: string): Promise<void> {
+/** `standbyFor` is the view whose widget the copy gives way to. */
+export async function showCopy(
+  key: string,
+  script: Element | null,
+  standbyFor: string | null,
+  base64: string,
+): Promise<void> {
   // Some hosts run a script away from the place where it stood.
   const selector = `[data-nbmonitor-copy="${key}"]`;
   const own = script?.closest<HTMLElement>(selector);
   const containers = own ? [own] : [...document.querySelectorAll<HTMLElement>(selector)];
-  // The stand-in would flash, and move the page, while the data is unpacked.
-  for (const { style } of containers) style.cssText = "height: 692px; visibility: hidden";
-  try {
-    const frame = decode<CopyHeader>(await inflate(base64));
-    for (const container of containers) mount(container, viewOf(frame));
-  } finally {
-    for (const { style } of containers) style.cssText = "";
+  for (const container of containers) {
+    const stop = new AbortController();
+    const show = () => {
+      draw(container, base64, stop.signal);
+      return () => stop.abort();
+    };
+    if (standbyFor) standBy(container, standbyFor, show);
+    else show();
   }
+}
+
+async function draw(container: HTMLElement, base64: string, stop: AbortSignal): Promise<void> {
+  // The stand-in would flash, and move the page, while the data is unpacked.
+  container.style.cssText = "height: 692px; visibility: hidden";
+  try {
+    const { data, arrays } = decode<RunHeader | ComparisonHeader>(await inflate(base64));
+    if (stop.aborted) return;
+    if (data.view === "run") drawRun(container, data, arrays, stop);
+    else mount(container, comparisonView(readComparison({ data, arrays })));
+  } finally {
+    container.style.cssText = "";
+  }
+}
+
+/** A cell's copy turns live if that cell is training, as it may be after a reload. */
+function drawRun(container: HTMLElement, about: RunHeader, frames: Frames, stop: AbortSignal) {
+  const { viewId, cell, path, made } = about;
+  const source: Source = { made, path };
+  const run = new Run();
+  run.receive(frames);
+  const mounted = mount(container, dashboard(run, viewId, source));
+  let live: LiveDashboard | undefined;
+  stop.addEventListener("abort", () => {
+    live?.remove();
+    mounted.remove();
+  });
+  if (!viewId || hadWidget(viewId)) return;
+  // A copy that was saved while its run was going may be days old.
+  const patience = Date.now() + 10_000;
+  listen({
+    element: container,
+    viewId,
+    cell,
+    awaitsNews: () => live?.isActive ?? (run.summary.status === "running" && Date.now() < patience),
+    follow: (transport, heard) => {
+      if (stop.aborted || hadWidget(heard) || !container.isConnected) return;
+      live?.close();
+      live = new LiveDashboard(container, transport, heard, heard === viewId ? path : null);
+    },
+    died: () => live?.died(),
+  });
 }

@@ -1,6 +1,7 @@
 /** The dashboard of one run. */
 
 import type { Run } from "./data/run";
+import type { Source } from "./data/source";
 import { Findings } from "./panels/findings";
 import { Header } from "./panels/header";
 import { Incidents } from "./panels/incidents";
@@ -12,7 +13,7 @@ import { System } from "./panels/system";
 import type { Part, Tab, View } from "./ui/shell";
 import { recall } from "./ui/state";
 
-export function dashboard(run: Run, viewId: string | null): View {
+export function dashboard(run: Run, viewId: string | null, source: Source): View {
   const hasModel = () => run.hasModel;
   const hasConfig = () =>
     !run.hasModel && Object.keys(run.structure.session.config ?? {}).length > 0;
@@ -38,7 +39,7 @@ export function dashboard(run: Run, viewId: string | null): View {
         applies?: () => boolean,
       ): Tab => ({ name: title.toLowerCase(), title, controls, panel, applies });
       return {
-        header: new Header(run, stage, root),
+        header: new Header(run, source, stage, root),
         tabs: [
           tab("Overview", "all", new Overview(run, stage)),
           tab("Media", "all", new MediaPanel(run, stage), () => run.media.tracks.length > 0),

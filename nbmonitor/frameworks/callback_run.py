@@ -13,7 +13,7 @@ from torch import nn
 from nbmonitor.errors import ModelMismatchError, NbmonitorError, unknown_name
 from nbmonitor.frameworks.driver import FrameworkDriver
 from nbmonitor.frameworks.label_search import Verdict
-from nbmonitor.hosts import in_notebook
+from nbmonitor.hosts import draws_widgets
 from nbmonitor.listener import Listener, RecordEvent
 from nbmonitor.metrics.evaluation import Evaluation, Task
 from nbmonitor.monitor import Monitor, watch
@@ -125,7 +125,7 @@ class CallbackRun:
         resume_point = info.resume_point if self._destination.resume is None else None
         destination = self._resumed(resume_point) if resume_point else self._fresh(info.global_step)
         self._prints = False
-        if info.has_progress_bar and options.show is None and not in_notebook():
+        if info.has_progress_bar and options.show is None and not draws_widgets():
             self._prints = info.rank == 0
             listeners = (*options.listeners, *[_FindingPrinter()] * self._prints)
             options = dataclasses.replace(options, show=False, listeners=listeners)

@@ -18,8 +18,11 @@ from nbmonitor import exits
 from nbmonitor.monitor.unwinding import ForLoop
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-# These run the user's code outside any cell: in a thread, a task or a widget's callback.
-_DISPATCHERS = ("threading", "concurrent", "asyncio", "ipywidgets", "traitlets", "tornado")
+# These run the user's code where no cell's end is told: in a thread, a task or a callback.
+_DISPATCHERS = (
+    *("threading", "concurrent", "asyncio", "tornado"),
+    *("ipywidgets", "traitlets", "marimo"),
+)
 # What these catch, the program has not handled.
 _LAST_RESORTS = ("threading", "multiprocessing")
 # The data has run out, or a generator that trains was asked for no more.
@@ -101,6 +104,11 @@ class ExceptionTracker:
             if found := next((error for error in errors if _passed_through(error, ended)), None):
                 return None if isinstance(found, _USUAL_ENDS) else found
         return self._error[1] if self._error and self._error[0] == self._steps() else None
+
+    def has_stopped(self) -> bool:
+        """Whether no marked function is running. marimo keeps the frames of a cell that raised."""
+        ended = self._ended(sys._current_frames().values())
+        return bool(ended) and len(ended) == len(self._markers)
 
     def frame_died(self, marker: "_Marker", now: FrameType | None) -> None:
         """From a marker. `now` is the frame that is running."""

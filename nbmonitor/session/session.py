@@ -43,7 +43,7 @@ class Session:
     ) -> None:
         self.writer, self.start, self._silenced = writer, start, frozenset(silenced)
         self.position, self.redactor = Position(start.step), Redactor(config)
-        self.queue = RecordQueue(writer.write if writer else _discard, start.totals, loss_every)
+        self.queue = RecordQueue(self._write, start.totals, loss_every)
         self.guard = Guard(self.emit, self.position, self.redactor)
         self.series = SeriesRegistry(start.schema, self.emit)
         self._encoder = MediaEncoder(self.queue, self.commit)
@@ -78,18 +78,22 @@ class Session:
             with self.guard("the display"):
                 locate = functools.partial(getattr, self.writer, "path")
                 self.view = LiveView(locate, show=show, continued=self.start.continued)
-                self.listeners.own["the display"] = self.view
         if self.diagnoses:
             self._diagnosis = Diagnosis(self.add_finding, self.start.findings, self.emit)
             self.listeners.own["findings"] = self._diagnosis
         self.set_running()
 
     def start_polling(self, on_poll: Callable[[], None]) -> None:
-        """Have the writer's thread call `on_poll` and drain the queue before each commit."""
+        """Before each commit, the writer's thread calls `on_poll`, drains the queue and draws."""
 
         def collect() -> None:
             on_poll()
             self.queue.drain(wait=False)
+            try:
+                if (view := self.view) is not None:
+                    view.keep_up()
+            except Exception as error:
+                self.queue.errors.append(("the display", error))
             self.writer_seconds = time.thread_time()
 
         if self.writer is not None:
@@ -149,6 +153,12 @@ class Session:
         while self.queue.errors:
             self.guard.failed(*self.queue.errors.popleft())
         self._warn_of_file()
+        if (view := self.view) is not None:
+            # Again after each record that fails.
+            for _ in range(len(view.inbox)):
+                with self.guard("the display"):
+                    view.take_in()
+                    break
         self.listeners.deliver(self.queue.undelivered)
 
     def refresh_view(self) -> None:
@@ -210,6 +220,12 @@ class Session:
         self.view = self._diagnosis = None
         self.listeners.clear()
 
+    def _write(self, record: Record) -> None:
+        if self.writer is not None:
+            self.writer.write(record)
+        if (view := self.view) is not None:
+            view.inbox.append(record)
+
     def _keep_promise(self) -> None:
         self._encoder.wait()
         self.queue.drain(wait=True)
@@ -233,7 +249,3 @@ def ending(error: BaseException | None, redactor: Redactor) -> dict[str, Any]:
     text = exits.describe(error) if error and status == "failed" else None
     # Redacted before it is cut, which could leave half of a credential.
     return {"status": status, "error": text and redactor.text(text)[:_ERROR_LENGTH]}
-
-
-def _discard(_: Record) -> None:
-    """What ranks without the file do with a record."""

@@ -88,6 +88,12 @@ class RunReader:
         self._identity = self._with_source(snapshot.identify_file)
         self.run_id = self._identity.run_id
 
+    def reopened(self) -> "RunReader":
+        """The run that is at this path now."""
+        reader = type(self)(self.path)
+        reader.name = self.name
+        return reader
+
     def shapes_match(self, shapes: Shapes) -> bool:
         """Whether the run was recorded from a model with these parameters."""
         return not self._read(lambda file: differences_from(file, shapes, None))

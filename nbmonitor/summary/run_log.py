@@ -15,7 +15,7 @@ from nbmonitor import signals
 from nbmonitor.diagnosis import RULES
 from nbmonitor.errors import NbmonitorError, RunLockedError, warn
 from nbmonitor.host_numbers import host_number, read_step
-from nbmonitor.hosts import in_notebook
+from nbmonitor.hosts import draws_widgets, in_notebook
 from nbmonitor.media import Captured, capture
 from nbmonitor.monitor import lifetime
 from nbmonitor.monitor.loop import Loop
@@ -200,7 +200,7 @@ class RunLog:
                 return recorder
         try:
             # Outside a notebook, a changed import must not add a progress bar.
-            holder = _open_run(self.path, purge_step, self._show and in_notebook())
+            holder = _open_run(self.path, purge_step, self._show and draws_widgets())
         except RunLockedError:
             holder = _open_run(other, purge_step, False)
         self._holder = holder

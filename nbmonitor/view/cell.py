@@ -1,25 +1,100 @@
-"""The dashboard under a training cell: a widget while the cell runs, a saved copy afterwards."""
+"""The dashboard under a Jupyter cell: a widget while the cell runs, a saved copy afterwards.
+
+A reloaded page cannot draw a widget, nor can a notebook that was saved in mid-cell. So a second
+output holds a recent copy, which stays hidden beside the widget and takes over without it. It then
+listens to the widget's messages (js/src/transports/jupyter.ts), and sends none.
+"""
 
 from __future__ import annotations
 
 import uuid
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from nbmonitor.hosts import running_cell
 from nbmonitor.records import Entry, Record
+from nbmonitor.redaction import short_path
 
 if TYPE_CHECKING:
     from nbmonitor.view.history import History
-    from nbmonitor.view.widget import Dashboard
+    from nbmonitor.view.page import Origin
+
+# The standby copy is renewed often while the cell is young, and then at the slow rate.
+_LEAST_SECONDS, _USUAL_SECONDS, _SHARE_OF_AGE = 2.0, 30.0, 0.2
+_FAST_RATE, _SLOW_RATE = 150_000, 10_000
+# A Jupyter server keeps every message in memory while no page is open. So the longer since a page
+# last connected, the slower the updates.
+_SLOWER_EVERY_SECONDS, _SLOWEST = 600.0, 10.0
+# No type would make nbconvert warn, and text would be a change to tools that compare outputs.
+_NOTHING = {"text/html": ""}
+
+
+class _Live:
+    """A cell's widget and its standby copy."""
+
+    def __init__(self, history: History, origin: Callable[[], Origin]) -> None:
+        from IPython.display import display
+
+        from nbmonitor.view.audience import Audience
+        from nbmonitor.view.publisher import Publisher
+        from nbmonitor.view.saved import PLAIN_TEXT
+        from nbmonitor.view.widget import Dashboard
+
+        self._origin, (view_id, cell, path) = origin, origin()
+        self._publisher = Publisher(history, about={"viewId": view_id, "cell": cell})
+        self.widget = Dashboard(self._publisher, view_id=view_id, path=path)
+        self.standby_id = f"{view_id}-standby"
+        self._audience, self._is_wanted = Audience(), False
+        self._began = self._joined = self._repeated = monotonic()
+        data, metadata = self.widget._repr_mimebundle_() or ({}, {})
+        # The widget's own text holds its address, which would differ in every run.
+        display({**data, "text/plain": PLAIN_TEXT}, raw=True, metadata=metadata, display_id=view_id)
+        display(self._standby(), raw=True, display_id=self.standby_id)
+
+    def look_around(self) -> None:
+        self._is_wanted |= self._audience.has_grown()
+
+    def publish(self, *, force: bool) -> None:
+        from IPython.display import update_display
+
+        publisher, now = self._publisher, monotonic()
+        is_wanted, self._is_wanted = self._is_wanted, False
+        self._joined = now if is_wanted else self._joined
+        slowdown = min(1 + (now - self._joined) / _SLOWER_EVERY_SECONDS, _SLOWEST)
+        publisher.feed.slowdown = slowdown
+        self.widget.publish(force=force)
+        # Not every server shows that a page has joined.
+        size = sum(map(len, publisher.frames.values()))
+        is_due = now > self._repeated + slowdown * max(size / _SLOW_RATE, 2 * _LEAST_SECONDS)
+        if is_wanted or (is_due and publisher.history.is_running):
+            self._repeated = now
+            self.widget.repeat()
+        if publisher.frames != self._copied and (force or now >= self._next_copy):
+            update_display(self._standby(), raw=True, display_id=self.standby_id)
+
+    def _standby(self) -> dict[str, str]:
+        from nbmonitor.view.page import standby
+
+        publisher, now = self._publisher, monotonic()
+        self._copied = dict(publisher.frames)
+        html = standby(publisher.history, self._copied, self._origin())
+        slow = max(_USUAL_SECONDS, len(html) / _SLOW_RATE) * publisher.feed.slowdown
+        rest = min(_SHARE_OF_AGE * (now - self._began), slow)
+        self._next_copy = now + max(rest, _LEAST_SECONDS, len(html) / _FAST_RATE)
+        return {"text/html": html}
 
 
 class CellDisplay:
-    """One output for each cell that trains."""
+    """One dashboard for each cell that trains."""
 
-    def __init__(self, history: History) -> None:
-        self._history = history
-        self._widget: Dashboard | None = None
+    def __init__(self, history: History, locate: Callable[[], Path]) -> None:
+        self._history, self._locate = history, locate
+        self._live: _Live | None = None
         # Names the output to the notebook, and the user's tab and zoom to the page.
         self._view_id: str | None = None
+        self._cell: str | None = None
         self._status: object = None
         self._outdated = False
 
@@ -34,43 +109,50 @@ class CellDisplay:
 
     def refresh(self) -> None:
         """Display the widget in the running cell, or send it what is new."""
-        if self._widget is not None:
-            self._widget.publish()
-            return
-        from IPython.display import display
+        if self._live is not None:
+            self._live.publish(force=False)
+        else:
+            self._view_id, self._cell = uuid.uuid4().hex, running_cell()
+            self._live = _Live(self._history, self._origin)
 
-        from nbmonitor.view.saved import PLAIN_TEXT
-        from nbmonitor.view.widget import Dashboard
-
-        self._view_id = uuid.uuid4().hex
-        self._widget = Dashboard(self._history, view_id=self._view_id)
-        data, metadata = self._widget._repr_mimebundle_() or ({}, {})
-        # The widget's own text holds its address, which would differ in every run.
-        bundle = {**data, "text/plain": PLAIN_TEXT}
-        display(bundle, raw=True, metadata=metadata, display_id=self._view_id)
+    def keep_up(self, *, is_paused: bool) -> None:
+        """From another thread, which must not open a display: it belongs to no cell."""
+        if self._live is not None:
+            self._live.look_around()
+            if is_paused:
+                self._live.publish(force=not self._history.is_running)
 
     def settle(self) -> None:
         """Replace the widget, which a reopened notebook could not draw, with the saved copy."""
-        if self._view_id is None or (self._widget is None and not self._outdated):
+        if self._view_id is None or (self._live is None and not self._outdated):
             return
-        from nbmonitor.view.saved import history_bundle
-
-        # Detached first: whatever happens below, the next cell gets a display of its own.
-        widget, self._widget = self._widget, None
-        try:
-            if widget is not None:
-                widget.publish(force=True)
-            self._replace(history_bundle(self._history, view_id=self._view_id))
-        except KeyboardInterrupt:
-            # An impatient second interrupt lands in the slow part, which is drawing the image.
-            self._replace(history_bundle(self._history, view_id=self._view_id, with_image=False))
-            raise
-        finally:
-            if widget is not None and not self._outdated:
-                widget.close()
-
-    def _replace(self, bundle: dict[str, Any]) -> None:
         from IPython.display import update_display
 
+        # Detached first: whatever happens below, the next cell gets a display of its own.
+        live, self._live = self._live, None
+        try:
+            if live is not None:
+                live.widget.publish(force=True)
+            self._replace(with_image=True)
+        except KeyboardInterrupt:
+            # An impatient second interrupt lands in the slow part, which is drawing the image.
+            self._replace(with_image=False)
+            raise
+        finally:
+            if live is not None and not self._outdated:
+                update_display(_NOTHING, raw=True, display_id=live.standby_id)
+                live.widget.close()
+
+    def _origin(self) -> Origin:
+        from nbmonitor.view.page import Origin
+
+        return Origin(self._view_id, self._cell, short_path(self._locate()))
+
+    def _replace(self, **options: Any) -> None:
+        from IPython.display import update_display
+
+        from nbmonitor.view.saved import history_bundle
+
+        bundle = history_bundle(self._history, self._origin(), **options)
         update_display(bundle, raw=True, display_id=self._view_id)
         self._outdated = False

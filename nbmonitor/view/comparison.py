@@ -12,10 +12,12 @@ import numpy as np
 
 from nbmonitor import signals
 from nbmonitor.errors import unknown_name
+from nbmonitor.hosts import running_marimo
 from nbmonitor.json_values import to_json
 from nbmonitor.store.exports import exporting
 from nbmonitor.text import counted
 from nbmonitor.view import wire, wire_schema
+from nbmonitor.view.digest import table
 from nbmonitor.view.overlay import pack_curves
 from nbmonitor.view.page import embed, whole_page
 from nbmonitor.view.results import (
@@ -91,6 +93,11 @@ class Comparison:
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         return {"text/html": self._fragment(), "text/plain": repr(self)}
+
+    def _display_(self) -> object:
+        """marimo runs an output's script only in a frame."""
+        page, marimo = whole_page("Comparison", self._fragment()), running_marimo()
+        return marimo.iframe(page, height="720px") if marimo else repr(self)
 
     def __repr__(self) -> str:
         grouping = "" if self._group_by is None else f", grouped by {self._group_by!r}"
@@ -171,7 +178,15 @@ class Comparison:
             [result.reader for result in self._results],
             [[member.reader for member in group.members] for group in self._groups],
         )
-        return embed(wire.nest(data, curves), self.to_pandas().to_html())
+        return embed(wire.nest(data, curves), self._digest())
+
+    def _digest(self) -> str:
+        results = self.to_pandas().reset_index(allow_duplicates=True)
+        rows = (
+            [f"{value:.6g}" if isinstance(value, float) else value for value in row]
+            for row in results.itertuples(index=False, name=None)
+        )
+        return table([list(results.columns), *rows])
 
 
 def _groups(results: list[RunResult], key: str) -> list[_Group]:

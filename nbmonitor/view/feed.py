@@ -65,10 +65,15 @@ class _NormsFeed:
 
 
 class Feed:
-    """The frames that bring one widget, or one saved copy, up to date with a history."""
+    """The frames that bring one publisher, or one saved copy, up to date with a history.
+
+    Frames rest `slowdown` times as long.
+    """
 
     def __init__(self, history: History) -> None:
         self._history = history
+        self.slowdown = 1.0
+        self._clock = self._read_at = monotonic()
         self._rests_until = dict.fromkeys(_RATES, float("-inf"))
         self._sent: dict[str, object] = {}
         self._batch_count = self._incidents_seen = 0
@@ -81,11 +86,11 @@ class Feed:
 
     def frames(self, *, force: bool = False) -> dict[str, bytes]:
         """The frames that have changed and are due; with `force`, all that have changed."""
-        return self.numbers(force=force) | self._media.frames(monotonic(), force=force)
+        return self.numbers(force=force) | self._media.frames(self._now(), force=force)
 
     def numbers(self, *, force: bool) -> dict[str, bytes]:
         """The same, without the media."""
-        history, now = self._history, monotonic()
+        history, now = self._history, self._now()
         due = {name for name, until in self._rests_until.items() if force or now >= until}
         # Show must find an incident's sample, which a later one has replaced as the latest.
         if self._incidents_seen < (count := min(history.info.incidents.count, _URGENT_INCIDENTS)):
@@ -104,6 +109,11 @@ class Feed:
             least = _LEAST_REST.get(name, 0) if history.tensors.revision else 0
             self._rests_until[name] = now + max(len(frame) / _RATES[name], least)
         return frames
+
+    def _now(self) -> float:
+        before, self._read_at = self._read_at, monotonic()
+        self._clock += (self._read_at - before) / self.slowdown
+        return self._clock
 
     def _series(self, due: set[str]) -> dict[str, bytes]:
         series = self._history.series

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import (
@@ -89,6 +89,10 @@ class History:
             case _:
                 raise TypeError(f"{type(record).__name__} is not a record")
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self.info.summary()["status"] == "running")
+
     def series_names(self) -> list[str]:
         return list(self.series.numbers)
 
@@ -109,7 +113,7 @@ class History:
     def pack_structure(self) -> bytes:
         return wire.pack({"name": self.name, **self.info.structure()})
 
-    def summary(self) -> dict[str, object]:
+    def summary(self) -> dict[str, Any]:
         """What the header shows, and changes at nearly every update."""
         logged = [
             at for at in (self.series.highest_step, self.media.highest_step) if at is not None

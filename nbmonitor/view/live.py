@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from nbmonitor import signals
-from nbmonitor.hosts import in_notebook
-from nbmonitor.listener import Listener, RecordEvent
+from nbmonitor.hosts import in_notebook, running_marimo
+from nbmonitor.records import Record
 from nbmonitor.store.reader import RunReader
 from nbmonitor.text import run_name
 from nbmonitor.view.cell import CellDisplay
 from nbmonitor.view.history import History
+from nbmonitor.view.marimo_cell import MarimoDisplay
 from nbmonitor.view.progress import ProgressBar
 
 if TYPE_CHECKING:
@@ -22,73 +27,116 @@ if TYPE_CHECKING:
     from nbmonitor.view.figures import LiveFigure
     from nbmonitor.view.widget import Dashboard
 
+# Longer than between two of a running loop's refreshes.
+_PAUSE_SECONDS = 0.8
 
-class LiveView(Listener):
+
+class LiveView:
     """Keeps a monitor's own display, and the widgets that the user asked for, up to date.
 
-    A history is kept only once something draws it. One that starts late is read from the file,
-    so the monitor flushes before `show` and the figure calls.
+    Any thread may add to the `inbox`. The training thread draws, and while it pauses the writer's
+    does. A history is kept only once something draws it. One that starts late is read from the
+    file, so the monitor flushes before `show` and the figure calls.
     """
 
     def __init__(self, locate: Callable[[], Path], *, show: bool | None, continued: bool) -> None:
         # The run's file may move.
         self._locate = locate
+        self.inbox: deque[Record] = deque()
+        self._lock, self._refreshed = threading.RLock(), 0.0
         self._history: History | None = None
-        self._display: CellDisplay | ProgressBar | None = None
+        self._display: CellDisplay | MarimoDisplay | ProgressBar | None = None
         self._dashboard: Dashboard | None = None
         self._figures: list[LiveFigure] = []
         if show is False:
             return
-        if in_notebook():
+        if kind := CellDisplay if in_notebook() else running_marimo() and MarimoDisplay:
             self._history = self._kept_history() if continued else History(run_name(locate()))
-            self._display = CellDisplay(self._history)
+            self._display = kind(self._history, locate)
         else:
             self._display = ProgressBar(locate)
 
-    def on_record(self, event: RecordEvent) -> None:
-        if self._history is not None:
-            self._history.add(event.record)
-        if self._display is not None:
-            self._display.add(event.record)
+    def take_in(self) -> None:
+        """Empty the inbox, unless another thread is at it. An error loses one record."""
+        with self._turn() as is_ours:
+            while is_ours and self.inbox:
+                record = self.inbox.popleft()
+                if self._history is not None:
+                    self._history.add(record)
+                if self._display is not None:
+                    self._display.add(record)
 
     def refresh(self) -> None:
-        """Show what has been recorded. The first call in a cell opens the display there."""
-        self._update_widgets(force=False)
-        if self._display is not None:
-            self._display.refresh()
+        """Show what has been taken in. The first call in a cell opens the display there."""
+        with self._turn() as is_ours:
+            if is_ours:
+                self._update_widgets(force=False)
+                if self._display is not None:
+                    self._display.refresh()
+                self._refreshed = monotonic()
+
+    def keep_up(self) -> None:
+        """On the writer's thread: draw what a loop that has paused left undrawn."""
+        with self._turn() as is_ours:
+            if not is_ours or self._history is None or isinstance(self._display, ProgressBar):
+                return
+            if is_paused := monotonic() > self._refreshed + _PAUSE_SECONDS:
+                self.take_in()
+                self._update_widgets(force=not self._history.is_running)
+            if self._display is not None:
+                self._display.keep_up(is_paused=is_paused)
 
     def settle(self) -> None:
         """The cell has ended or the run has closed: leave a display that needs no process."""
-        self._update_widgets(force=True)
-        if self._display is not None:
-            self._display.settle()
+        with self._lock:
+            self.take_in()
+            self._update_widgets(force=True)
+            if self._display is not None:
+                self._display.settle()
 
     def show(self) -> Dashboard:
         """The live dashboard as a widget. It is the user's: nothing here closes it."""
         with signals.deferred():
+            from nbmonitor.view.publisher import Publisher
             from nbmonitor.view.widget import Dashboard
 
-        # One widget serves any number of views, so asking again adds no cost to a step.
-        if self._dashboard is None or self._dashboard.comm is None:
-            self._dashboard = Dashboard(self._kept_history(), reader=RunReader(self._locate()))
-        self._dashboard.publish(force=True)
-        return self._dashboard
+        with self._lock:
+            # One widget serves any number of views, so asking again adds no cost to a step.
+            if self._dashboard is None or self._dashboard.comm is None:
+                reader = RunReader(self._locate())
+                self._dashboard = Dashboard(Publisher(self._kept_history(), reader))
+            self.take_in()
+            self._dashboard.publish(force=True)
+            return self._dashboard
 
     def figure(self, *names: str) -> bqplot.Figure:
         """A live figure of series, which need not have been recorded yet."""
         with signals.deferred():
             from nbmonitor.view.figures import SeriesFigure
 
-        return self._keep_live(SeriesFigure(self._kept_history(), names))
+        with self._lock:
+            return self._keep_live(SeriesFigure(self._kept_history(), names))
 
     def histogram_figure(self, kind: Kind, name: str) -> bqplot.Figure:
         """A live figure of a tensor's latest histogram."""
         with signals.deferred():
             from nbmonitor.view.figures import HistogramFigure
 
-        return self._keep_live(HistogramFigure(self._kept_history(), kind, name))
+        with self._lock:
+            return self._keep_live(HistogramFigure(self._kept_history(), kind, name))
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """Neither training nor a commit waits for the other's drawing."""
+        is_ours = self._lock.acquire(blocking=False)
+        try:
+            yield is_ours
+        finally:
+            if is_ours:
+                self._lock.release()
 
     def _kept_history(self) -> History:
+        self.take_in()
         if self._history is None:
             self._history = History.load(RunReader(self._locate()))
         return self._history

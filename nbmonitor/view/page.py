@@ -2,18 +2,27 @@
 
 import base64
 import html
+import json
+import time
 import uuid
 import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from nbmonitor.view import wire
 from nbmonitor.view.bundle import bundle
+from nbmonitor.view.digest import digest
 from nbmonitor.view.feed import Feed
 from nbmonitor.view.history import History
-from nbmonitor.view.media_feed import MediaFeed
+from nbmonitor.view.media_feed import MEDIA_FRAMES, MediaFeed
 
 # With base64, the script and the picture, this makes 3 MB. Media get what the rest leave of it.
 _DATA_BYTES = 1_850_000
 _LEAST_MEDIA_BYTES = 200_000
+
+# nbconvert's sanitiser makes text of scripts and pictures, and drops every style. Its stylesheet
+# then hides what has this class.
+_UNLESS_SANITISED = '<div class="jp-LastModified-hidden" style="display: block">'
 
 _DOCUMENT = """<!doctype html>
 <html lang="en" data-nbmonitor-page>
@@ -30,23 +39,35 @@ _DOCUMENT = """<!doctype html>
 """
 
 
-def fragment(history: History, *, view_id: str | None = None, image: bytes | None = None) -> str:
-    """HTML for a cell's output.
+class Origin(NamedTuple):
+    """The widget that a copy succeeds, the cell that showed it, and the run's file."""
 
-    It takes over the tab and zoom of the widget with the same `view_id`. The PNG `image` shows
-    wherever the script does not run.
-    """
-    name = html.escape(history.name)
-    if image is None:
-        fallback = f"<p>The dashboard of {name} needs JavaScript, and a trusted notebook.</p>"
-    else:
-        source = f"data:image/png;base64,{_base64(image)}"
-        fallback = f'<img src="{source}" alt="Charts of {name}" style="max-width: 100%">'
+    view_id: str | None = None
+    cell: str | None = None
+    path: str | None = None
+
+
+NO_ORIGIN = Origin()
+
+
+def fragment(history: History, origin: Origin = NO_ORIGIN, image: bytes | None = None) -> str:
+    """HTML for a cell's output. The PNG `image` shows wherever the script does not run."""
     frames = Feed(history).numbers(force=True)
     if history.media.names:
         room = max(_DATA_BYTES - len(zlib.compress(b"".join(frames.values()))), _LEAST_MEDIA_BYTES)
         frames |= MediaFeed(history.media, room).frames(0, force=True)
-    return embed(wire.nest({"view": "run", "viewId": view_id}, frames), fallback)
+    picture = ""
+    if image is not None:
+        source, name = f"data:image/png;base64,{_base64(image)}", html.escape(history.name)
+        picture = f'<img src="{source}" alt="Charts of {name}" style="max-width: 100%">'
+    return _copy(history, frames, origin, picture, is_standby=False)
+
+
+def standby(history: History, frames: Mapping[str, bytes], origin: Origin) -> str:
+    """A copy of a live widget's `frames`, which stays hidden while the page has that widget."""
+    if sum(map(len, frames.values())) > _DATA_BYTES:
+        frames = {name: frame for name, frame in frames.items() if name not in MEDIA_FRAMES}
+    return _copy(history, frames, origin, "", is_standby=True)
 
 
 def document(history: History) -> str:
@@ -54,21 +75,34 @@ def document(history: History) -> str:
     return whole_page(history.name, fragment(history))
 
 
-def embed(frame: bytes, fallback: str) -> str:
-    """HTML that shows `fallback` until its script has drawn the view that `frame` describes.
+def embed(frame: bytes, summary: str, picture: str = "", standby_for: str | None = None) -> str:
+    """HTML that shows `picture` and `summary` until its script has drawn what `frame` describes.
 
     Users' names are inside the compressed frame, so no parser can take them for markup.
     """
     key = uuid.uuid4().hex
     exports, script = bundle()
-    call = (
-        f'{exports}.showCopy("{key}", document.currentScript, "{_base64(zlib.compress(frame))}");'
-    )
-    return f'<div data-nbmonitor-copy="{key}">{fallback}<script>\n{script}\n{call}\n</script></div>'
+    # The training thread waits for a standby copy.
+    data = _base64(zlib.compress(frame, 1 if standby_for else 6))
+    arguments = f'"{key}", document.currentScript, {json.dumps(standby_for)}, "{data}"'
+    call = f"{exports}.showCopy({arguments});"
+    rich = f"{_UNLESS_SANITISED}{picture}<script>\n{script}\n{call}\n</script></div>"
+    return f'<div data-nbmonitor-copy="{key}">{rich}{summary}</div>'
 
 
 def whole_page(title: str, body: str) -> str:
     return _DOCUMENT.format(title=html.escape(title), body=body)
+
+
+def _copy(
+    history: History, frames: Mapping[str, bytes], origin: Origin, picture: str, *, is_standby: bool
+) -> str:
+    """js/src/copy.ts reads the frame."""
+    made = time.time()
+    about = {"viewId": origin.view_id, "cell": origin.cell, "path": origin.path, "made": made}
+    frame = wire.nest({"view": "run", **about}, frames)
+    summary = digest(history, made, origin.path)
+    return embed(frame, summary, picture, origin.view_id if is_standby else None)
 
 
 def _base64(data: bytes) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nbmonitor.records import Clock, Entry, Finding, Media, Record, Scalars
-from nbmonitor.redaction import without_home
+from nbmonitor.redaction import short_path, without_home
 from nbmonitor.schema import TRAIN, TRAINING_LOSS, VALIDATION, SeriesInfo, from_entry
 from nbmonitor.text import printable, run_name
 
@@ -92,7 +92,7 @@ class ProgressBar:
             with _ignoring_a_lost_stream():
                 bar.close()
         ending = (
-            f"{_short_path(self._locate())}: {self._status} at step {self._step:,} after {elapsed}"
+            f"{short_path(self._locate())}: {self._status} at step {self._step:,} after {elapsed}"
         )
         print_line(_SEPARATOR.join([ending, *self._values()]))
 
@@ -176,9 +176,3 @@ def _terminal_columns() -> int:
         columns = 80
     # The Windows console wraps as soon as its last column is written.
     return columns - (sys.platform == "win32")
-
-
-def _short_path(path: Path) -> Path:
-    with contextlib.suppress(OSError, ValueError):
-        return path.relative_to(Path.cwd())
-    return path

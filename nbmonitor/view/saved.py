@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbmonitor import signals
 from nbmonitor.errors import warn
 from nbmonitor.view.history import History
-from nbmonitor.view.page import fragment
+from nbmonitor.view.page import NO_ORIGIN, Origin, fragment
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
@@ -23,11 +23,11 @@ def saved_bundle(reader: RunReader) -> dict[str, Any]:
 
 
 def history_bundle(
-    history: History, *, view_id: str | None = None, with_image: bool = True
+    history: History, origin: Origin = NO_ORIGIN, *, with_image: bool = True
 ) -> dict[str, Any]:
     """The interactive page, and an image for hosts that will not run its script."""
     image = _image(history) if with_image else None
-    bundle = {"text/html": fragment(history, view_id=view_id, image=image)}
+    bundle = {"text/html": fragment(history, origin, image)}
     if image is not None:
         bundle["image/png"] = base64.b64encode(image).decode("ascii")
     return {**bundle, "text/plain": PLAIN_TEXT}

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import uuid
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anywidget
 import traitlets
 
 from nbmonitor.view.bundle import bundle
-from nbmonitor.view.feed import FRAMES, Feed
-from nbmonitor.view.history import History
-from nbmonitor.view.queries import answer
+from nbmonitor.view.feed import FRAMES
+from nbmonitor.view.publisher import PULSE, Message, Publisher
 
-if TYPE_CHECKING:
-    from nbmonitor.store.reader import RunReader
-
-_MAX_MESSAGE_BYTES = 1_500_000
+_TRAITS = tuple(f"_{name}" for name in (*FRAMES, PULSE))
 
 # A browser never frees a module, and anywidget makes one for each widget. So this one is tiny,
 # and loads the real script only if the page lacks it.
@@ -36,50 +32,48 @@ export default {
 
 
 class Dashboard(anywidget.AnyWidget):
-    """A run's dashboard, as a widget. With a `reader`, an idle kernel adds detail from the file."""
+    """A run's dashboard, as a widget. Each frame is a trait, so a late view misses nothing."""
 
     _esm = _LOADER.replace("EXPORTS", bundle().exports)
     _script = traitlets.Unicode(bundle().script).tag(sync=True)
     _options = traitlets.Dict().tag(sync=True)
 
-    _polls = False
-
     def __init__(
-        self, history: History, *, view_id: str | None = None, reader: RunReader | None = None
+        self, publisher: Publisher, *, view_id: str | None = None, path: str | None = None
     ) -> None:
-        self.add_traits(**{f"_{name}": traitlets.Bytes().tag(sync=True) for name in FRAMES})
-        options = {"viewId": view_id or uuid.uuid4().hex, "answers": reader is not None}
-        super().__init__(_options={**options, "polls": self._polls})
-        self._name = history.name
-        self._feed: Feed | None = Feed(history)
-        self._reader = reader
-        self.on_msg(self._on_query)
+        self.add_traits(**{name: traitlets.Bytes().tag(sync=True) for name in _TRAITS})
+        options = {"viewId": view_id or uuid.uuid4().hex, "answers": publisher.reader is not None}
+        super().__init__(_options={**options, "polls": publisher.is_polled, "path": path})
+        self._name = publisher.history.name
+        self._publisher: Publisher | None = publisher
+        self.on_msg(self._on_question)
         self.publish(force=True)
 
     def publish(self, *, force: bool = False) -> None:
         """Send what is new, as far as the data rate allows; with `force`, all of it."""
-        frames = self._feed.frames(force=force) if self._feed else {}
-        while frames:
-            size = 0
-            with self.hold_sync():
-                # The base and the tail come first, and always fit in one message.
-                for name in list(frames):
-                    if size and size + len(frames[name]) > _MAX_MESSAGE_BYTES:
-                        break
-                    size += len(frames[name])
-                    setattr(self, f"_{name}", frames.pop(name))
+        if self._publisher is not None:
+            self._transmit(self._publisher.news(force=force))
+
+    def repeat(self) -> None:
+        """Send the whole state again."""
+        if self._publisher is not None:
+            self._transmit(self._publisher.whole_state())
+
+    def let_go(self) -> None:
+        """Let go of the run. The views keep what they show."""
+        self._publisher = None
 
     def close(self) -> None:
         """Close the widget, and let go of the run."""
-        self._feed = self._reader = None
+        self.let_go()
         if self.comm is not None:
             # `layout` is a widget too, which ipywidgets would keep for the kernel's lifetime.
             self.layout.close()
             # JupyterLab keeps a closed widget's last state, and notebook runners save it.
             with self.hold_sync():
                 self._script = ""
-                for name in FRAMES:
-                    setattr(self, f"_{name}", b"")
+                for name in _TRAITS:
+                    setattr(self, name, b"")
             # It also keeps the state before the last.
             self.send_state("_script")
         super().close()
@@ -87,16 +81,20 @@ class Dashboard(anywidget.AnyWidget):
     def __repr__(self) -> str:
         return f"<nbmonitor dashboard of {self._name!r}>"
 
-    def _answer(self, query: dict[str, Any]) -> bytes:
-        if self._reader is None:
-            raise ValueError("This dashboard has no run file to read.")
-        return answer(self._reader, query)
+    def _transmit(self, messages: list[Message]) -> None:
+        for message in messages:
+            with self.hold_sync():
+                for name, frame in message.items():
+                    # Only a trait that has changed is sent.
+                    setattr(self, f"_{name}", b"")
+                    setattr(self, f"_{name}", frame)
 
-    def _on_query(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
-        try:
-            frame = self._answer(message["query"])
-        # Raised here, an error would reach only the log, and the view would wait for ever.
-        except Exception as error:
-            self.send({"id": message.get("id"), "error": str(error)})
-        else:
-            self.send({"id": message["id"]}, [frame])
+    def _on_question(self, _widget: object, question: dict[str, Any], _buffers: object) -> None:
+        if (publisher := self._publisher) is None:
+            return
+        if "news" not in question:
+            self.send(*publisher.reply(question))
+            return
+        news = publisher.news()
+        lacks = question["news"] == "all"
+        self._transmit(publisher.whole_state() if lacks else news or [publisher.pulse()])

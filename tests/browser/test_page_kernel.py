@@ -9,9 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 import nbmonitor
+from nbmonitor import Run
 from nbmonitor.records import Entry
 from nbmonitor.view.bundle import bundle
-from nbmonitor.view.follow import FileDashboard
 from tests.browser.jupyter import wait_until
 from tests.browser.lab_dashboard import Dashboard
 from tests.browser.page_runs import NOISE, click, layers, rows_of
@@ -26,6 +26,7 @@ SHOW = """([frames, options]) => {
     get: (name) => (name === "_options" ? options : traits[name]),
     on: (event, listener) => { listeners[event] = listener; },
     send: async (message) => {
+      if (message.news) return;
       const [reply, buffers] = await window.ask(message);
       listeners["msg:custom"](reply, buffers.map(view));
     },
@@ -56,7 +57,7 @@ def dashboard(page):
 
 @contextlib.contextmanager
 def joined_to(page, records):
-    widget = FileDashboard(write_run("run.h5", [*records, status(100)]))
+    widget = Run(write_run("run.h5", [*records, status(100)])).dashboard()
 
     def ask(message):
         replies = []

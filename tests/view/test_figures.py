@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 from nbmonitor import open_run
-from nbmonitor.listener import RecordEvent
 from nbmonitor.records import Scalars
 from nbmonitor.view.live import LiveView
 from tests.view.run_files import clock, points, sample, start_run, write_run
@@ -33,8 +32,9 @@ class Recording:
     def add(self, *records):
         for record in records:
             self.writer.write(record)
-            self.view.on_record(RecordEvent(0, None, "train", record))
+            self.view.inbox.append(record)
         self.writer.flush()
+        self.view.take_in()
         self.view.refresh()
 
 

@@ -64,6 +64,8 @@ print(in_notebook())
 }
 
 SAVED_COPY = ["image/png", "text/html", "text/plain"]
+# What the standby copy leaves.
+EMPTY = {"text/html": ""}
 WIDGET = ["application/vnd.jupyter.widget-view+json", "text/plain"]
 
 
@@ -79,7 +81,10 @@ def outputs(tmp_path_factory):
     client = NotebookClient(notebook, allow_errors=True, startup_timeout=120)
     client.execute(cwd=folder, env={**os.environ, "IPYTHONDIR": str(folder)})
     cells = zip(CELLS, notebook.cells, strict=True)
-    return {name: [summary(output) for output in cell.outputs] for name, cell in cells}
+    return {
+        name: [summary(it) for it in cell.outputs if it.get("data") != EMPTY]
+        for name, cell in cells
+    }
 
 
 @pytest.mark.parametrize(

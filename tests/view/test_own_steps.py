@@ -6,7 +6,6 @@ import pytest
 import nbmonitor
 from nbmonitor.records import MAX_STEP, Points
 from nbmonitor.view.feed import Feed
-from nbmonitor.view.follow import FileDashboard
 from nbmonitor.view.history import History
 from nbmonitor.view.thinning import tabulate, thin
 from tests.store.helpers import writer_at
@@ -17,7 +16,7 @@ def test_points_in_any_order_reach_a_live_view_and_a_follower_alike(tmp_path):
     history, expected, frames = History("run"), {}, {}
     feed, writer = Feed(history), writer_at(tmp_path / "run.h5")
     writer.flush()
-    follower = FileDashboard(nbmonitor.open_run(writer.path)._reader)
+    follower = nbmonitor.open_run(writer.path).dashboard()
     for number, steps in enumerate([[10, 20], [5], [-MAX_STEP, -1, 10], [MAX_STEP], [5, 21]]):
         for record in (own("a", steps, [number] * len(steps)), scalars([number + 1], b=[7])):
             history.add(record)
@@ -25,7 +24,6 @@ def test_points_in_any_order_reach_a_live_view_and_a_follower_alike(tmp_path):
         writer.flush()
         expected |= dict.fromkeys(steps, number)
         frames |= feed.frames(force=True)
-        follower.poll()
         follower.publish(force=True)
         for held in (frames, {"base": follower._base, "tail": follower._tail}):
             assert shown_series(held) == {

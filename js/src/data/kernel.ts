@@ -1,7 +1,7 @@
 /** Questions to the kernel, which nbmonitor/view/queries.py answers when it is idle. */
 
 export interface Query {
-  about: "series" | "tensor" | "heatmap" | "norms" | "batch" | "media" | "media_steps" | "news";
+  about: "series" | "tensor" | "heatmap" | "norms" | "batch" | "media" | "media_steps";
   /** Tells apart questions of one kind whose answers are all wanted. */
   topic?: string;
   [key: string]: unknown;

@@ -66,8 +66,6 @@ export class Run {
     batches: [],
   };
   kernel: Kernel | undefined;
-  /** False for a saved copy, which will never change. */
-  live = false;
 
   #base = new Map<string, Series>();
   #tail = new Map<string, Series>();

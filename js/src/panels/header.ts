@@ -4,7 +4,8 @@ import { groupSeries, isTotalLoss } from "../data/grouping";
 import type { Run } from "../data/run";
 import type { Severity } from "../data/run-info";
 import { isPass, shortPhase } from "../data/schema";
-import { duration, integer, number, plural, sentence } from "../format";
+import type { Source } from "../data/source";
+import { integer, number, plural } from "../format";
 import { last } from "../numbers";
 import { button } from "../ui/controls";
 import { el, refill, set, setText } from "../ui/dom";
@@ -12,6 +13,7 @@ import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { tile } from "../ui/table";
 import { severityOf } from "./incident-facts";
+import { madeAt, roughly, standing } from "./standing";
 
 const MAX_TILES = 6;
 const MAX_OTHER_TILES = 3;
@@ -25,11 +27,13 @@ export class Header implements Part {
   readonly #incidents: HTMLElement;
   readonly #gaps: HTMLElement;
   readonly #position = el("div", "position clip");
+  readonly #notice = set(el("div", "notice"), { role: "status" });
   readonly #tiles = el("div", "tiles");
   readonly #bar = set(el("div", "progress"), { role: "progressbar", "aria-label": "Progress" });
 
   constructor(
     private readonly run: Run,
+    private readonly source: Source,
     stage: Stage,
     private readonly root: HTMLElement,
   ) {
@@ -39,15 +43,17 @@ export class Header implements Part {
     const badges = [this.#status, this.#findings, this.#incidents, this.#gaps];
     const title = el("div", "title", this.#name, ...badges);
     const identity = el("div", "identity", title, this.#position);
-    this.element = el("header", "header", identity, this.#tiles, this.#bar);
+    const header = el("header", "header", identity, this.#tiles, this.#bar);
+    this.element = el("div", "top", header, this.#notice);
   }
 
   update(): void {
-    const { summary, structure, notes, live } = this.run;
-    const running = summary.status === "running";
+    const { summary, structure, notes } = this.run;
+    const { status, label, isCurrent, caveat } = standing(summary, this.source);
     setText(set(this.#name, { title: structure.name }), structure.name);
-    set(this.#status, { "data-status": summary.status });
-    setText(this.#status, running && !live ? "Saved while running" : sentence(summary.status));
+    set(this.#status, { "data-status": status });
+    setText(this.#status, label);
+    this.#updateNotice(caveat);
 
     const worst = SEVERITIES.find((level) => notes.findings.some((f) => f.severity === level));
     set(this.#findings, { "data-severity": worst, hidden: worst ? undefined : "" });
@@ -60,23 +66,33 @@ export class Header implements Part {
     this.#gaps.hidden = !notes.gaps.length;
     setText(this.#gaps, plural(notes.gaps.length, "gap"));
 
-    const position = this.#describePosition();
+    const position = this.#describePosition(isCurrent);
     setText(set(this.#position, { title: position }), position);
     refill(this.#tiles, ...this.#latestValues());
-    const done = running ? Math.round((summary.progress.fraction ?? 0) * 1000) / 10 : 0;
+    const done = isCurrent ? Math.round((summary.progress.fraction ?? 0) * 1000) / 10 : 0;
     set(this.#bar, { "aria-valuenow": done, hidden: done ? undefined : "" });
     this.#bar.style.transform = `scaleX(${done / 100})`;
     set(this.root, {
       "data-step": summary.step,
-      "data-status": summary.status,
-      "data-live": live,
+      "data-status": status,
+      "data-live": this.source.made === undefined,
       role: "region",
       "aria-label": `Dashboard of ${structure.name}`,
     });
   }
 
-  #describePosition(): string {
-    const { summary, timeline, kernel, live } = this.run;
+  #updateNotice(caveat: string | undefined): void {
+    const { path, problem } = this.source;
+    const text = problem ?? caveat;
+    const call = caveat && path && `nbmonitor.open_run(${JSON.stringify(path)})`;
+    const advice = call ? [el("span", "", " Its file has every step: "), el("code", "", call)] : [];
+    this.#notice.hidden = !text;
+    refill(this.#notice, el("span", "", text), ...advice);
+  }
+
+  #describePosition(isCurrent: boolean): string {
+    const { summary, timeline, kernel } = this.run;
+    const made = madeAt(this.source);
     const { epoch, last_epoch: lastEpoch, seconds_left: left, phase } = summary.progress;
     const running = summary.status === "running";
     const shift = 1 - (summary.progress.epoch_base ?? 0);
@@ -90,8 +106,9 @@ export class Header implements Part {
       reached > 0 && `Epoch ${integer(reached)}${planned ? ` of ${integer(total)}` : ""}`,
       `Step ${integer(summary.step)}`,
       seconds > 0 && roughly(seconds),
-      running && live && typeof left === "number" && `${roughly(left)} left`,
-      running && phase !== "train" && phase,
+      isCurrent && typeof left === "number" && `${roughly(left)} left`,
+      isCurrent && phase !== "train" && phase,
+      made && `saved ${made}`,
       summary.error,
       kernel?.problem,
     ]
@@ -123,8 +140,4 @@ export class Header implements Part {
       return set(tile(caption, number(value), !Number.isFinite(value)), { title: name });
     });
   }
-}
-
-function roughly(seconds: number): string {
-  return seconds >= 1 && seconds < 59 ? `${Math.round(seconds)} s` : duration(seconds);
 }
