@@ -23,9 +23,9 @@ export function standBy(container: HTMLElement, viewId: string, takeOver: () => 
   if (hadWidget(viewId)) return;
   const show = () => {
     if (hadWidget(viewId)) return;
-    // It would say "Loading widget" for ever, or "model not found".
+    // It would say "Loading widget" for ever, or "model not found". Other outputs name their type.
     const before = container.closest(".jp-OutputArea-child")?.previousElementSibling;
-    const failed = before?.querySelector('[data-mime-type*="widget-view"]') ? before : undefined;
+    const failed = before?.querySelector("[data-mime-type]") ? undefined : before;
     const swap = (isShown: boolean) => {
       container.hidden = !isShown;
       if (failed instanceof HTMLElement) failed.style.display = isShown ? "none" : "";

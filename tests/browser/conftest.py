@@ -1,12 +1,14 @@
 import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.jupyter import PATIENCE_SECONDS, Notebook, Server
+from tests.browser.jupyter import PATIENCE_SECONDS, REPOSITORY, Notebook, Server
 
 CHROMIUM_COMMANDS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 CHROMIUM = os.environ.get("NBMONITOR_CHROMIUM") or next(
@@ -107,3 +109,29 @@ def open_notebook(jupyter, open_page, console_errors, tmp_path):
 
     yield open_notebook
     jupyter.stop_kernels()
+
+
+SCRIPT = """
+import sys
+from tests.browser.training import Job, until_released
+job = Job(sys.argv[1])
+with job.watch(show=False) as monitor:
+    for _ in until_released():
+        job.train(monitor)
+"""
+
+
+@pytest.fixture
+def start_script():
+    scripts = []
+
+    def start(name, folder):
+        environment = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
+        command = [sys.executable, "-c", SCRIPT, name]
+        scripts.append(subprocess.Popen(command, cwd=folder, env=environment))
+        return scripts[-1]
+
+    yield start
+    for script in scripts:
+        script.kill()
+        script.wait()

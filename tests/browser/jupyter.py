@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -89,11 +90,15 @@ class Server:
         self._process.wait(PATIENCE_SECONDS)
 
     def sessions(self):
-        return json.loads(self._request("GET", "sessions"))
+        return json.loads(self._request("GET", "api/sessions"))
+
+    def sanitised_export(self, path):
+        """What File > Save and Export Notebook As > HTML gives with its defaults."""
+        return self._request("GET", f"nbconvert/html/{path}?sanitize_html=true").decode()
 
     def stop_kernels(self):
         for session in self.sessions():
-            self._request("DELETE", f"sessions/{session['id']}")
+            self._request("DELETE", f"api/sessions/{session['id']}")
 
     def _port(self):
         assert self._process.poll() is None, (self._folder / "server.log").read_text()
@@ -104,7 +109,7 @@ class Server:
 
     def _request(self, method, path):
         request = urllib.request.Request(
-            f"{self.url}/api/{path}",
+            f"{self.url}/{path}",
             method=method,
             headers={"Authorization": f"token {self.token}"},
         )
@@ -135,6 +140,21 @@ class Notebook:
         route = "notebooks" if app == "notebook" else f"{fresh_workspace()}/tree"
         self._visit(f"{route}/{self._path.as_posix()}")
         self.page.wait_for_function(f"{PANEL}?.sessionContext?.session?.kernel?.status === 'idle'")
+
+    @property
+    def path(self):
+        return self._path.as_posix()
+
+    def reload(self):
+        """Without saving, and without waiting for the kernel."""
+        self.page.once("dialog", lambda dialog: dialog.accept())
+        self.page.reload()
+
+    def forgive(self, console_errors):
+        """Close the page. ipywidgets' extension trips over a kernel that is missing or busy."""
+        self.page.close()
+        theirs = re.compile("jupyter-widgets/jupyterlab|^Comm not found")
+        console_errors[:] = [error for error in console_errors if not theirs.search(error)]
 
     def reopened(self, page):
         """The same file in another JupyterLab page, with no kernel."""

@@ -1,7 +1,5 @@
 """Runs after the fact in a real JupyterLab: saved notebooks, exports, and reopened files."""
 
-import os
-import subprocess
 import sys
 
 import nbformat
@@ -11,7 +9,7 @@ from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
 from nbmonitor import open_run
-from tests.browser.jupyter import REPOSITORY, wait_until
+from tests.browser.jupyter import wait_until
 from tests.browser.lab_dashboard import DARK_LINE, LIGHT_LINE, Dashboard
 from tests.view.run_files import points, write_run
 
@@ -77,9 +75,7 @@ def test_a_saved_notebook_and_its_export_show_the_dashboard_or_an_image(
     without_scripts.goto(address)
     assert_image_only(without_scripts)
 
-    # ipywidgets' own extension trips over any notebook that has no kernel.
-    reopened.page.close()
-    console_errors[:] = [error for error in console_errors if "(reading 'kernel')" not in error]
+    reopened.forgive(console_errors)
 
 
 def assert_names_are_text(dashboard):
@@ -159,32 +155,6 @@ def test_one_spike_in_a_million_shows_and_zooming_reaches_single_points(open_not
     shown = dashboard.downloaded_losses()
     assert spike in in_view
     assert {step: shown[step] for step in in_view} == in_view
-
-
-SCRIPT = """
-import sys
-from tests.browser.training import Job, until_released
-job = Job(sys.argv[1])
-with job.watch(show=False) as monitor:
-    for _ in until_released():
-        job.train(monitor)
-"""
-
-
-@pytest.fixture
-def start_script():
-    scripts = []
-
-    def start(name, folder):
-        environment = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
-        command = [sys.executable, "-c", SCRIPT, name]
-        scripts.append(subprocess.Popen(command, cwd=folder, env=environment))
-        return scripts[-1]
-
-    yield start
-    for script in scripts:
-        script.kill()
-        script.wait()
 
 
 def test_a_dashboard_follows_a_script_until_it_is_killed_or_finishes(open_notebook, start_script):
