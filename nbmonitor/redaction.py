@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 from urllib.parse import unquote
 
-from nbmonitor.records import Entry, Finding
+from nbmonitor.records import Entry, Finding, Media
 
 R = TypeVar("R")
 
@@ -69,7 +70,7 @@ _RANDOM = re.compile(
     r"(?:(?=[^\d]*\d)(?=.*[A-Za-z0-9]{16})|(?=.*[A-Za-z]{32}))[\w+/=.~-]+"
     r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 )
-_SHAPES = re.compile(
+_TOKENS = re.compile(
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
     r"|(?<![\w-])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|sk-(?=[\w-]{0,20}[A-Za-z0-9]{16})[\w-]{20,}|xox[abeprs]-[\w-]{10,}|wandb_v1_\w{30,}"
@@ -77,9 +78,11 @@ _SHAPES = re.compile(
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
     r"|(?<=office\.com/webhookb2/)[\w/@-]+"
-    r"|(?<=api\.telegram\.org/bot)[\w:-]+|(?<=\b[Bb]earer )[\w.~+/=-]{6,}",
+    r"|(?<=api\.telegram\.org/bot)[\w:-]+",
     re.DOTALL,
 )
+_BEARER = re.compile(r"(?<=\b[Bb]earer )[\w.~+/=-]{6,}")
+_URL_USER = re.compile(r"(?<=://)[^\s/:@]{1,200}:[^\s/@]{1,200}(?=@)")
 # A password may hold a slash, but "host:8080/model@main" holds no password. Azure's storage puts
 # a container's name before the @. `Path` makes one slash of a URL's two.
 _USER = re.compile(
@@ -106,6 +109,14 @@ _VALUE = re.compile(
         |(?:\([^()]{0,2000}\)|\[[^\[\]]{0,2000}\]|\{[^{}]{0,2000}\}|[^\s,;&'")\]}]+)))""",
     re.VERBOSE,
 )
+# A setting in logged text: a table's row, or a quoted value. Anything looser may be prose.
+_LISTED = re.compile(
+    r"""(?<![\w.-])(?P<key>[\w.-]{2,80})[*`]{0,2}
+    (?:['"]?[ ]?[:=][ ]?(?P<quote>['"])|[ ]{0,80}\|[ ]{0,80})
+    (?=(?P<value>(?(quote)[^'"\n]|[^\s|]){1,2000}))""",
+    re.VERBOSE,
+)
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _NUMBER = re.compile(r"[-+]?\d{1,9}(?:\.\d*)?\.?")
 # A harmless value is searched for further settings only up to this length, which bounds the time.
 _LONGEST_NESTING = 200
@@ -149,6 +160,11 @@ class Redactor:
             if reason := trouble.get("origin", {}).get("reason"):
                 trouble = {**trouble, "origin": {**trouble["origin"], "reason": self.text(reason)}}
                 return dataclasses.replace(record, data={**record.data, "trouble": trouble})
+        if isinstance(record, Media) and record.kind in ("text", "table"):
+            text = record.data.decode(errors="replace")
+            redacted = self._logged(text) if record.kind == "text" else self._table(text)
+            if redacted != text:
+                return dataclasses.replace(record, data=redacted.encode())
         if isinstance(record, Finding):
             return dataclasses.replace(record, message=self.text(record.message))
         return record
@@ -171,13 +187,44 @@ class Redactor:
 
     def text(self, text: str, shortest_known: int = _SHORTEST_IN_TEXT) -> str:
         """Free text, such as an error's."""
-        if self._known:
-            text = self._known.sub(
-                lambda m: REDACTED if len(m[0]) >= shortest_known else m[0], text
-            )
-        for pattern in (_SHAPES, _USER, _COOKIES):
+        text = self._without_known(text, shortest_known)
+        for pattern in (_TOKENS, _BEARER, _USER, _COOKIES):
             text = pattern.sub(REDACTED, text)
         return without_home(_without_settings(_QUERY.sub(self._parameter, text)))
+
+    def _logged(self, text: str) -> str:
+        """Text that the user logs loses only what is surely a credential."""
+        parts, copied = [], 0
+        for found in _LISTED.finditer(text):
+            # In a model's output, a "token" is a piece of text, and "pass" a verdict.
+            key, value = found["key"], found["value"]
+            sensitivity = None if key.lower() in ("token", "pass") else _sensitivity(key)
+            is_sure = sensitivity in ("secret", "token") and value not in ("None", "True", "False")
+            if is_sure and found.start() >= copied and _is_credential(value, sensitivity):
+                parts += [text[copied : found.end()], REDACTED]
+                copied = found.end("value")
+        return self._without_tokens("".join([*parts, text[copied:]]))
+
+    def _table(self, text: str) -> str:
+        """A table's JSON, cell by cell."""
+
+        def cell(found: re.Match[str]) -> str:
+            redacted = self._without_tokens(value := json.loads(found[0]))
+            return found[0] if redacted == value else json.dumps(redacted)
+
+        return text if self._without_tokens(text) == text else _JSON_STRING.sub(cell, text)
+
+    def _without_tokens(self, text: str) -> str:
+        text = self._without_known(text, _SHORTEST_IN_SETTINGS)
+        return _URL_USER.sub(REDACTED, _TOKENS.sub(REDACTED, text))
+
+    def _without_known(self, text: str, shortest: int) -> str:
+        known = self._known
+        return (
+            known.sub(lambda m: REDACTED if len(m[0]) >= shortest else m[0], text)
+            if known
+            else text
+        )
 
     def _parameter(self, match: re.Match[str]) -> str:
         key, value = match["key"], match["value"]

@@ -164,7 +164,7 @@ class Loop(abc.ABC, Generic[Metrics]):
                 self._guard.bad_input("logged values", error)
                 return
             self._guard.note_own_step(step)
-            logged = self.session.logger.read(values, self.position.step, in_pass, own=True)
+            logged = self.session.logger.read(values, self.position.step, in_pass, step)
             self.session.logger.record_own(logged, step, time.time())
             self.after_logging()
             return

@@ -18,6 +18,7 @@ class PlainRecorder(Recorder[PlainLoop]):
 
     def __init__(self, options: RunOptions, *, for_writer: bool = False) -> None:
         destination, self.for_writer = options.destination, for_writer
+        self._purge_step = destination.purge_step
         writes = not (options.distributed and _rank())
         writer = open_file(destination, ModelIdentity()) if writes else None
         try:
@@ -43,6 +44,9 @@ class PlainRecorder(Recorder[PlainLoop]):
     def _describe(self, loop: PlainLoop) -> dict[str, Any] | None:
         if not self.for_writer:
             return describe_machine()
+        if self._purge_step is not None:
+            # It holds for the folder's event files too.
+            return {**describe_machine(), "writer": True, "purge_step": self._purge_step}
         # A writer that is used after its `close`, or after a monitor's, goes on with that session.
         if self.session.start.process == identity():
             return None

@@ -64,31 +64,41 @@ class Guard:
             self.seconds += own
             self.seconds_by_task[what] += own
 
-    def bad_input(self, what: str, error: Exception, step: int | None = None) -> None:
+    def bad_input(
+        self, what: str, error: Exception, step: int | None = None, **about: object
+    ) -> None:
         """The user's input for `what` could not be used."""
         # One rank's error would leave the others waiting.
         if self.is_strict and not isinstance(error, SpreadValueError):
             raise error
-        self.failed(what, error, step)
+        self.failed(what, error, step, **about)
 
-    def failed(self, what: str, error: Exception, step: int | None = None) -> None:
-        """`what` could not be recorded at `step`, by default the open one. Warns once."""
+    def failed(self, what: str, error: Exception, step: int | None = None, **about: object) -> None:
+        """`what` could not be recorded at `step`, by default the open one. Warns once.
+
+        `about` may give a logged value's `name`, and the `own_step` at which it was logged.
+        """
         if signals.is_interrupt(error):
             raise error
         step = self._position.open_step if step is None else step
         key, reason = (what, type(error).__name__), str(error) or type(error).__name__
+        about = {field: value for field, value in about.items() if value is not None}
         self._counts[key] += 1
         if self._counts[key] <= _SEPARATE_GAPS:
-            self._emit(Entry(step, "gap", {"what": what, "reason": reason, "last_step": step}))
+            data = {"what": what, "reason": reason, "last_step": step, **about}
+            self._emit(Entry(step, "gap", data))
         else:
-            first = self._unwritten[key].step if key in self._unwritten else step
             data = {"what": what, "reason": f"At some or all steps: {reason}", "last_step": step}
-            self._unwritten[key] = Entry(first, "gap", data)
+            earlier = self._unwritten.get(key, Entry(step, "gap", about))
+            if "name" in about and earlier.data.get("name") == about["name"]:
+                data["name"] = about["name"]
+            self._unwritten[key] = Entry(earlier.step, "gap", data)
         if self._counts[key] == 1:
             cause = self._redactor.text(reason.rstrip("."))
+            subject = f"{what} ({about['name']!r})" if "name" in about else what
             warn(
-                f"Step {step}: could not record {what}: {cause}. Training goes on; "
-                "run.gaps lists any repeats."
+                f"Step {about.get('own_step', step)}: could not record {subject}: {cause}. "
+                "Training goes on; run.gaps lists any repeats."
             )
 
     def unavailable(self, what: str, reason: str, *, loudly: bool = False) -> None:

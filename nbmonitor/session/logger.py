@@ -39,14 +39,17 @@ class Logger:
         # How many times something has been logged at a step of its own.
         self.own_calls = 0
 
-    def read(self, values: Any, step: int, in_pass: str | None, *, own: bool = False) -> Logged:
+    def read(
+        self, values: Any, step: int, in_pass: str | None, own_step: int | None = None
+    ) -> Logged:
         """The good values of a call of `log`, with their names claimed and any pass's prefix."""
         good = Logged({}, {})
         if not isinstance(values, Mapping):
             advice = f"log takes a dict of values by name, not {type(values).__name__}."
-            self._guard.bad_input("logged values", TypeError(advice), step)
+            self._guard.bad_input("logged values", TypeError(advice), step, own_step=own_step)
             return good
         for key, value in _flat(values, 0):
+            name = None
             try:
                 name = f"{in_pass}/{check_name('log', key)}" if in_pass else check_name("log", key)
                 if type(value) is not float and (copy := capture(value)) is not None:
@@ -54,10 +57,10 @@ class Logger:
                     good.media[name] = copy
                 else:
                     number = value if type(value) is float else self._number(key, value)
-                    self._series.claim_logged(name, in_pass, own_steps=own)
+                    self._series.claim_logged(name, in_pass, own_steps=own_step is not None)
                     good.numbers[name] = number
             except Exception as error:
-                self._guard.bad_input("logged values", error, step)
+                self._guard.bad_input("logged values", error, step, name=name, own_step=own_step)
         return good
 
     def record_media(self, media: Mapping[str, Captured], step: int, *, wait: bool = True) -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from nbmonitor.media import Captured
 from nbmonitor.records import Media
+from nbmonitor.redaction import Redactor
 from nbmonitor.session.queue import RecordQueue
 from nbmonitor.session.rows import RecordRow
 
@@ -19,8 +20,8 @@ _ITEM_BYTES = 4_000
 class MediaEncoder:
     """`commit` returns once the file has what was queued."""
 
-    def __init__(self, queue: RecordQueue, commit: Callable[[], None]) -> None:
-        self._queue, self._commit = queue, commit
+    def __init__(self, queue: RecordQueue, commit: Callable[[], None], redactor: Redactor) -> None:
+        self._queue, self._commit, self._redactor = queue, commit, redactor
         self._thread = ThreadPoolExecutor(1, "nbmonitor-media")
         self._waiting: deque[tuple[Future[None], int]] = deque()
         self._waiting_bytes = self._uncommitted_bytes = 0
@@ -32,6 +33,7 @@ class MediaEncoder:
         def encode() -> None:
             try:
                 record = Media(name, step, time, *value.encode(), own_steps=own)
+                record = self._redactor.record(record)
             except Exception as error:
                 self._queue.errors.append((repr(name), error))
             else:

@@ -46,7 +46,7 @@ class Session:
         self.queue = RecordQueue(writer.write if writer else _discard, start.totals, loss_every)
         self.guard = Guard(self.emit, self.position, self.redactor)
         self.series = SeriesRegistry(start.schema, self.emit)
-        self._encoder = MediaEncoder(self.queue, self.commit)
+        self._encoder = MediaEncoder(self.queue, self.commit, self.redactor)
         encoder = self._encoder if writer else None
         self.logger = Logger(self.queue, self.guard, self.series, encoder)
         self.listeners = Listeners(listeners, self.position, self.guard)

@@ -153,19 +153,22 @@ def supersede_after(file: File, step: int, *, resuming: bool) -> None:
         history.replace_tail(len(history), np.array([step]))
 
 
-def supersede_own_from(file: File, first: int) -> None:
-    """Move what was logged at the user's own steps, from `first` on, to a new section."""
-    if _set_aside(file, lambda steps, _, own: own & (steps >= first)):
+def supersede_own_from(file: File, first: int, prefix: str = "", before: float = np.inf) -> None:
+    """Move what was logged at the user's own steps, from `first` on, to a new section.
+
+    That is only what has a name with the `prefix`, and was logged `before` that time.
+    """
+    if _set_aside(file, lambda steps, at, own: own & (steps >= first) & ~(at > before), prefix):
         history = resumes(file)
         history.replace_tail(len(history), np.array([first - 1]))
 
 
-def _set_aside(file: File, choose: Chooser) -> bool:
+def _set_aside(file: File, choose: Chooser, prefix: str = "") -> bool:
     """Move the chosen points and media to the next section. Returns whether there were any."""
     number = len(resumes(file)) + 1
     run, aside = Section(file), Section(file, number)
-    moved = MediaTables(file).set_aside(choose, number)
-    for name in run.series_names():
+    moved = MediaTables(file).set_aside(choose, number, prefix)
+    for name in (name for name in run.series_names() if name.startswith(prefix)):
         series, times = run.series(name), run.times(name)
         rows, own = series.read(), times.read()
         is_own = np.isin(rows["step"], own["step"], assume_unique=True)

@@ -102,11 +102,12 @@ class MediaTables:
         content = self._bytes.read(range(data, end)).tobytes()
         return Media(self.names[name], step, time, kind.decode(), content, details, bool(own_steps))
 
-    def set_aside(self, choose: Chooser, resume: int) -> bool:
+    def set_aside(self, choose: Chooser, resume: int, prefix: str = "") -> bool:
         """Mark items as superseded by the resume of this number. Returns whether any were."""
         table = self._index.read()
         chosen = choose(table["step"], table["time"], table["own_steps"] != 0)
-        rows = np.flatnonzero(chosen & (table["resume"] == 0))
+        named = [number for number, name in enumerate(self.names) if name.startswith(prefix)]
+        rows = np.flatnonzero(chosen & np.isin(table["name"], named) & (table["resume"] == 0))
         if len(rows):
             table["resume"][rows] = resume
             self._index.write((int(rows[0]),), table[rows[0] :])

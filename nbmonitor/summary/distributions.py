@@ -88,6 +88,12 @@ def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
 
 def _encode_histogram(max_bins: int | None, values: Array, bins: Bins) -> Encoded:
     values = values.astype(np.float64)
+    if np.array_equal(bins, default_edges()):
+        # TensorBoard's bins would leave out a value that has exploded.
+        finite = values[np.isfinite(values)]
+        bins = np.union1d(
+            bins, [finite.min(initial=default_edges()[0]), finite.max(initial=default_edges()[-1])]
+        )
     edges, counts, non_finite = count(values, bins)
     if max_bins is not None and len(counts) > max_bins:
         firsts = np.arange(0, len(counts), len(counts) // max_bins)

@@ -1,5 +1,6 @@
 """What a `SummaryWriter` writes through: the run in its folder, whoever has that open."""
 
+import contextlib
 import os
 import socket
 import threading
@@ -16,18 +17,19 @@ from nbmonitor.diagnosis import RULES
 from nbmonitor.errors import NbmonitorError, RunLockedError, warn
 from nbmonitor.host_numbers import host_number, read_step
 from nbmonitor.hosts import in_notebook
-from nbmonitor.media import Captured, capture
+from nbmonitor.media import Captured, LimitError, capture
 from nbmonitor.monitor import lifetime
 from nbmonitor.monitor.loop import Loop
 from nbmonitor.monitor.plain_recorder import PlainRecorder
 from nbmonitor.monitor.recorder import Recorder
 from nbmonitor.monitor.run_options import RunOptions, read_config
-from nbmonitor.records import MAX_STEP
+from nbmonitor.records import MAX_NAME_LENGTH, MAX_STEP
 from nbmonitor.schedule import Every
 from nbmonitor.session.destination import Destination, writer_files
 from nbmonitor.session.guard import Guard
 from nbmonitor.session.logger import Logged
-from nbmonitor.session.series import check_name
+from nbmonitor.session.series import TooManySeriesError, check_name
+from nbmonitor.session.session import Session
 from nbmonitor.store.names import settled
 from nbmonitor.text import FOLDER_FILE, OTHER_FOLDER_FILES
 
@@ -98,7 +100,7 @@ class RunLog:
                 self._series[name], self._revision = series, session.series.revision
             time = now() if time is None else float(time)
         except Exception as error:
-            session.guard.bad_input("logged values", error, session.position.step)
+            _refuse(session, error, name, step)
         else:
             session.logger.record_point(series, step, time, value)
             loop.after_logging()
@@ -117,7 +119,7 @@ class RunLog:
             copy, time = _copy(name, make()), now() if time is None else float(time)
             session.series.claim_media(check_name("tag", name))
         except Exception as error:
-            session.guard.bad_input("logged values", error, session.position.step)
+            _refuse(session, error, name, step)
         else:
             session.logger.record_own(Logged({}, {name: copy}), step, time)
             loop.after_logging()
@@ -216,7 +218,20 @@ def _open_run(path: Path, purge_step: int | None, show: bool) -> _Holder:
     return lifetime.open_recorder(options, lambda: PlainRecorder(options, for_writer=True), _Holder)
 
 
+def _refuse(session: Session, error: Exception, name: object, step: object) -> None:
+    """A limit that TensorBoard lacks stops no script, even at its first step."""
+    guard = session.guard
+    report = guard.failed if isinstance(error, TooManySeriesError | LimitError) else guard.bad_input
+    name = name[:MAX_NAME_LENGTH] if isinstance(name, str) else None
+    own_step = step if type(step) is int and abs(step) <= MAX_STEP else None
+    report("logged values", error, session.position.step, name=name, own_step=own_step)
+
+
 def _as_array(value: Any) -> Any:
+    """torch's writer also takes a list of one number, and a number as text."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return float(value)
     return np.asarray(value) if type(value) in (list, tuple) else value
 
 

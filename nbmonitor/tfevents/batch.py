@@ -1,5 +1,6 @@
 """What one file of a log folder adds to the run, and how far that file has been read."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -26,9 +27,20 @@ class Values(NamedTuple):
         return Values(self.steps[chosen], self.values[chosen], self.times[chosen], self.own_steps)
 
 
+class Purge(NamedTuple):
+    """A writer's `purge_step`, for what has a name's `prefix` and was logged `before` a time."""
+
+    first: int
+    prefix: str = ""
+    before: float = math.inf
+
+
 @dataclass
 class Batch:
-    """`superseded` and `hidden` are the points and media that the file itself has set aside."""
+    """`superseded` and `hidden` are the points and media that the file itself has set aside.
+
+    Its `purges` apply to what was read before it.
+    """
 
     series: dict[str, Values] = field(default_factory=dict)
     media: list[Media] = field(default_factory=list)
@@ -36,6 +48,7 @@ class Batch:
     hidden: list[Media] = field(default_factory=list)
     others: list[Record] = field(default_factory=list)
     size: int = 0
+    purges: list[Purge] = field(default_factory=list)
 
 
 @dataclass

@@ -21,11 +21,12 @@ from nbmonitor.records import (
     MAX_STEP,
     Entry,
     Media,
+    Points,
 )
-from nbmonitor.redaction import without_home
+from nbmonitor.redaction import Redactor, without_home
 from nbmonitor.store.disk import Handle
 from nbmonitor.tfevents import columns, values
-from nbmonitor.tfevents.batch import BATCH_BYTES, Batch, Cursor, Values
+from nbmonitor.tfevents.batch import BATCH_BYTES, Batch, Cursor, Purge, Values
 from nbmonitor.tfevents.folders import LogFile
 from nbmonitor.tfevents.framing import Block, Damage, read_records
 from nbmonitor.tfevents.messages import Event, text
@@ -40,6 +41,8 @@ _POINT = np.dtype(
     [("offset", "i8"), ("series", "i8"), ("step", "i8"), ("value", "f8"), ("time", "f8")]
 )
 _REFUSED = -1
+# The status of the session log that `purge_step` writes.
+_START = 1
 
 
 def event_stamp(path: Path) -> list[Any]:
@@ -56,6 +59,7 @@ class EventSource:
         self._position = cursor.position
         # A tag's plugin may be named only with its first value.
         self._plugins: dict[str, str] = self._position.setdefault("plugins", {})
+        self._redactor = Redactor(cursor.config)
         self._begin_batch()
 
     def continues(self, stamp: list[Any]) -> bool:
@@ -102,6 +106,7 @@ class EventSource:
         self._numbers: dict[str, int] = {}
         self._parts: list[np.ndarray[Any, Any]] = []
         self._rows: list[tuple[int, int, int, float, float]] = []
+        self._purge_offsets: list[int] = []
 
     def _end_batch(self) -> Batch:
         batch = self._batch
@@ -110,9 +115,15 @@ class EventSource:
         bounds = np.searchsorted(points["series"][order], np.arange(len(self._numbers) + 1))
         steps, numbers, times = (points[key][order] for key in ("step", "value", "time"))
         times[~(np.abs(times) < _LAST_TIME)] = np.nan
+        is_purged = np.zeros(len(steps), bool)
+        for offset, purge in zip(self._purge_offsets, batch.purges, strict=True):
+            is_purged |= (points["offset"][order] < offset) & (steps >= purge.first)
         for name, (a, b) in zip(self._numbers, itertools.pairwise(bounds.tolist()), strict=True):
             if a < b:
-                batch.series[name] = Values(steps[a:b], numbers[a:b], times[a:b])
+                batch.series[name] = found = Values(steps[a:b], numbers[a:b], times[a:b])
+                if (purged := is_purged[a:b]).any():
+                    batch.series[name] = found.at(~purged)
+                    batch.superseded[name] = Points(*found.at(purged)[:2])
         self._begin_batch()
         return batch
 
@@ -165,6 +176,8 @@ class EventSource:
         if abs(step) > MAX_STEP:
             self._report(offset, "events", offset, f"The step is beyond the limit of {MAX_STEP:,}.")
             return
+        if event.session_log.status == _START:
+            self._add_purge(step, offset)
         for value in event.summary.value:
             tag = values.tag_of(value)
             plugin = self._plugin(value, tag)
@@ -184,6 +197,13 @@ class EventSource:
         except ValueError as error:
             self._refuse(next(iter(mesh)), error, step, offset)
 
+    def _add_purge(self, first: int, offset: int) -> None:
+        batch = self._batch
+        batch.purges.append(Purge(first, self._file.prefix))
+        self._purge_offsets.append(offset)
+        batch.hidden += [item for item in batch.media if item.step >= first]
+        batch.media = [item for item in batch.media if item.step < first]
+
     def _add_content(
         self, tag: str, content: float | Encoded, step: int, time: float, offset: int
     ) -> None:
@@ -191,7 +211,8 @@ class EventSource:
             self._rows.append((offset, self._number(tag, offset), step, content, time))
         elif self._admits("media", name := self._name(tag), offset):
             time = time if abs(time) < _LAST_TIME else math.nan
-            self._batch.media.append(Media(name, step, time, *content, own_steps=True))
+            item = Media(name, step, time, *content, own_steps=True)
+            self._batch.media.append(self._redactor.record(item))
             self._batch.size += len(content.data)
 
     def _add_config(self, config: dict[str, Any]) -> None:

@@ -34,6 +34,8 @@ def known_steps(file: File, number: int, name: str) -> Ints:
 
 def merge(file: File, batch: Batch, number: int, rivals: Sequence[Rival]) -> None:
     """`write` the batch of a file, in which what the `rivals` replace is set aside."""
+    for purge in batch.purges:
+        layout.supersede_own_from(file, *purge)
     series = {name: _rows(each.steps, each.times) for name, each in batch.series.items()}
     places: dict[str, list[int]] = {}
     for place, item in enumerate(batch.media):

@@ -10,7 +10,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # Each field is "[repeated] type name number", numbered as in TensorFlow's .proto files.
 _FIELDS = {
-    "Event": "double wall_time 1, int64 step 2, Summary summary 5",
+    "Event": "double wall_time 1, int64 step 2, Summary summary 5, SessionLog session_log 7",
+    "SessionLog": "int32 status 1",
     "Summary": "repeated Value value 1",
     "Value": "bytes tag 1, float simple_value 2, Image image 4, Histogram histo 5, Audio audio 6, "
     "bytes node_name 7, Tensor tensor 8, Metadata metadata 9",

@@ -65,9 +65,9 @@ class FolderReader(RunReader):
         return self._status(self._catch_up())
 
     def resumes(self) -> list[int]:
-        """A 0 for each time that the logs had to be read anew, after which no cursor holds."""
-        self._catch_up()
-        return [0] * (len(self._caches_seen) - 1)
+        """A 0 for each time that the logs had to be read anew, and then their purges."""
+        purges = super().resumes()
+        return [0] * (len(self._caches_seen) - 1) + purges
 
     def cache_path(self) -> Path:
         """The run file that has all of the logs now."""

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from nbmonitor.errors import RunFileError
-from nbmonitor.records import Floats, Ints, Points, Record, Topic
+from nbmonitor.records import Entry, Floats, Ints, Points, Record, Topic
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import KINDS
 from nbmonitor.store import layout, mirror, promises
@@ -17,7 +17,7 @@ from nbmonitor.store.layout import Section
 from nbmonitor.store.names import settled
 from nbmonitor.store.reader import RunReader
 from nbmonitor.store.tables import File
-from nbmonitor.tfevents.batch import BATCH_BYTES, Batch, Cursor, Values
+from nbmonitor.tfevents.batch import BATCH_BYTES, Batch, Cursor, Purge, Values
 
 # The cache puts the files' configs together, and the latest progress is all that a file has.
 _TOPICS: list[Topic] = [topic for topic in get_args(Topic) if topic not in ("config", "progress")]
@@ -127,6 +127,10 @@ class RunSource:
                 new = reader.entries(topic, first=first)[skipped:][: len(steps) - seen]
                 batch.others += new
                 counts[topic] = seen + len(new)
+        sessions = [it.data for it in batch.others if type(it) is Entry and it.topic == "session"]
+        batch.purges = [
+            Purge(it["purge_step"], before=it["started"]) for it in sessions if "purge_step" in it
+        ]
         if has_loop:
             findings = reader.findings()
             batch.others += findings[counts.get(layout.FINDING, 0) :]

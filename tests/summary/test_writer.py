@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorboardX
 import torch
 from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import nbmonitor
 from nbmonitor.summary import SummaryWriter
@@ -182,3 +184,56 @@ def test_exported_scalars_are_tensorboardxs_and_nothing_else_is_written():
             assert writer.scalar_dict == {}
     assert json.loads(Path("ours").read_text()) == json.loads(Path("theirs").read_text()) != {}
     assert not Path("logs").exists()
+
+
+def test_what_torchs_writer_takes_stops_no_script_at_its_first_step():
+    with SummaryWriter("logs") as writer, pytest.warns(nbmonitor.MonitorWarning, match="2,000"):  # noqa: PT031
+        writer.add_scalar("a", f"{1.5:.2f}", 0)
+        for number in range(2_001):
+            writer.add_scalar(f"weights/{number}", 1.0, 0)
+    assert (run().series("a").tolist(), len(run().names)) == ([1.5], 2_000)
+
+
+def test_a_gap_names_the_tag_and_its_own_step():
+    with SummaryWriter("logs") as writer:
+        for step in (0, 1):
+            writer.add_scalar("a", 1, step)
+        with pytest.warns(nbmonitor.MonitorWarning, match="Step 500: .*'b'"):
+            writer.add_scalar("b", None, 500)
+    assert [(gap["name"], gap["own_step"]) for gap in run().gaps] == [("b", 500)]
+
+
+def test_a_histogram_counts_values_that_have_exploded():
+    with SummaryWriter("logs") as writer:
+        writer.add_histogram("h", torch.tensor([1e25, 1, 2, -3e30], dtype=torch.float64))
+    histogram = run().media("h")[0]
+    assert (histogram.counts.sum(), *histogram.edges[[0, -1]]) == (4, -3e30, 1e25)
+
+
+TOKEN = "hf_" + "aB3d" * 9
+PROSE = 'The bearer whispered a password: open. "token": "hello", |key|value| |pass|three| /home/x'
+
+
+@pytest.mark.parametrize("kind", [SummaryWriter, TorchWriter])
+def test_credentials_are_taken_out_of_logged_text_and_nothing_else_is(kind):
+    texts = {
+        f"|param|value|\n|hub|{TOKEN}|": "|param|value|\n|hub|<redacted>|",
+        "|password|hunter2|\n|api_key|None|": "|password|<redacted>|\n|api_key|None|",
+        '{"wandb_api_key": "0a1b2c", "lr": "0.1"}': '{"wandb_api_key": "<redacted>", "lr": "0.1"}',
+        "Namespace(db='pg://me:pw@host/x')": "Namespace(db='pg://<redacted>@host/x')",
+        PROSE: PROSE,
+    }
+    with kind("logs") as writer:
+        for step, text in enumerate(texts):
+            writer.add_text("args", text, step)
+    opened = nbmonitor.open_run("logs")
+    (name,) = opened.media_names
+    assert list(opened.media(name).values()) == list(texts.values())
+
+
+def test_credentials_are_taken_out_of_a_logged_table():
+    with nbmonitor.watch(path="run.h5", show=False) as monitor:
+        monitor.log({"args": pd.DataFrame({"hub": [TOKEN, 'a "b"'], "lr": [0.1, 0.2]})})
+    table = monitor.run.media("args")[1]
+    assert table.to_dict("list") == {"hub": ["<redacted>", 'a "b"'], "lr": [0.1, 0.2]}
+    assert TOKEN.encode() not in Path("run.h5").read_bytes()

@@ -11,7 +11,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.text.summary_v2 import text_pb
+from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 import nbmonitor
 from nbmonitor.records import Media, Points, Scalars
@@ -19,6 +22,7 @@ from nbmonitor.store.run_file import LockedFile, RunFile
 from nbmonitor.tfevents import cache, cache_folder, event_source, reader
 from tests.store.helpers import writer_at
 from tests.tfevents.helpers import append, event, event_file, framed, points, scalar
+from tests.view.frames import shown_series
 
 
 def note(step, text):
@@ -106,6 +110,42 @@ def test_a_watched_model_beside_event_files():
     assert (run.info["config"], run.info["sessions"]) == ({"lr": 0.1}, own.info["sessions"])
     with pytest.warns(nbmonitor.MonitorWarning, match="process-1.h5 has a second training loop"):
         train("nbmonitor-process-1.h5")
+
+
+@pytest.mark.parametrize("second", ["torch", "ours"])
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_a_purge_sets_aside_what_an_earlier_event_file_has(second, is_followed):
+    def write(writer, steps, value):
+        with writer:
+            for step in steps:
+                writer.add_scalar("a", value, step)
+                writer.add_text("note", str(value), step)
+
+    write(TorchWriter("logs/train"), range(6), 1)
+    write(TorchWriter("logs/val"), range(6), 1)
+    before = nbmonitor.open_run("logs/train").dashboard() if is_followed else None
+    kind = TorchWriter if second == "torch" else nbmonitor.SummaryWriter
+    write(kind("logs/train", purge_step=2, filename_suffix="z"), [2, 3], 2)
+
+    run = nbmonitor.open_run("logs/train")
+    assert points(run) == {0: 1, 1: 1, 2: 2, 3: 2}
+    assert points(run, superseded=True) == [(step, 1) for step in range(2, 6)]
+    assert {step for name in run.media_names for step in run.media(name)} == {0, 1, 2, 3}
+    if second == "torch":
+        reference = EventAccumulator("logs/train").Reload().Scalars("a")
+        assert points(run) == {event.step: event.value for event in reference}
+        both = nbmonitor.open_run("logs")
+        assert (len(both.series("train/a")), len(both.series("val/a"))) == (4, 6)
+    if before is not None:
+        before._handle_custom_msg({"id": 1, "query": {"about": "news"}}, [])
+        assert shown_series({"base": before._base, "tail": before._tail})["/a"] == points(run)
+
+
+def test_a_purge_within_an_event_file():
+    start = event_pb2.Event(step=1, session_log={"status": event_pb2.SessionLog.START})
+    append(framed(scalar(0, 1), scalar(1, 1), scalar(2, 1), start, scalar(1, 2)))
+    run = nbmonitor.open_run("logs")
+    assert (points(run), points(run, superseded=True)) == ({0: 1, 1: 2}, [(1, 1), (2, 1)])
 
 
 def test_a_purge_in_our_file():

@@ -95,7 +95,12 @@ export type Incident = {
   }>;
 } & Maybe<{ micro_batch: number; rank: number; metadata: string }>;
 
-export type Gap = { step: number } & Maybe<{ what: string; reason: string; last_step: number }>;
+export type Gap = { step: number } & Maybe<{
+  what: string;
+  name: string;
+  reason: string;
+  last_step: number;
+}>;
 
 export type Confusion = { step: number } & Maybe<{
   phase: string;
@@ -170,7 +175,9 @@ function concerns(about: string | null | undefined, subject: string): boolean {
 
 /** The gaps in any of the series, kinds, tensors or nouns named by `subjects`. */
 export function gapsIn(notes: Notes, subjects: string[]): Gap[] {
-  return notes.gaps.filter(({ what }) => subjects.some((subject) => concerns(what, subject)));
+  return notes.gaps.filter(({ what, name }) =>
+    subjects.some((subject) => concerns(name ?? what, subject)),
+  );
 }
 
 /** What to say beside `subjects`: their labels, and why anything is missing. */
