@@ -1,6 +1,7 @@
-"""Helpers that bqplot figures and matplotlib plots share: which series, in which colours."""
+"""Helpers that bqplot figures and matplotlib plots share: series, colours and digits."""
 
 import fnmatch
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -71,6 +72,12 @@ def axis_title(names: Sequence[str]) -> str:
         return names[0]
     shared = set.intersection(*(set(name.split("/")) for name in names)) if names else set()
     return "/".join(part for part in names[0].split("/") if part in shared) if shared else ""
+
+
+def digits_apart(low: float, high: float) -> int:
+    """The significant digits that tell about ten ticks from `low` to `high` apart."""
+    half_span, size = float(high) / 2 - float(low) / 2, max(abs(low), abs(high))
+    return min(math.ceil(math.log10(size / half_span)) + 2, 15) if half_span > 0 else 1
 
 
 def lone_points(values: Floats) -> NDArray[np.bool_]:

@@ -8,6 +8,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from PIL import Image
 
 from nbmonitor.records import Floats, Points
@@ -23,11 +24,22 @@ _COLUMNS = 3
 _MAX_CHARTS = 6
 _MAX_LINES = 5
 _MAX_LABEL_LENGTH = 32
+_MANY_POINTS = 500
+# As many as there is room for beside a chart.
+_TICK_DIGITS = 6
 # In inches, at 100 pixels each. A fixed layout draws in half the time of a solved one.
 _WIDTH, _HEADER, _ROW = 10.8, 0.6, 2.4
 _MUTED = "#5f6b7a"
 _STYLE = {
     "font.size": 8.5,
+    "axes.prop_cycle": cycler(color=curves.PALETTE),
+    "axes.grid": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.alpha": 0.25,
+    "grid.linewidth": 0.6,
+    "legend.frameon": False,
+    "lines.linewidth": 1.4,
     "text.color": "#1f2733",
     "axes.edgecolor": "#c5ccd6",
     "xtick.color": "#c5ccd6",
@@ -56,7 +68,10 @@ def snapshot(history: History) -> bytes:
         for axes, ((title, is_own), names) in zip(places, charts, strict=False):
             shown = list(names.items())[:_MAX_LINES]
             lines = draw_series(axes, {label: history.points(name) for label, name in shown})
-            axes.yaxis.set_major_formatter("{x:.5g}")
+            for line in lines:
+                if np.size(line.get_xdata()) > _MANY_POINTS:
+                    line.set_linewidth(0.7)
+            _label_values(axes)
             if is_own and len(names) == 1:
                 (title,) = names.values()
             _set_title(axes, title[:1].upper() + title[1:] if title in _FIRST else title)
@@ -162,13 +177,18 @@ def _draw_ratios(axes: Axes, ratios: Mapping[int, Floats]) -> None:
         ["median", "all tensors", "usual"],
         loc="lower left",
         ncols=3,
-        frameon=False,
         handlelength=1.0,
         columnspacing=1.0,
         handletextpad=0.5,
     )
     low, high = axes.get_ylim()
     axes.set_ylim(low - 0.2 * (high - low), high)
+
+
+def _label_values(axes: Axes) -> None:
+    """Plain numbers, unless they need so many digits that matplotlib's offset reads better."""
+    if curves.digits_apart(*axes.get_ylim()) <= _TICK_DIGITS:
+        axes.yaxis.set_major_formatter(f"{{x:.{_TICK_DIGITS}g}}")
 
 
 def _set_title(axes: Axes, title: str) -> None:
