@@ -11,7 +11,7 @@ import numpy as np
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import Floats, Ints, Points
 from nbmonitor.schema import KINDS, Kind, SeriesInfo
-from nbmonitor.view import curves
+from nbmonitor.view import curves, ticks
 from nbmonitor.view.thinning import MAX_POINTS, tabulate, thin
 
 if TYPE_CHECKING:
@@ -19,8 +19,11 @@ if TYPE_CHECKING:
 
 _NO_POINTS = Points(np.empty(0, np.int64), np.empty(0))
 _WAITING = "no data yet"
-# bqplot overestimates a legend's width, and pushes one with longer labels out of the figure.
-_MAX_RIGHT_LABEL = 20
+# In pixels. A legend's row is bqplot's, and a digit is one of a tick's label.
+_HEIGHT, _TOP, _BOTTOM, _LEGEND_ROW, _DIGIT = 340, 40, 50, 16, 7
+# The rows of a legend that the usual height has room for.
+_USUAL_ROWS = 3
+_LARGEST = float(np.finfo(float).max)
 
 
 class FigureSource(Protocol):
@@ -36,34 +39,37 @@ class FigureSource(Protocol):
 class LiveFigure:
     """Keeps `figure` up to date, and leaves the user's restyling alone."""
 
-    def __init__(self, source: FigureSource, x_label: str, x_format: str) -> None:
+    def __init__(self, source: FigureSource, x_label: str) -> None:
         self._source = source
         self._scales = {"x": bqplot.LinearScale(), "y": bqplot.LinearScale()}
         self._styles: dict[tuple[int, str], Any] = {}
         look = {"grid_color": "#88888833", "tick_style": {"font-size": "11px"}}
-        self._x_axis = bqplot.Axis(
-            scale=self._scales["x"], label=x_label, tick_format=x_format, **look
-        )
-        self._y_axis = bqplot.Axis(
-            scale=self._scales["y"],
-            tick_format=".4~g",
-            label_offset="56px",
-            **look,
-        )
+        self._x_axis = bqplot.Axis(scale=self._scales["x"], label=x_label, **look)
+        self._y_axis = bqplot.Axis(scale=self._scales["y"], **look)
         # As a keyword, this draws a deprecation warning from bqplot 0.13.
         self._y_axis.orientation = "vertical"
         self.figure = bqplot.Figure(
             axes=[self._x_axis, self._y_axis],
-            fig_margin={"top": 40, "bottom": 50, "left": 75, "right": 25},
+            # bqplot guesses a legend's width, and so pushes one on the right over the left axis.
+            legend_location="top-left",
             title_style={"font-size": "14px"},
             legend_style={"stroke": "none", "fill": "none"},
             legend_text={"font-size": "12px"},
-            layout={"height": "340px", "min_width": "320px", "flex": "1 1 auto"},
+            layout={"height": f"{_HEIGHT}px", "min_width": "320px", "flex": "1 1 auto"},
         )
 
     def update(self) -> None:
         """Send the browser whatever has changed."""
         raise NotImplementedError
+
+    def _label_axes(self, x: ticks.Ticks, y: ticks.Ticks) -> None:
+        """Give the axes their ticks, and room for them."""
+        self._style(self._x_axis, tick_values=x.values, tick_format=x.format)
+        left, right = max(y.length, 6) * _DIGIT + 35, max(x.length * _DIGIT // 2 + 5, 25)
+        offset = f"{left - 19}px"
+        self._style(self._y_axis, tick_values=y.values, tick_format=y.format, label_offset=offset)
+        margin = {"top": _TOP, "bottom": _BOTTOM, "left": left, "right": right}
+        self._style(self.figure, fig_margin=margin)
 
     def _style(self, widget: Any, **traits: object) -> None:
         """Set the traits that the user has not changed."""
@@ -79,7 +85,7 @@ class SeriesFigure(LiveFigure):
 
     def __init__(self, source: FigureSource, names: Sequence[str]) -> None:
         curves.check_names(names)
-        super().__init__(source, "step", "~f")
+        super().__init__(source, "step")
         self._names = names
         self._lines: dict[str, bqplot.Lines] = {}
 
@@ -106,16 +112,29 @@ class SeriesFigure(LiveFigure):
             _send(line, steps[:end].astype(np.float64), np.where(finite, values, np.nan)[:end])
             marker = "circle" if curves.lone_points(values).any() else None
             self._style(line, marker=marker, display_legend=len(self._lines) > 1)
-        self._style(self.figure, title="; ".join(remarks), legend_location=self._free_corner())
-        thousands = any(line.x.max(initial=0) >= 1000 for line in self._lines.values())
-        self._style(self._x_axis, tick_format="~s" if thousands else "~f")
+        self._style(self.figure, title="; ".join(remarks))
         self._style(self._y_axis, label=curves.axis_title(list(self._lines)))
+        low, high = _extent([line.y for line in self._lines.values()])
+        x = ticks.of_counts(*_extent([line.x for line in self._lines.values()]), across=True)
+        self._label_axes(x, ticks.of_values(*self._make_room(low, high)))
 
-    def _free_corner(self) -> str:
-        if any(len(name) > _MAX_RIGHT_LABEL for name in self._lines):
-            return "top-left"
-        rising = any(len(line.y) and line.y[-1] > line.y[0] for line in self._lines.values())
-        return "bottom-right" if rising else "top-right"
+    def _make_room(self, low: float, high: float) -> tuple[float, float]:
+        """Set the range of the values' axis, with room above the lines for their legend."""
+        rows = len(self._lines) if len(self._lines) > 1 else 0
+        height = _HEIGHT + max(rows - _USUAL_ROWS, 0) * _LEGEND_ROW
+        bottom = top = None
+        if low == high:
+            # bqplot would give a constant no range, and so no axis.
+            room = abs(high) / 2 or 1
+            bottom, top = low, high = low - room, high + room
+        if rows:
+            legend = (rows + 1) * _LEGEND_ROW
+            top = high = high + (high - low) * legend / (height - _TOP - _BOTTOM - legend)
+        if not np.isfinite([low, high]).all():
+            bottom, top, low, high = None, None, 0, _LARGEST
+        self._style(self._scales["y"], min=bottom, max=top)
+        self._style(self.figure.layout, height=f"{height}px")
+        return low, high
 
     def _add_line(self, name: str) -> None:
         # A line that appears late takes the scales of the others, which the user may have swapped.
@@ -136,9 +155,10 @@ class HistogramFigure(LiveFigure):
     def __init__(self, source: FigureSource, kind: Kind, name: str) -> None:
         if kind not in KINDS:
             raise KeyError(unknown_name("kind", kind, KINDS))
-        super().__init__(source, "value", ".6~g")
+        super().__init__(source, "value")
         self._kind, self._name = kind, name
-        self._y_axis.label, self._y_axis.tick_format = "count", "~s"
+        self._y_axis.label = "count"
+        self._label_axes(ticks.of_values(0, 1), ticks.of_counts(0, 1))
         self._bars = bqplot.Bars(scales=self._scales, colors=[curves.PALETTE[0]], padding=0)
         self.figure.marks = [self._bars]
 
@@ -151,7 +171,8 @@ class HistogramFigure(LiveFigure):
             _send(self._bars, centres[drawn], counts[drawn].astype(np.float64))
             when = f"step {step:,}"
             if drawn.any():
-                self._style(self._x_axis, tick_values=_round_ticks(edges[0], edges[-1]))
+                x = ticks.of_values(edges[0], edges[-1], across=True)
+                self._label_axes(x, ticks.of_counts(0, counts.max()))
             else:
                 when += ", no finite value"
         self._style(self.figure, title=f"{self._name}: {self._kind}, {when}")
@@ -200,11 +221,8 @@ def _send(mark: bqplot.Mark, x: Floats, y: Floats) -> None:
             mark.x, mark.y = x, y
 
 
-def _round_ticks(low: float, high: float) -> Floats:
-    """Up to six round values in the range. bqplot's own ticks are too many, or are not round."""
-    least = high / 5 - low / 5
-    if least <= 0:
-        return np.array([low])
-    power = 10 ** np.floor(np.log10(least))
-    gap = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least)
-    return np.asarray(np.arange(np.ceil(low / gap), np.floor(high / gap) + 1) * gap)
+def _extent(arrays: Sequence[Floats]) -> tuple[float, float]:
+    """The least and greatest finite value, or 0 and 1 without any."""
+    values = np.concatenate([np.empty(0), *arrays])
+    finite = values[np.isfinite(values)]
+    return (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
