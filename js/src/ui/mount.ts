@@ -5,7 +5,7 @@ import { Shell, type View } from "./shell";
 const TAG = "nbmonitor-view";
 
 interface Host extends HTMLElement {
-  onPresenceChange?: () => void;
+  onPresenceChange?: (arrived: boolean) => void;
 }
 
 export interface Mounted {
@@ -18,10 +18,10 @@ export function mount(container: Element, view: View): Mounted {
   if (!customElements.get(TAG)) {
     class Element extends HTMLElement {
       connectedCallback(this: Host) {
-        this.onPresenceChange?.();
+        this.onPresenceChange?.(true);
       }
       disconnectedCallback(this: Host) {
-        this.onPresenceChange?.();
+        this.onPresenceChange?.(false);
       }
     }
     customElements.define(TAG, Element);
@@ -29,12 +29,13 @@ export function mount(container: Element, view: View): Mounted {
   const host: Host = document.createElement(TAG);
   host.style.cssText = "display: block; width: 100%; min-width: 0";
   let shell: Shell | undefined;
-  host.onPresenceChange = () => {
-    if (host.isConnected) {
-      shell ??= new Shell(host, view);
-    } else {
+  // A move loses the scroll and the focus too, so it counts as leaving and arriving.
+  host.onPresenceChange = (arrived) => {
+    if (!arrived) {
       shell?.destroy();
       shell = undefined;
+    } else if (host.isConnected) {
+      shell ??= new Shell(host, view);
     }
   };
   container.replaceChildren(host);

@@ -4,6 +4,8 @@ import type { Counters } from "../data/counters";
 import type { Range } from "../numbers";
 import { button } from "./controls";
 import { arrange, el, onKeys, set } from "./dom";
+import { FocusKeeper } from "./focus";
+import { PlaceKeeper } from "./place";
 import { Stage } from "./stage";
 import { remember, type State } from "./state";
 import { applyTheme, currentTheme, watchTheme } from "./theme";
@@ -46,6 +48,8 @@ export interface View {
 
 // Keys that a focused control uses itself, and that the notebook would also act on.
 const CONTROL_KEYS = /^(.|Enter|Home|End|Arrow\w+)$/;
+// Some elements are made only by a first drawing, so a view's place is restored over a few.
+const RESTORING_FRAMES = 3;
 
 export class Shell {
   readonly #root = el("div");
@@ -55,6 +59,9 @@ export class Shell {
   readonly #content: Content;
   readonly #toolbar: Toolbar;
   readonly #tabButtons = new Map<Tab, HTMLElement>();
+  readonly #place: PlaceKeeper;
+  readonly #focus: FocusKeeper;
+  #restoring = RESTORING_FRAMES;
   #frame: number | undefined;
   #wasHidden = false;
 
@@ -68,6 +75,8 @@ export class Shell {
     const tooltip = new Tooltip(root);
     const onChoice = () => remember(viewId, state);
     this.#stage = new Stage(state, tooltip, counters, this.refresh, onChoice, this.#stop.signal);
+    this.#place = new PlaceKeeper(root, state.place, onChoice);
+    this.#focus = new FocusKeeper(root, viewId ?? host, this.refresh, this.#stop.signal);
     this.#content = build(this.#stage, root);
     this.#toolbar = new Toolbar(this.#stage, axes);
     const bar = el("div", "bar", this.#buildTabs(), this.#toolbar.element);
@@ -152,6 +161,7 @@ export class Shell {
     tab.panel.update();
     // Measured only now that the panel has been arranged.
     const visible = this.#body.getBoundingClientRect();
+    if (visible.width) this.#keepPlace(tab);
     stage.flush(visible);
     // JupyterLab hides the page for less than a frame to change its theme, which no observer sees.
     if (!visible.width && !this.#wasHidden) this.refresh();
@@ -161,5 +171,15 @@ export class Shell {
       "data-axis": stage.axis,
       "data-zoom": stage.main.zoom?.join(),
     });
+  }
+
+  #keepPlace(tab: Tab): void {
+    if (this.#restoring) {
+      this.#place.restore(--this.#restoring === 0);
+      this.refresh();
+    }
+    this.#place.note();
+    this.#focus.note();
+    this.#focus.restore(this.#restoring ? undefined : this.#tabButtons.get(tab));
   }
 }

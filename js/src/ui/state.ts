@@ -3,6 +3,7 @@
 import type { Kind } from "../data/tensors";
 import type { Axis } from "../data/timeline";
 import type { Range } from "../numbers";
+import type { Place } from "./place";
 
 export interface State {
   tab?: string;
@@ -28,6 +29,7 @@ export interface State {
   confusion?: string;
   profile?: string;
   sort?: { column: string; descending: boolean };
+  place: Place;
 }
 
 const MAX_REMEMBERED = 100;
@@ -45,6 +47,7 @@ export function recall(viewId: string | null): State {
     switches: new Map(),
     statistics: {},
     search: "",
+    place: { height: "", scrolls: [] },
   };
 }
 
