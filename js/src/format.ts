@@ -6,13 +6,17 @@ export const MISSING = "–";
 
 export const COLLATOR = new Intl.Collator("en", { numeric: true });
 
+// Ends that differ by less than one part in this many differ only by rounding.
+const ROUNDING_RATIO = 1e12;
+
 const GROUPED = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 
 export function integer(value: number): string {
   return GROUPED.format(value);
 }
 
-export function number(value: number, digits = 4): string {
+/** With an exponent, a number is long enough with three digits, unless more are asked for. */
+export function number(value: number, digits = 4, withExponent = Math.min(digits, 3)): string {
   if (Number.isNaN(value)) return "NaN";
   if (!Number.isFinite(value)) return value > 0 ? "∞" : "-∞";
   const size = Math.abs(value);
@@ -21,7 +25,22 @@ export function number(value: number, digits = 4): string {
   const typed = Number(value.toPrecision(2)) === value;
   if (typed) return size >= 1e-3 && size < 1e7 ? String(value) : exponential(value, undefined);
   if (size >= 1e-3 && size < 1e7) return value.toPrecision(digits).replace(/.*e.*/, integer(value));
-  return exponential(value, Math.min(digits, 3) - 1);
+  return exponential(value, withExponent - 1);
+}
+
+/** The significant digits that tell a range's ends apart, and values between them. 0 for no range. */
+export function digitsApart(low: number, high: number): number {
+  const ratio = Math.max(Math.abs(low), Math.abs(high)) / (high - low);
+  return ratio > 0 && ratio < ROUNDING_RATIO ? Math.ceil(Math.log10(ratio) + 1.3) : 0;
+}
+
+/** "1.00012 to 1.00019": with more than `digits` if its ends need them. */
+export function interval(low: number, high: number, digits = 4): string {
+  return [low, high].map((end) => withAtLeast(digitsApart(low, high), end, digits)).join(" to ");
+}
+
+function withAtLeast(needed: number, value: number, usual: number): string {
+  return number(value, Math.max(needed, usual), Math.max(needed, 3));
 }
 
 export function exponential(value: number, decimals: number | undefined): string {
@@ -49,10 +68,17 @@ export function duration(seconds: number): string {
   return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
-export function inUnit(value: number | null | undefined, unit: Unit = "number"): string {
+/** `needed` is from `digitsApart`, for a value that is read against others. */
+export function inUnit(
+  value: number | null | undefined,
+  unit: Unit = "number",
+  needed = 0,
+): string {
   if (value === null || value === undefined) return MISSING;
-  if (unit === "number" || !Number.isFinite(value)) return number(value);
-  if (unit === "percent") return `${number(value * 100, 3)}%`;
+  // Where the usual four fall short, one to spare shows where in the range a value lies.
+  const digits = needed > 4 ? needed + 1 : needed;
+  if (unit === "number" || !Number.isFinite(value)) return withAtLeast(digits, value, 4);
+  if (unit === "percent") return `${withAtLeast(digits, value * 100, 3)}%`;
   return unit === "bytes" ? compact(value, BYTE_SUFFIXES) : duration(value);
 }
 

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { axisScale, fittedScale, type Scale } from "../src/charts/scales";
-import { compact, duration, inUnit, number } from "../src/format";
+import { compact, duration, interval, inUnit, number } from "../src/format";
 
 const labels = (scale: Scale, count = 6) => scale.ticks(count).map(({ label }) => label);
 
@@ -45,6 +45,14 @@ test("axes read naturally", () => {
   expect(labels(axisScale("time", [0, 15_000]), 3)).toEqual(["0", "2 h", "4 h"]);
   expect(labels(fittedScale([0, 2e9], false, "bytes"), 3)).toEqual(["0", "1 GB", "2 GB"]);
   expect(labels(fittedScale([0, 0.1], false, "percent"), 3)).toEqual(["0", "5%", "10%"]);
+});
+
+test("a range's ends have the digits that tell them apart", () => {
+  expect(interval(0.123456, 0.234567, 3)).toBe("0.123 to 0.235");
+  expect(interval(1.000121, 1.000192, 3)).toBe("1.00012 to 1.00019");
+  expect(interval(-3.000192e-9, -3.000121e-9)).toBe("-3.00019e-9 to -3.00012e-9");
+  expect(interval(123456.71, 123456.79)).toBe("123456.71 to 123456.79");
+  expect(interval(0.3, 0.1 + 0.2)).toBe("0.3 to 0.3000");
 });
 
 test("numbers are short and right", () => {

@@ -11,6 +11,7 @@ import type { KeyEntry } from "./download";
 import { BLANK, FROZEN, NO_GRADIENT, NON_FINITE, TOP } from "./heatmap-looks";
 import type { Pixels } from "./heatmap-pixels";
 import { linearScale, logScale, type Scale } from "./scales";
+import { textWidth } from "./text";
 
 // It lies among the ramp's colours, which are the same in both themes.
 const HATCH = ["#f6e3c5", "#b8762b"] as const;
@@ -51,13 +52,19 @@ function specials(used: Uint8Array, theme: Theme): (KeyEntry & { background?: st
   ].filter(({ look }) => used[look]);
 }
 
+const RAMP_PIXELS = 260;
+
 export function keyElements(colors: Scale, used: Uint8Array, theme: Theme): HTMLElement[] {
-  const labels = colors.ticks(6).map(({ position, label }) => {
-    const element = el("span", "", label);
-    element.style.left = `${position * 100}%`;
-    return element;
-  });
+  const widest = Math.max(0, ...colors.ticks(6).map(({ label }) => textWidth(label)));
+  const labels = colors
+    .ticks(Math.min(RAMP_PIXELS / (widest + 10), 6))
+    .map(({ position, label }) => {
+      const element = el("span", "", label);
+      element.style.left = `${position * 100}%`;
+      return element;
+    });
   const ramp = el("div", "ramp", ...labels);
+  ramp.style.width = `${RAMP_PIXELS}px`;
   ramp.style.setProperty("--nbm-ramp", `linear-gradient(to right, ${RAMP.join()})`);
   const items = specials(used, theme).map(({ label, color, background = color }) => {
     const chip = el("span", "chip");

@@ -16,7 +16,7 @@ import {
   usualStatistic,
 } from "../data/statistics";
 import type { Kind, Tensors } from "../data/tensors";
-import { integer, inUnit, plural, sentence } from "../format";
+import { digitsApart, integer, inUnit, plural, sentence } from "../format";
 import { last, nearest } from "../numbers";
 import { button, slider } from "../ui/controls";
 import { arrange, el, refill, set, setText } from "../ui/dom";
@@ -35,6 +35,7 @@ const SUMMARY = [
   ["zero_fraction", "zeros"],
   ["l2", "L2"],
 ] as const;
+const AMONG_THE_VALUES = ["mean", "min", "max"];
 
 export class TensorDetail {
   readonly element = el("div", "detail");
@@ -237,12 +238,13 @@ class KindRow {
     };
     const figure = (label: string, text: string, classes = "") =>
       el("span", classes, el("span", "remark", `${label} `), text);
+    const needed = digitsApart(sampled("min") ?? 0, sampled("max") ?? 0);
     const others = unstyled(statistics).map((statistic) => [statistic, statistic] as const);
     const figures = [...SUMMARY, ...others].flatMap(([statistic, label]) => {
       const value = statistics.includes(statistic) ? sampled(statistic) : undefined;
       const { unit } = describeStatistic(statistic);
       const applies = !(unit === "percent" && Number.isNaN(value));
-      const text = inUnit(value, unit);
+      const text = inUnit(value, unit, AMONG_THE_VALUES.includes(statistic) ? needed : 0);
       return value !== undefined && applies ? [figure(label, text)] : [];
     });
     const broken = sampled("non_finite");
