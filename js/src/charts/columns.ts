@@ -4,6 +4,7 @@ import { at, type Range } from "../numbers";
 
 // One step may be far less than a pixel. A column is widened to this, where it meets no other.
 const LEAST_PIXELS = 4;
+const NEIGHBOUR_SHARE = 0.15;
 
 /**
  * The whole pixels, from and up to, that each column covers: those of its own steps. `place` gives
@@ -24,6 +25,30 @@ export function columnSpans(
     const from = Math.round(left - Math.min(grow, before));
     return [from, Math.max(Math.round(right + Math.min(grow, after)), from + 1)];
   });
+}
+
+/** Where columns are drawn, and which of them stand at an edge for want of any in view. */
+export interface Layout {
+  spans: Range[];
+  before?: number;
+  after?: number;
+}
+
+/** If no span lies within `width`, the nearest on each side is drawn at that edge. */
+export function withNeighbours(spans: Range[], width: number): Layout {
+  if (spans.some(([from, to]) => to > 0 && from < width)) return { spans };
+  const layout: Layout = { spans: [...spans] };
+  const passed = spans.filter(([, to]) => to <= 0).length;
+  const room = Math.round(width * NEIGHBOUR_SHARE);
+  if (passed > 0) {
+    layout.before = passed - 1;
+    layout.spans[passed - 1] = [0, room];
+  }
+  if (passed < spans.length) {
+    layout.after = passed;
+    layout.spans[passed] = [width - room, width];
+  }
+  return layout;
 }
 
 /** The column whose span is nearest to the pixel `x`. */

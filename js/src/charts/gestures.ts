@@ -1,18 +1,22 @@
-/** Pointing at, picking from, zooming and panning a plot, by pointer or keyboard. */
+/** Pointing at, picking from, zooming and panning a plot, by mouse, finger or keyboard. */
 
 import { clamp } from "../numbers";
 import { el, onKeys, set } from "../ui/dom";
 import type { Stage } from "../ui/stage";
 import type { Scene } from "./plot";
 
-// A press that moves fewer pixels than this is a click.
-const DRAG_PIXELS = 5;
+type Point = [x: number, y: number];
+type Means = "mouse" | "finger" | "keys";
+
+// How many pixels a pointer may miss by. A press that moves no further is a click.
+const SLACK = { mouse: 5, finger: 14 };
 const KEY_MOVE = 0.02;
 
 export class Gestures {
   readonly #selection = set(el("div", "selection"), { hidden: "" });
   /** Where the pointer is, from 0 to 1 each way. */
-  #point: [x: number, y: number] | undefined;
+  #point: Point | undefined;
+  #means: Means = "mouse";
   #drag: { from: number; panning: boolean; moved: boolean } | undefined;
 
   constructor(
@@ -25,9 +29,10 @@ export class Gestures {
     area.addEventListener("pointerdown", (event) => this.#press(event));
     area.addEventListener("pointermove", (event) => this.#move(event));
     area.addEventListener("pointerup", (event) => this.#release(event));
-    area.addEventListener("pointercancel", () => this.#endDrag());
-    area.addEventListener("pointerleave", () => this.#pointAt(undefined));
-    area.addEventListener("dblclick", () => this.#reset());
+    area.addEventListener("pointercancel", () => this.#cancel());
+    // A finger leaves as it lifts, which is when its values can first be read.
+    area.addEventListener("pointerleave", (event) => isFinger(event) || this.#pointAt(undefined));
+    area.addEventListener("dblclick", () => this.#means === "finger" || this.#reset());
     area.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
     focusable.addEventListener("blur", () => this.#point && this.#pointAt(undefined));
     const across = (direction: number) => (event: KeyboardEvent) =>
@@ -39,7 +44,7 @@ export class Gestures {
       ArrowRight: across(1),
       ArrowUp: upwards(1),
       ArrowDown: upwards(-1),
-      Enter: () => this.#point && this.scene()?.pick?.(...this.#point),
+      Enter: () => this.#point && this.#pick(this.#point),
       "+": () => this.#zoom(0.5),
       "=": () => this.#zoom(0.5),
       "-": () => this.#zoom(2),
@@ -52,29 +57,47 @@ export class Gestures {
     if (this.#point) this.#pointAt(this.#point);
   }
 
-  #locate(event: MouseEvent): [number, number] {
+  #locate(event: MouseEvent): Point {
     const { left, bottom, width, height } = this.area.getBoundingClientRect();
     const [x, y] = [(event.clientX - left) / width, (bottom - event.clientY) / height];
     return [clamp(x, 0, 1), clamp(y, 0, 1)];
   }
 
-  #pointAt(point: [number, number] | undefined): void {
+  /** How far from the pointer the user may have meant. The keys' reaches leave no gap between them. */
+  get #reach(): Point {
+    if (this.#means === "keys") return [KEY_MOVE / 2, 0];
+    const slack = SLACK[this.#means];
+    return [slack / this.area.clientWidth, slack / this.area.clientHeight];
+  }
+
+  #meant([x, y]: Point): Point {
+    return this.scene()?.snap?.({ x, y, reach: this.#reach }) ?? [x, y];
+  }
+
+  #pick(point: Point): void {
+    this.scene()?.pick?.(...this.#meant(point));
+  }
+
+  #pointAt(point: Point | undefined): void {
     this.#point = point;
     const scene = this.scene();
-    scene?.ruler?.moveCursor(point && scene.x.value(point[0]));
+    const meant = point && (this.#drag?.moved ? point : this.#meant(point));
+    scene?.ruler?.moveCursor(meant && scene.x.value(meant[0]));
     const { left, bottom, width, height } = this.area.getBoundingClientRect();
     const [x, y] = point ?? [0, 0];
-    const tip = point && !this.#drag?.moved ? scene?.probe?.(x, y) : undefined;
+    const tip = meant && !this.#drag?.moved ? scene?.probe?.(...meant) : undefined;
     this.stage.tooltip.show(tip, left + x * width, bottom - y * height);
   }
 
   #nudge(right: number, up: number): void {
     const [x, y] = this.#point ?? [0.5, 0.5];
+    this.#means = "keys";
     this.#pointAt([clamp(x + right, 0, 1), clamp(y + up, 0, 1)]);
   }
 
   #press(event: PointerEvent): void {
     if (event.button !== 0) return;
+    this.#means = isFinger(event) ? "finger" : "mouse";
     this.#drag = { from: this.#locate(event)[0], panning: event.shiftKey, moved: false };
     this.area.setPointerCapture(event.pointerId);
   }
@@ -82,9 +105,10 @@ export class Gestures {
   #move(event: PointerEvent): void {
     const point = this.#locate(event);
     const drag = this.#drag;
+    this.#means = isFinger(event) ? "finger" : "mouse";
     if (drag && this.scene()?.ruler) {
       const distance = point[0] - drag.from;
-      drag.moved ||= Math.abs(distance) * this.area.clientWidth >= DRAG_PIXELS;
+      drag.moved ||= Math.abs(distance) >= this.#reach[0];
       if (drag.panning) {
         this.#pan(-distance);
         drag.from = point[0];
@@ -94,7 +118,8 @@ export class Gestures {
         this.#selection.style.width = `${Math.abs(distance) * 100}%`;
       }
     }
-    this.#pointAt(point);
+    if (!isFinger(event)) this.#pointAt(point);
+    else if (drag?.moved) this.#pointAt(undefined);
   }
 
   #release(event: PointerEvent): void {
@@ -104,9 +129,36 @@ export class Gestures {
     if (drag.moved) {
       const [from, to] = [scene.x.value(drag.from), scene.x.value(point[0])];
       scene.ruler?.zoomTo([Math.min(from, to), Math.max(from, to)]);
+    } else if (isFinger(event)) {
+      this.#tap(point);
     } else {
-      scene.pick?.(...point);
+      this.#pick(point);
     }
+  }
+
+  /** A finger cannot hover. So a tap reads, until a press elsewhere, and a second tap there picks. */
+  #tap(point: Point): void {
+    const [read, [across, up]] = [this.#point, this.#reach];
+    if (read && Math.hypot((point[0] - read[0]) / across, (point[1] - read[1]) / up) <= 1) {
+      this.#pointAt(undefined);
+      this.#pick(read);
+      return;
+    }
+    this.#pointAt(point);
+    const options = { capture: true, signal: this.stage.closing };
+    window.addEventListener("pointerdown", this.#dismiss, options);
+  }
+
+  readonly #dismiss = (event: Event): void => {
+    if (event.composedPath().includes(this.area)) return;
+    window.removeEventListener("pointerdown", this.#dismiss, { capture: true });
+    if (this.#point) this.#pointAt(undefined);
+  };
+
+  /** The browser has taken the touch over, to scroll. */
+  #cancel(): void {
+    this.#endDrag();
+    this.#pointAt(undefined);
   }
 
   #endDrag(): void {
@@ -140,4 +192,9 @@ export class Gestures {
   #reset(): void {
     this.scene()?.ruler?.zoomTo(undefined);
   }
+}
+
+/** A pen counts as one, since most cannot hover either. */
+function isFinger({ pointerType }: PointerEvent): boolean {
+  return pointerType === "touch" || pointerType === "pen";
 }

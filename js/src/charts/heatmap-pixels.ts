@@ -174,6 +174,26 @@ function share(strips: Strips, column: number, image: Pixels, x: number, hid: In
   }
 }
 
+/** The pixel nearest to (`x`, `y`), within the reach, of an alarm too thin to hit. */
+export function thinAlarmNear(
+  { looks, width, height }: Pixels,
+  ranks: Int16Array,
+  [x, y]: [number, number],
+  [across, up]: [number, number],
+): [x: number, y: number] | undefined {
+  const alarmAt = (column: number, row: number) => isAlarm(ranks, looks[column * height + row]);
+  let [best, least]: [[number, number] | undefined, number] = [undefined, Number.POSITIVE_INFINITY];
+  for (let column = Math.max(x - across, 0); column <= Math.min(x + across, width - 1); column++) {
+    for (let row = Math.max(y - up, 0); row <= Math.min(y + up, height - 1); row++) {
+      const distance = Math.hypot((column - x) / (across || 1), (row - y) / (up || 1));
+      if (distance >= least || !alarmAt(column, row)) continue;
+      const isWide = alarmAt(column - ALARM_PIXELS, row) || alarmAt(column + ALARM_PIXELS, row);
+      if (!isWide || !distance) [best, least] = [[column, row], distance];
+    }
+  }
+  return best;
+}
+
 /** `front`, with the idle cells of `behind` wherever it has no column. */
 export function overIdle(front: Pixels, behind: Pixels): Pixels {
   const looks = front.looks.slice();

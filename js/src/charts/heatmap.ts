@@ -3,18 +3,26 @@
 import { ABSENT, type Cells, describeState, FINITE, isThinned, NON_FINITE } from "../data/cells";
 import type { Statistic } from "../data/statistics";
 import type { Timeline } from "../data/timeline";
-import { integer, inUnit, number, times } from "../format";
+import { digitsApart, integer, inUnit, number, times } from "../format";
 import { at, clamp, last, type Range } from "../numbers";
 import { changeDetector, el, refill } from "../ui/dom";
 import type { Stage } from "../ui/stage";
 import type { Tip } from "../ui/tooltip";
+import type { Aim } from "./aim";
 import { Card, type Heading } from "./card";
-import { columnSpans, nearestSpan } from "./columns";
+import { columnSpans, type Layout, nearestSpan, withNeighbours } from "./columns";
 import { colorScale, keyElements, keyEntries, paintPixels } from "./heatmap-colors";
 import { isIdle, type Looks, looksOf } from "./heatmap-looks";
-import { fitColumns, fitRows, overIdle, type Pixels, type Strips } from "./heatmap-pixels";
+import {
+  fitColumns,
+  fitRows,
+  overIdle,
+  type Pixels,
+  type Strips,
+  thinAlarmNear,
+} from "./heatmap-pixels";
 import { type Block, blocksOf, labelled } from "./heatmap-rows";
-import { describeStep, type Mark, marksNear, paintMarks } from "./marks";
+import { captionNeighbours, describeStep, type Mark, marksNear, paintMarks } from "./marks";
 import type { Painter } from "./painter";
 import { AXIS_HEIGHT, type Scene, type Size } from "./plot";
 import { axisScale, linearScale, type Scale } from "./scales";
@@ -42,9 +50,8 @@ interface Layer {
   looks: Looks;
 }
 
-interface Drawn extends Layer {
+interface Drawn extends Layer, Layout {
   strips: Strips;
-  spans: Range[];
   pixels: Pixels;
 }
 
@@ -96,7 +103,7 @@ export class Heatmap {
       refill(this.card.foot, ...keyElements(colors, used, theme));
     }
     const { colors, layers, used } = this.#colored;
-    const label = cells.ratios ? times : (value: number) => inUnit(value, statistic.unit);
+    const label = cells.ratios ? times : (value: number) => this.#write(value, statistic);
     this.card.show({
       ...spec,
       log,
@@ -122,7 +129,9 @@ export class Heatmap {
     const place = (step: number) => x.position(timeline.position(axis, step));
     const edge = (row: number) => 1 - row / names.length;
     const named = labelled(this.#blocks, (LABEL_HEIGHT / height) * names.length);
-    const gutter = spec.gutter ?? gutterOf(named, size.width * 0.3);
+    const gutter =
+      spec.gutter ??
+      gutterOf(named, Math.max(size.width * 0.3, Math.min(size.width * 0.42, WIDEST)));
     const labels = named.map(({ name, from, to }) => {
       return { position: edge((from + to) / 2), label: shorten(name, gutter - 12) };
     });
@@ -144,6 +153,7 @@ export class Heatmap {
         }
         paintMarks(painter, x, marks, { captions: true, dense: true });
       },
+      snap: (aim) => this.#snap(aim),
       probe: (across, up) => {
         const found = this.#cellAt(spec, across, up);
         const tip = found && this.#tip(spec, found);
@@ -177,7 +187,8 @@ export class Heatmap {
         const strips =
           before?.looks === looks ? before.strips : fitRows(looks, height, before?.strips);
         const spans = columnSpans(cells.firsts, cells.lasts, (step) => place(step) * width);
-        return { cells, looks, strips, spans, pixels: fitColumns(strips, spans, width) };
+        const layout = index ? { spans } : withNeighbours(spans, width);
+        return { cells, looks, strips, ...layout, pixels: fitColumns(strips, layout.spans, width) };
       });
       const pixels = this.#drawn.map((each) => each.pixels).reduce(overIdle);
       const toPixel = (row: number) => Math.round((row / spec.names.length) * height);
@@ -186,6 +197,26 @@ export class Heatmap {
       paintPixels(this.#image, pixels, height, rules, theme);
     }
     painter.image(this.#image);
+    if (this.#drawn[0]) captionNeighbours(painter, this.#drawn[0], spec.cells.firsts);
+  }
+
+  #snap({ x, y, reach }: Aim): [number, number] | undefined {
+    const [front] = this.#drawn;
+    if (!front) return undefined;
+    const { width, height } = front.pixels;
+    const found = thinAlarmNear(
+      front.pixels,
+      front.strips.ranks,
+      [Math.floor(x * width), Math.floor((1 - y) * height)],
+      [Math.round(reach[0] * width), Math.floor(reach[1] * height)],
+    );
+    return found && [(found[0] + 0.5) / width, 1 - (found[1] + 0.5) / height];
+  }
+
+  /** With the digits that tell the colours apart. */
+  #write(value: number, { unit }: Statistic): string {
+    const colors = this.#colored?.colors;
+    return inUnit(value, unit, colors && digitsApart(colors.value(0), colors.value(1)));
   }
 
   /** The cell that a pixel shows, or else the nearest one in its row. */
@@ -213,7 +244,7 @@ export class Heatmap {
         ? describeStep(this.stage.main.axis, timeline, first)
         : `Steps ${integer(first)} to ${integer(final)}${state === FINITE ? ", highest" : ""}`;
     const rounded = cells.rounded?.[column] && state === FINITE;
-    const text = rounded ? `≈ ${number(value, 3)}` : inUnit(value, statistic.unit);
+    const text = rounded ? `≈ ${number(value, 3)}` : this.#write(value, statistic);
     const aside = state === FINITE && ratio > 0 ? `${times(ratio)} its usual` : undefined;
     return {
       title: name,

@@ -2,16 +2,16 @@
 
 import type { Histogram } from "../data/tensors";
 import type { Timeline } from "../data/timeline";
-import { integer, inUnit, number } from "../format";
-import { at, clamp, nearest, type Range } from "../numbers";
+import { integer, interval, inUnit, number } from "../format";
+import { at, clamp, type Range } from "../numbers";
 import type { Ruler } from "../ui/ruler";
 import type { Stage } from "../ui/stage";
 import { faded, type Theme } from "../ui/theme";
 import type { Tip } from "../ui/tooltip";
 import type { Chart } from "./card";
 import { Raster, rgb } from "./colors";
-import { columnSpans } from "./columns";
-import { describeStep, type Mark, paintMarks } from "./marks";
+import { columnSpans, nearestSpan, withNeighbours } from "./columns";
+import { captionNeighbours, describeStep, type Mark, paintMarks } from "./marks";
 import { axisScale, fittedScale, linearScale, logScale, type Scale } from "./scales";
 
 type HistogramContent = Pick<Chart, "compose" | "key" | "rows" | "log">;
@@ -39,7 +39,7 @@ function binRows(histogram: Histogram, bin: number): Tip["rows"] {
   const [from, to] = binRange(histogram, bin);
   return [
     {
-      label: from === to ? `All ${number(from)}` : `${number(from, 3)} to ${number(to, 3)}`,
+      label: from === to ? `All ${number(from)}` : interval(from, to, 3),
       value: `${histogram.exact ? "" : "≈ "}${integer(count)}`,
       aside: inUnit(count / total(histogram), "percent"),
     },
@@ -116,10 +116,15 @@ export function distributionChart(
     const x = axisScale(axis, domain);
     const place = (step: number) => x.position(timeline.position(axis, step));
     const steps = histograms.map(({ step }) => step);
-    const centres = steps.map(place);
-    const y = valueScale(
-      histograms.filter(({ step }) => place(step + 0.5) > 0 && place(step - 0.5) < 1),
-    );
+    const layoutIn = (width: number) =>
+      withNeighbours(
+        columnSpans(steps, steps, (step) => place(step) * width),
+        width,
+      );
+    const { spans } = layoutIn(size.width);
+    const inView = spans.map(([from, to]) => to > 0 && from < size.width);
+    const y = valueScale(histograms.filter((_, column) => inView[column]));
+    const histogramAt = (across: number) => histograms[nearestSpan(spans, across * size.width)];
     const look = [y.value(0), y.value(1), size.height, log, theme.name].join();
     let picture = pictures.get(histograms);
     if (picture?.look !== look) {
@@ -134,29 +139,24 @@ export function distributionChart(
       grid: true,
       over: (painter) => {
         const [width] = painter.pixels;
-        painter.columns(
-          image,
-          columnSpans(steps, steps, (step) => place(step) * width),
-        );
-        const broken = at(
-          centres,
-          histograms.findIndex(({ low }) => !Number.isFinite(low)),
+        const layout = layoutIn(width);
+        painter.columns(image, layout.spans);
+        captionNeighbours(painter, layout, steps);
+        const broken = place(
+          histograms.find(({ low }) => !Number.isFinite(low))?.step ?? Number.NaN,
         );
         if (broken < 1) painter.caption(broken, "NaN", theme.error);
         paintMarks(painter, x, marks);
       },
       probe: (across, up) => {
-        const histogram = histograms[nearest(centres, across)];
+        const histogram = histogramAt(across);
         if (!histogram) return undefined;
-        const range = {
-          label: "Range",
-          value: `${number(histogram.low)} to ${number(histogram.high)}`,
-        };
+        const range = { label: "Range", value: interval(histogram.low, histogram.high) };
         const rows = [range, ...binRows(histogram, binAt(histogram, y.value(up)))];
         return { title: describeStep(axis, timeline, histogram.step), rows };
       },
       pick: (across) => {
-        const histogram = histograms[nearest(centres, across)];
+        const histogram = histogramAt(across);
         if (histogram) spec.onPick(histogram.step);
       },
     };

@@ -2,13 +2,14 @@
 
 import type { Series } from "../data/series";
 import type { Axis, Timeline } from "../data/timeline";
-import { integer, inUnit, number, type Unit } from "../format";
+import { digitsApart, integer, inUnit, number, type Unit } from "../format";
 import { at, last, nearest, type Range } from "../numbers";
 import { arrange, set } from "../ui/dom";
 import type { Ruler } from "../ui/ruler";
 import type { Stage } from "../ui/stage";
 import { faded, linePaint } from "../ui/theme";
 import type { Tip } from "../ui/tooltip";
+import { aimedAt } from "./aim";
 import { Card, type Heading } from "./card";
 import { Legend } from "./legend";
 import { describeStep, gapsAmong, type Mark, marksNear, paintMarks } from "./marks";
@@ -73,6 +74,8 @@ interface Drawn extends Trace {
   spread: Trace[];
 }
 
+type Writer = (value: number | undefined) => string;
+
 const WIDE_RATIO = 300;
 const MAX_LEGEND_VALUES = 3;
 const MAX_TIP_ROWS = 12;
@@ -134,6 +137,8 @@ export class LineChart {
     const x = axisScale(axis, domain);
     const y = fittedScale([Math.min(low, ...also), Math.max(high, ...also)], log, spec.unit);
 
+    const write = (value: number | undefined) => inUnit(value, spec.unit, digitsApart(low, high));
+
     const marks = spec.marks ?? [];
     const picked = marks.filter(({ style }) => style === "picked");
     const shared = gapsAmong(marks, x);
@@ -189,37 +194,38 @@ export class LineChart {
       },
       trace: (cursor) => {
         const found = cursor === undefined ? [] : pointsAt(drawn, cursor, domain);
-        this.#showValues(spec, cursor === undefined ? undefined : found);
+        this.#showValues(spec.lines, cursor === undefined ? undefined : found, write);
         return found.map(({ each, index }) => ({
           x: x.position(at(each.xs, index)),
           y: y.position(at(each.smoothed ?? each.values, index)),
           color: each.color,
         }));
       },
+      snap: (aim) => [aimedAt(drawn, x, y, aim) ?? aim.x, aim.y],
       probe: (position) => {
-        const tip = this.#tip(pointsAt(drawn, x.value(position), domain), spec.unit, axis);
+        const tip = this.#tip(pointsAt(drawn, x.value(position), domain), write, axis);
         return tip && { ...tip, notes: marksNear(x, marks, position) };
       },
       pick: (position) => {
-        const [first] = pointsAt(drawn, x.value(position), domain);
-        if (first) spec.onPick?.(at(first.each.steps, first.index));
+        const point = closestOf(pointsAt(drawn, x.value(position), domain));
+        if (point) spec.onPick?.(at(point.each.steps, point.index));
       },
     };
   }
 
   /** Beside each label, the value at the cursor, or else the latest. */
-  #showValues({ lines, unit }: LineSpec, found: Found[] | undefined): void {
+  #showValues(lines: Line[], found: Found[] | undefined, write: Writer): void {
     const usual = lines.filter(({ optional }) => !optional);
     this.#legend.showValues((name) => {
       const line = usual.find((each) => each.name === name);
       if (!line || usual.length > MAX_LEGEND_VALUES) return "";
       const point = found?.find(({ each }) => each.line === line);
-      return inUnit(found ? point?.each.values[point.index] : last(line.series.values), unit);
+      return write(found ? point?.each.values[point.index] : last(line.series.values));
     });
   }
 
-  #tip(found: Found[], unit: Unit | undefined, axis: Axis): Tip | undefined {
-    const [closest] = [...found].sort((a, b) => a.distance - b.distance);
+  #tip(found: Found[], write: Writer, axis: Axis): Tip | undefined {
+    const closest = closestOf(found);
     if (!closest) return undefined;
     const stepOf = ({ each, index }: Found) => at(each.steps, index);
     const value = ({ each, index }: Found) => at(each.smoothed ?? each.values, index);
@@ -227,11 +233,11 @@ export class LineChart {
     const rows = ordered.slice(0, MAX_TIP_ROWS).map((point) => {
       const { line, values, smoothed, color } = point.each;
       const asides = [
-        smoothed && Number.isFinite(value(point)) && `smoothed ${inUnit(value(point), unit)}`,
+        smoothed && Number.isFinite(value(point)) && `smoothed ${write(value(point))}`,
         stepOf(point) !== stepOf(closest) && `step ${integer(stepOf(point))}`,
       ];
       const aside = asides.filter(Boolean).join(", ");
-      return { label: line.label, value: inUnit(values[point.index], unit), color, aside };
+      return { label: line.label, value: write(values[point.index]), color, aside };
     });
     return { title: describeStep(axis, closest.each.line.timeline, stepOf(closest)), rows };
   }
@@ -241,6 +247,10 @@ interface Found {
   each: Drawn;
   index: number;
   distance: number;
+}
+
+function closestOf(found: Found[]): Found | undefined {
+  return [...found].sort((a, b) => a.distance - b.distance)[0];
 }
 
 /** Each line's point nearest to the cursor, unless the line ends well short of it. */

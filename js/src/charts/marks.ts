@@ -3,8 +3,9 @@
 import type { Severity } from "../data/run-info";
 import type { Axis, Timeline } from "../data/timeline";
 import { duration, integer, number } from "../format";
-import type { Range } from "../numbers";
+import { at, type Range } from "../numbers";
 import { faded } from "../ui/theme";
+import type { Layout } from "./columns";
 import type { Painter } from "./painter";
 import type { Scale } from "./scales";
 
@@ -47,6 +48,17 @@ export function paintMarks(
       painter.flag(left, style === "note" ? theme.muted : theme[style]);
     }
   }
+}
+
+/** Names the steps of the columns that stand at an edge, since the axis does not. */
+export function captionNeighbours(
+  painter: Painter,
+  layout: Layout,
+  steps: ArrayLike<number>,
+): void {
+  const [{ before, after }, { text }] = [layout, painter.theme];
+  if (before !== undefined) painter.caption(0, `← step ${integer(at(steps, before))}`, text);
+  if (after !== undefined) painter.caption(1, `step ${integer(at(steps, after))} →`, text);
 }
 
 /** The gaps, with those that touch joined. */

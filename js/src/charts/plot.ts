@@ -9,6 +9,7 @@ import { el, fill, set } from "../ui/dom";
 import type { Ruler } from "../ui/ruler";
 import type { Drawable, Stage } from "../ui/stage";
 import type { Tip } from "../ui/tooltip";
+import type { Aim } from "./aim";
 import { Gestures } from "./gestures";
 import type { Mark } from "./marks";
 import { Painter } from "./painter";
@@ -51,6 +52,8 @@ export interface Scene {
   over?: (painter: Painter) => void;
   /** Follows the shared cursor, and returns the points to mark. */
   trace?: (value: number | undefined) => Dot[];
+  /** The place that the pointer means, if a thing too thin to hit is within its reach. */
+  snap?: (aim: Aim) => [x: number, y: number] | undefined;
   probe?: (x: number, y: number) => Tip | undefined;
   pick?: (x: number, y: number) => void;
 }
