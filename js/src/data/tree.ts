@@ -83,19 +83,30 @@ export function fittingDepth(roots: TreeNode[], rows: number): number {
   return depth;
 }
 
-/** A test for names that hold every word of `search`. A `*` stands for any text. */
-export function matcher(search: string): (name: string) => boolean {
+/** For a tensor's name, the types of its module and of those around that. */
+export function typesIn(model: Model): (name: string) => string[] {
+  const types = new Map(model.modules?.map(({ name, type }) => [name, type]));
+  return (name) =>
+    moduleOf(name)
+      .split(".")
+      .flatMap((_, depth, parts) => types.get(parts.slice(0, depth + 1).join(".")) ?? []);
+}
+
+/** A test for names that hold every word of `search`, between them. A `*` stands for any text. */
+export function matcher(search: string): (names: string | string[]) => boolean {
   const words = search.toLowerCase().split(/\s+/);
   const patterns = words.map((word) => word.split("*"));
-  return (name) => {
-    const text = name.toLowerCase();
-    return patterns.every((parts) => {
-      let from = 0;
-      return parts.every((part) => {
-        const found = text.indexOf(part, from);
-        from = found + part.length;
-        return found >= 0;
-      });
-    });
+  return (names) => {
+    const texts = [names].flat().map((name) => name.toLowerCase());
+    return patterns.every((parts) => texts.some((text) => holdsInOrder(text, parts)));
   };
+}
+
+function holdsInOrder(text: string, parts: string[]): boolean {
+  let from = 0;
+  return parts.every((part) => {
+    const found = text.indexOf(part, from);
+    from = found + part.length;
+    return found >= 0;
+  });
 }

@@ -7,7 +7,7 @@ import { LAYER_NORMS, remarksOn } from "../data/run-info";
 import { sampledCells } from "../data/sampled-cells";
 import { describeStatistic, isEveryStep, NORM } from "../data/statistics";
 import { KINDS, type Kind } from "../data/tensors";
-import { buildTree, flatten, matcher, type TreeNode } from "../data/tree";
+import { buildTree, flatten, matcher, type TreeNode, typesIn } from "../data/tree";
 import { plural, sentence } from "../format";
 import { Menu, searchBox } from "../ui/controls";
 import { arrange, changeDetector, el, hint } from "../ui/dom";
@@ -40,6 +40,8 @@ export class Layers implements Part {
   readonly #rowsChanged = changeDetector();
   readonly #cellsChanged = changeDetector();
   #sampled: Cells | undefined;
+  /** The tensors of any kind that the search finds. */
+  #found = new Set<string>();
   #roots: TreeNode[] = [];
   #rows: string[] = [];
 
@@ -76,16 +78,17 @@ export class Layers implements Part {
     }
     if (this.#search.value !== state.search) this.#search.value = state.search;
     this.#arrangeNames(kind);
-    const chosen = this.#chosenIn(run.names(kind));
+    const chosen = this.#chosen();
     this.#tree.update({
       roots: this.#roots,
       unfolded: state.search.trim() !== "",
       chosen,
-      choosable: ({ name }) => this.#kindOf(name) !== undefined,
+      choosable: ({ name }) => this.#found.has(name),
       aside: ({ module, parameter }) => parameter?.shape?.join("×") ?? module?.type ?? "",
     });
     arrange(this.element, [this.#side, this.#main]);
-    arrange(this.#main, [this.#heatmap.card.element, this.#detail.element]);
+    const detail = chosen === undefined ? [] : [this.#detail.element];
+    arrange(this.#main, [this.#heatmap.card.element, ...detail]);
     this.#showHeatmap(kind, chosen);
     if (chosen !== undefined) this.#detail.update(chosen, kind);
   }
@@ -99,29 +102,30 @@ export class Layers implements Part {
     );
   }
 
-  /** The chosen tensor or, in a kind that lacks it, its closest relative. */
-  #chosenIn(names: ReadonlySet<string>): string | undefined {
+  /** The chosen tensor or, where the kind or the search lacks it, its closest relative. */
+  #chosen(): string | undefined {
+    const rows = this.#rows;
     const { tensor } = this.stage.state;
-    if (tensor === undefined) return this.#rows[0] ?? [...names][0];
-    if (names.has(tensor)) return tensor;
+    if (tensor === undefined) return rows[0];
+    if (rows.includes(tensor)) return tensor;
     const parent = tensor.slice(0, Math.max(tensor.lastIndexOf("."), 0));
-    if (names.has(parent)) return parent;
-    const inside = [...names].find((name) => name.startsWith(`${tensor}.`));
-    return inside ?? this.#rows[0] ?? [...names][0];
+    if (rows.includes(parent)) return parent;
+    return rows.find((name) => name.startsWith(`${tensor}.`)) ?? rows[0];
   }
 
   #arrangeNames(kind: Kind): void {
     const { run, stage } = this;
     const all = KINDS.map((each) => run.names(each));
     const { search } = stage.state;
-    const matches = matcher(search);
     if (this.#treeChanged(run.structure, search, ...all)) {
-      const names = all.flatMap((each) => [...each]).filter(matches);
-      this.#roots = buildTree(names, run.structure.model);
+      const [matches, typesOf] = [matcher(search), typesIn(run.structure.model)];
+      const names = all.flatMap((each) => [...each]);
+      this.#found = new Set(names.filter((name) => matches([name, ...typesOf(name)])));
+      this.#roots = buildTree(this.#found, run.structure.model);
     }
     if (this.#rowsChanged(this.#roots, kind)) {
       const names = flatten(this.#roots).map(({ name }) => name);
-      this.#rows = names.filter((name) => run.names(kind).has(name) && matches(name));
+      this.#rows = names.filter((name) => run.names(kind).has(name) && this.#found.has(name));
     }
   }
 
