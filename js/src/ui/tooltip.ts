@@ -32,7 +32,9 @@ export class Tooltip {
     const [x, y] = [clientX - frame.left, clientY - frame.top];
     const { offsetWidth: width, offsetHeight: height } = element;
     const left = x + OFFSET + width < frame.width - 4 ? x + OFFSET : x - OFFSET - width;
-    const top = clamp(y + OFFSET, 4, frame.height - height - 4);
+    // Without room on either side, it goes above the point rather than over it.
+    const above = left < 4 && y + OFFSET + height > frame.height - 4;
+    const top = clamp(above ? y - OFFSET - height : y + OFFSET, 4, frame.height - height - 4);
     element.style.transform = `translate(${Math.round(Math.max(left, 4))}px, ${Math.round(top)}px)`;
   }
 }
