@@ -27,7 +27,7 @@ from nbmonitor.records import (
 from nbmonitor.redaction import without_home
 from nbmonitor.run_sources import open_reader, readers_at
 from nbmonitor.schema import CLIPPED, STATISTICS, Kind
-from nbmonitor.store.exports import exporting
+from nbmonitor.store.exports import destination, exporting
 from nbmonitor.store.reader import ConfusionLabel, Histograms, RunReader
 from nbmonitor.store.steps import all_steps
 
@@ -305,13 +305,17 @@ class Run:
         return plot(self._reader, names)
 
     def to_html(self, path: PathArgument) -> Path:
-        """Write the dashboard as one page that needs no network. Returns its path."""
+        """Write the dashboard as one page that needs no network. Returns its path.
+
+        In a folder, the page gets the run's name. "-" is standard output.
+        """
         from nbmonitor.view.history import History
         from nbmonitor.view.page import document
 
-        with exporting(path) as page:
+        target = destination(path, f"{self._reader.name}.html")
+        with exporting(target) as page:
             page.write(document(History.load(self._reader)))
-        return Path(path).expanduser()
+        return target
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         from nbmonitor.view.saved import saved_bundle

@@ -13,7 +13,7 @@ import numpy as np
 from nbmonitor import signals
 from nbmonitor.errors import unknown_name
 from nbmonitor.json_values import to_json
-from nbmonitor.store.exports import exporting
+from nbmonitor.store.exports import destination, exporting
 from nbmonitor.text import counted
 from nbmonitor.view import wire, wire_schema
 from nbmonitor.view.overlay import pack_curves
@@ -85,9 +85,10 @@ class Comparison:
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write the comparison as one page that needs no network. Returns its path."""
-        with exporting(path) as page:
+        target = destination(path, "comparison.html")
+        with exporting(target) as page:
             page.write(whole_page("Comparison", self._fragment()))
-        return Path(path).expanduser()
+        return target
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         return {"text/html": self._fragment(), "text/plain": repr(self)}
