@@ -23,7 +23,7 @@ from nbmonitor.records import NO_EPOCH
 from nbmonitor.run import Run, compare
 from nbmonitor.run_sources import SeveralRunsError, open_reader
 from nbmonitor.schema import KINDS, STATISTICS, Kind
-from nbmonitor.store.exports import exporting
+from nbmonitor.store.exports import STANDARD_OUTPUT, destination, exporting
 from nbmonitor.store.reader import RunReader
 from nbmonitor.text import is_folder_file, printable, run_name, spreadsheet_text
 from nbmonitor.tfevents.names import is_event_file
@@ -49,8 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        encoding = "utf-8" if options.command is _export else None
-        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options.command(options)
         sys.stdout.flush()
@@ -101,18 +100,27 @@ def _parser() -> argparse.ArgumentParser:
         "--format", choices=("csv", "jsonl"), help="default: by the output's suffix, or csv"
     )
     export.add_argument("--superseded", action="store_true", help="the rows that were set aside")
-    export.add_argument("-o", "--output", default="-", help="default: standard output")
+    export.add_argument(
+        "-o", "--output", default="-", help="a file or a folder/ (default: -, standard output)"
+    )
     export.set_defaults(command=_export)
 
     html = commands.add_parser("html", help="write a run's dashboard, or a comparison, as a page")
     html.add_argument("runs", nargs="+", metavar="run", help="run files, folders or glob patterns")
     html.add_argument("--group-by", metavar="KEY", help="group compared runs by a config key")
-    html.add_argument("-o", "--output", help="default: RUN.html beside it, or comparison.html")
+    html.add_argument(
+        "-o",
+        "--output",
+        help="a file, a folder/, or - for standard output "
+        "(default: RUN.html beside it, or comparison.html)",
+    )
     html.set_defaults(command=_html)
 
     convert = commands.add_parser("import", help="convert TensorBoard's logs to a run file")
     convert.add_argument("logs", metavar="folder", help="a log folder or an event file")
-    convert.add_argument("-o", "--output", help="default: FOLDER.h5 beside it")
+    convert.add_argument(
+        "-o", "--output", help="a file or a folder/ (default: FOLDER.h5 beside it)"
+    )
     convert.set_defaults(command=_import)
     return parser
 
@@ -216,9 +224,16 @@ def _export(options: argparse.Namespace) -> None:
         columns = _SERIES_COLUMNS
         rows = _series_rows(reader, names, options.superseded)
     by_suffix = "jsonl" if options.output.lower().endswith(_JSON_SUFFIXES) else "csv"
-    write = _write_csv if (options.format or by_suffix) == "csv" else _write_json_lines
-    to_terminal = options.output == "-"
-    with contextlib.nullcontext(sys.stdout) if to_terminal else exporting(options.output) as stream:
+    form = options.format or by_suffix
+    write = _write_csv if form == "csv" else _write_json_lines
+    parts = (
+        reader.name,
+        options.kind,
+        options.layers and "layers",
+        options.superseded and "superseded",
+    )
+    name = f"{'-'.join(filter(None, parts))}.{form}"
+    with exporting(destination(options.output, name)) as stream:
         write(stream, columns, rows)
 
 
@@ -292,8 +307,8 @@ def _html(options: argparse.Namespace) -> None:
     reader = None if len(options.runs) > 1 or options.group_by else _one_run(options.runs[0])
     page = Run(reader) if reader else compare(options.runs, group_by=options.group_by)
     output = options.output or (_beside(options.runs[0], ".html") if reader else "comparison.html")
-    page.to_html(output)
-    print(output)
+    if (written := page.to_html(output)) != STANDARD_OUTPUT:
+        print(written)
 
 
 def _one_run(given: str) -> RunReader | None:
@@ -310,7 +325,9 @@ def _import(options: argparse.Namespace) -> None:
     from nbmonitor.tfevents.conversion import convert
 
     reader = open_reader(options.logs)
-    output = Path(options.output or _beside(options.logs, ".h5")).expanduser()
+    output = destination(options.output or _beside(options.logs, ".h5"), f"{reader.name}.h5")
+    if output == STANDARD_OUTPUT:
+        raise ValueError("A run file cannot go to standard output. Give -o a file or a folder.")
     convert(reader, output)
     print(output)
 

@@ -108,6 +108,41 @@ def test_html(output):
         assert Path(page).read_text(encoding="utf-8").lower().startswith("<!doctype html")
 
 
+@pytest.mark.parametrize("runs", ["a.h5", "."])
+def test_a_dash_is_standard_output(output, runs):
+    page = output("html", runs, "-o", "-")
+    assert page.startswith("<!doctype html")
+    assert page.endswith("</html>\n")
+    assert not Path("-").exists()
+    output("html", runs, "-o", "./-")
+    assert Path("-").is_file()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ("html a.h5", "a.html"),
+        ("html .", "comparison.html"),
+        ("export a.h5", "a.csv"),
+        ("export a.h5 --kind gradients --format jsonl", "a-gradients.jsonl"),
+        ("import tree/logs", "logs.h5"),
+    ],
+)
+def test_an_output_folder_gets_a_file_named_after_the_run(output, logs, arguments, name):
+    Path("old").mkdir()
+    for folder in ("new/deep/", "old"):
+        output(*arguments.split(), "-o", folder)
+        assert os.listdir(folder) == [name]
+
+
+def test_to_html_takes_a_folder_or_a_dash(run, capsys):
+    assert run.to_html("pages/") == Path("pages/a.html")
+    assert nbmonitor.compare("a.h5").to_html(Path("pages")) == Path("pages/comparison.html")
+    assert sorted(os.listdir("pages")) == ["a.html", "comparison.html"]
+    run.to_html("-")
+    assert capsys.readouterr().out.startswith("<!doctype html")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -117,7 +152,8 @@ def test_html(output):
         ("export a.h5 los/total -o notes.txt", "'loss/total'"),
         ("export a.h5 -o a.h5", "never overwrites a run"),
         ("html a.h5 -o a.h5", "never overwrites a run"),
-        ("export a.h5 -o .", "."),
+        ("export a.h5 -o notes.txt/", "notes.txt"),
+        ("import a.h5 -o -", "standard output"),
     ],
 )
 def test_an_error_is_one_line_and_harms_nothing(capsys, arguments, message):
