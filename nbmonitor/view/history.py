@@ -54,6 +54,7 @@ class History:
         known = set(self.info.spikes.unexplained())
         for record in replay.read():
             self.add(record)
+        self.tensors.note_skipped(replay.skipped)
         self.media.catch_up(reader)
         for step in set(self.info.spikes.unexplained()) - known:
             for entry in reader.entries("batch", first=step, last=step):
