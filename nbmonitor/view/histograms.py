@@ -8,8 +8,8 @@ import numpy as np
 from nbmonitor.records import Floats, Ints
 from nbmonitor.view import wire
 
-# What a row costs in a frame besides its bins.
-ROW_BYTES = 20
+# What a row costs in a frame besides its bins, when it is quantised and when it is exact.
+ROW_BYTES, EXACT_ROW_BYTES = 20, 28
 
 
 class WireHistograms(NamedTuple):
@@ -39,10 +39,10 @@ def quantise(histograms: WireHistograms, max_bins: int) -> WireHistograms:
     factor = -(-counts.shape[1] // max_bins)
     if factor > 1:
         bins = counts.shape[1]
-        counts = np.add.reduceat(counts, np.arange(0, bins, factor), axis=1)
+        counts = np.add.reduceat(counts, np.arange(0, bins, factor), axis=1, dtype=np.int64)
         if overhang := counts.shape[1] * factor - bins:
             highs = highs + (highs / bins - histograms.lows / bins) * overhang
-    peaks = np.maximum(counts.max(axis=1), 1)
+    peaks = np.maximum(counts.max(axis=1), 1).astype(np.int64)
     shares = counts.astype(np.float32) / peaks[:, None].astype(np.float32)
     codes = np.maximum(np.rint(255 * np.sqrt(np.sqrt(shares))), counts > 0).astype(np.uint8)
     return histograms._replace(highs=highs, peaks=peaks, bins=codes)
@@ -56,11 +56,12 @@ def histogram_arrays(parts: Sequence[WireHistograms]) -> dict[str, wire.Array]:
         np.concatenate([part[column] for part in parts]) for column in range(5)
     )
     widths = np.repeat([part.bins.shape[1] for part in parts], [len(part.steps) for part in parts])
+    narrow = wire.rounded if peaks.any() else wire.exact
     return {
         "histogram_tensors": wire.whole(tensors),
         "histogram_steps": wire.whole(steps),
-        "histogram_lows": wire.rounded(lows),
-        "histogram_highs": wire.rounded(highs),
+        "histogram_lows": narrow(lows),
+        "histogram_highs": narrow(highs),
         "histogram_peaks": wire.whole(peaks),
         "histogram_widths": wire.whole(widths),
         "histogram_bins": wire.whole(np.concatenate([part.bins.ravel() for part in parts])),

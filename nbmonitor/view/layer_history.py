@@ -10,6 +10,8 @@ from nbmonitor.view.layer_columns import NO_COLUMNS, Columns, join, pack_columns
 # At two bytes each, a frame of the whole run takes about 400 kB.
 CELLS = 200_000
 _MAX_COLUMNS, _MIN_COLUMNS = 2_000, 12
+# A run keeps a column for every step while its cells fit, up to what a redraw has time for.
+_MAX_WHOLE_COLUMNS = 10_000
 # At most these shares of the columns go to the steps around incidents, and to changes of state.
 _INCIDENT_SHARE, _CHANGE_SHARE = 0.35, 0.25
 _MAX_CHANGES = 256
@@ -110,9 +112,11 @@ class LayerHistory:
 
     def thin(self, columns: Columns, cells: int) -> Columns:
         """As many columns as fit, with edges around incidents and where a state changes."""
-        limit = min(max(cells // max(len(self.numbers), 1), _MIN_COLUMNS), _MAX_COLUMNS)
-        if columns.size <= limit and np.array_equal(columns.firsts, columns.lasts):
+        fitting = max(cells // max(len(self.numbers), 1), _MIN_COLUMNS)
+        is_whole = np.array_equal(columns.firsts, columns.lasts)
+        if is_whole and columns.size <= min(fitting, _MAX_WHOLE_COLUMNS):
             return columns
+        limit = min(fitting, _MAX_COLUMNS)
 
         def beginning_at(steps: Ints, share: float) -> Ints:
             if not len(steps):

@@ -11,11 +11,14 @@ from nbmonitor import schema
 from nbmonitor.records import Entry, Ints, Record, Scalars, TensorStats, Topic
 from nbmonitor.schema import KINDS, Kind, SeriesInfo
 from nbmonitor.view.run_info import MAX_CONFUSIONS, MAX_PROFILES
-from nbmonitor.view.tensor_history import TensorBudget, tensor_budget
+from nbmonitor.view.tensor_history import Sampled, TensorBudget, tensor_budget
 from nbmonitor.view.thinning import spread_evenly
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader, SeriesCursor
+
+# Of a histogram, before any has been read. The history drops those that turn out not to fit.
+_FEW_COUNT_BYTES = 64
 
 
 def notable_steps(reader: RunReader) -> list[int]:
@@ -33,6 +36,7 @@ class Replay:
     """
 
     def __init__(self, reader: RunReader) -> None:
+        self.skipped: set[tuple[Kind, Sampled]] = set()
         self._reader = reader
         self._entry_counts: dict[Topic, int] = {}
         self._entry_steps: dict[Topic, int] = {}
@@ -119,12 +123,16 @@ class Replay:
         self, kind: Kind, names: list[str], steps: Ints, notable: list[int], allowed: TensorBudget
     ) -> list[TensorStats]:
         reader = self._reader
-        candidates = steps
-        if kind == "updates" and len(steps) > max(allowed.histogram_samples, 4):
+        candidates, limit = steps, max(allowed.histograms(_FEW_COUNT_BYTES), 2)
+        if kind == "updates" and len(steps) > max(limit, 4):
             # Update ratios may be sampled more often than histograms are.
             candidates = np.intersect1d(steps, reader.histograms(kind, names[0]).steps)
-        full = candidates[spread_evenly(candidates, max(allowed.histogram_samples, 2), notable)]
+        full = candidates[spread_evenly(candidates, limit, notable)]
         plain = steps[spread_evenly(steps, allowed.samples, notable)]
+        if len(full) < len(candidates):
+            self.skipped.add((kind, "histograms"))
+        if len(plain) < len(steps):
+            self.skipped.add((kind, "statistics"))
         samples = [
             *reader.samples(kind, full),
             *reader.samples(kind, np.setdiff1d(plain, full), histograms=False),

@@ -120,7 +120,7 @@ class SeriesHistory:
         self._append(tabulate(series))
 
     def table(self) -> PointTable:
-        """Every series, thinned."""
+        """Every series, thinned if they do not all fit."""
         if self._unfolded:
             merged = merge([self._table, *self._unfolded])
             self._table = thin(merged, self._budget, np.array(self._shares), self._pinned())

@@ -8,14 +8,16 @@ from nbmonitor.records import Floats, Ints
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.view import wire
 from nbmonitor.view.histograms import WireHistograms, histogram_arrays, quantise
-from nbmonitor.view.tensor_history import TensorHistory, tensor_budget
+from nbmonitor.view.tensor_history import Sampled, TensorHistory, tensor_budget
 
 # The latest histograms are exact while they have fewer bins in all than the first of these, and
 # are merged into wider bins beyond the second.
 _EXACT_BINS = 40_000
 _QUANTISED_BINS = 200_000
+# The latest statistics of up to so many tensors keep all their digits.
+_EXACT_TENSORS = 600
 
-_ABSENT, _FINITE, _NON_FINITE = 0, 1, 2
+ABSENT, FINITE, NON_FINITE = 0, 1, 2
 
 # A big model's views hold the first few of these that a kind has. Any others come last.
 _BY_USEFULNESS = (
@@ -41,13 +43,19 @@ def pack_past(tensors: TensorHistory) -> bytes:
     for kind, history in tensors.kinds.items():
         ordered = dict.fromkeys((*_BY_USEFULNESS, *STATISTICS[kind]))
         statistics = [name for name in ordered if name in STATISTICS[kind]]
-        histograms = history.histograms.at_most(allowed.histogram_samples).values()
+        histograms, lacks_histograms = history.past_histograms(allowed)
+        samples = history.statistics.at_most(allowed.samples)
         frames[kind] = pack_samples(
             kind,
             list(history.numbers),
-            history.statistics.at_most(allowed.samples),
+            samples,
             statistics[: allowed.statistics],
-            [part for parts in histograms for part in parts],
+            histograms,
+            exact=len(samples) <= allowed.exact_samples,
+            thinned={
+                "statistics": history.statistics.lacks_some(allowed.samples),
+                "histograms": lacks_histograms,
+            },
         )
     return wire.nest(None, frames)
 
@@ -58,24 +66,33 @@ def pack_samples(
     samples: Mapping[int, Sequence[tuple[Ints, Floats]]],
     statistics: Sequence[str],
     histograms: Sequence[WireHistograms] = (),
+    *,
+    exact: bool = True,
+    thinned: Mapping[Sampled, bool],
+    whole_within: Mapping[Sampled, bool] | None = None,
 ) -> bytes:
-    """One kind's `statistics` as (tensor, sample) grids. A sample's parts are rows and values."""
+    """One kind's `statistics` as (tensor, sample) grids. A sample's parts are rows and values.
+
+    `thinned` says what the run has more of, and `whole_within` what lacks nothing between the
+    frame's first and last step.
+    """
     columns = [STATISTICS[kind].index(name) for name in (*statistics, "non_finite")]
     grid = np.full((len(samples), len(names), len(columns)), np.nan)
     present = np.zeros(grid.shape[:2], bool)
-    for position, parts in enumerate(samples.values()):
-        for rows, values in parts:
-            grid[position, rows] = values[:, columns]
-            present[position, rows] = True
+    if parts := [(at, *part) for at, each in enumerate(samples.values()) for part in each]:
+        positions, rows, values = zip(*parts, strict=True)
+        cells = np.repeat(positions, [*map(len, rows)]), np.concatenate(rows)
+        grid[cells], present[cells] = np.concatenate(values)[:, columns], True
     grids, non_finite = grid.T[:-1], grid.T[-1]
-    states = np.where(present.T, np.where(non_finite > 0, _NON_FINITE, _FINITE), _ABSENT)
+    states = np.where(present.T, np.where(non_finite > 0, NON_FINITE, FINITE), ABSENT)
     arrays = {
         "steps": wire.whole(np.array(list(samples), np.int64)),
         "states": states.astype(np.uint8),
-        **_narrow(statistics, grids),
+        **_narrow(statistics, grids, exact),
         **histogram_arrays(histograms),
     }
-    return wire.pack({"names": names, "statistics": statistics}, arrays)
+    data = {"names": names, "statistics": statistics, "rounded": not exact, "thinned": thinned}
+    return wire.pack(data | {"whole_within": whole_within or {}}, arrays)
 
 
 def pack_latest(tensors: TensorHistory) -> bytes:
@@ -83,6 +100,7 @@ def pack_latest(tensors: TensorHistory) -> bytes:
     histograms = {kind: history.latest_histograms() for kind, history in tensors.kinds.items()}
     total_bins = sum(part.bins.size for parts in histograms.values() for part in parts)
     max_bins = max(_QUANTISED_BINS // max(tensors.tensor_count, 1), 16)
+    exact = tensors.tensor_count <= _EXACT_TENSORS
     frames: dict[str, bytes] = {}
     for kind, history in tensors.kinds.items():
         parts = histograms[kind]
@@ -90,19 +108,23 @@ def pack_latest(tensors: TensorHistory) -> bytes:
             parts = [quantise(part, max_bins) for part in parts]
         arrays = {
             "steps": wire.whole(history.latest_steps),
-            **_narrow(STATISTICS[kind], history.latest_values.T),
+            **_narrow(STATISTICS[kind], history.latest_values.T, exact),
             **histogram_arrays(parts),
         }
-        data = {"names": list(history.numbers), "statistics": STATISTICS[kind]}
+        data = {
+            "names": list(history.numbers),
+            "statistics": STATISTICS[kind],
+            "rounded": not exact,
+        }
         frames[kind] = wire.pack(data, arrays)
     return wire.nest(None, frames)
 
 
-def _narrow(statistics: Sequence[str], values: Floats) -> dict[str, wire.Array]:
-    """Each statistic's values, which are exact for a count. Nearly always all fit in float32."""
+def _narrow(statistics: Sequence[str], values: Floats, exact: bool) -> dict[str, wire.Array]:
+    """Each statistic's values: to seven digits, unless `exact` or of a count."""
     arrays = {}
     for name, own, narrow in zip(statistics, values, wire.rounded(values), strict=True):
-        if name in ("count", "non_finite"):
+        if exact or name in ("count", "non_finite"):
             arrays[name] = wire.exact(own)
         else:
             arrays[name] = narrow if narrow.dtype == np.float32 else wire.rounded(own)

@@ -1,21 +1,29 @@
 """Tensor statistics and histograms of a run, in bounded memory."""
 
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from nbmonitor.records import Floats, Ints, TensorStats, histogram_edges
 from nbmonitor.schema import STATISTICS, Kind
 from nbmonitor.view import wire
-from nbmonitor.view.histograms import ROW_BYTES, WireHistograms, exact_histograms, quantise
+from nbmonitor.view.histograms import (
+    EXACT_ROW_BYTES,
+    ROW_BYTES,
+    WireHistograms,
+    exact_histograms,
+    quantise,
+)
 from nbmonitor.view.thinning import pinned_among, spread_evenly
 
 # The history's frame is shared between the two, by the number of tensors of all kinds.
 _STATISTICS_BYTES = 650_000
 _HISTOGRAMS_BYTES = 600_000
-_MAX_SAMPLES = 128
-_MAX_HISTOGRAM_SAMPLES = 32
+# Each sample is a read when a run is opened, so their number is bounded where their size is not.
+_MAX_SAMPLES = 256
+# Counts are rounded only where fewer exact histograms than this would fit.
+_MAX_ROUNDED_SAMPLES = 32
 # A big model gives up statistics before its heatmap gets fewer columns than this.
 _HEATMAP_SAMPLES = 48
 _MAX_PINNED = 32
@@ -23,6 +31,7 @@ _MAX_PINNED = 32
 _SPARED = 3
 
 Part = TypeVar("Part")
+Sampled = Literal["statistics", "histograms"]
 
 
 class TensorBudget(NamedTuple):
@@ -30,8 +39,20 @@ class TensorBudget(NamedTuple):
 
     samples: int
     statistics: int
+    # Up to so many samples, the statistics keep all their digits.
+    exact_samples: int
+    # Of rounded histograms, and the bins of each.
     histogram_samples: int
     bins: int
+    histogram_bytes: int
+
+    def exact_histograms(self, count_bytes: int) -> int:
+        """How many fit, if the counts of one take `count_bytes`."""
+        return min(self.histogram_bytes // (count_bytes + EXACT_ROW_BYTES), _MAX_SAMPLES)
+
+    def histograms(self, count_bytes: int) -> int:
+        """How many are kept, exact or not."""
+        return max(self.exact_histograms(count_bytes), self.histogram_samples)
 
 
 def tensor_budget(tensor_count: int) -> TensorBudget:
@@ -41,11 +62,11 @@ def tensor_budget(tensor_count: int) -> TensorBudget:
     most = max(map(len, STATISTICS.values()))
     statistics = min(max((room // _HEATMAP_SAMPLES - 1) // 4, 1), most)
     samples = min(max(room // (4 * statistics + 1), 4), _MAX_SAMPLES)
+    exact_samples = room // (8 * statistics + 1)
     room = _HISTOGRAMS_BYTES // max(tensor_count, 1)
-    bins = 64 if room // (64 + ROW_BYTES) >= _MAX_HISTOGRAM_SAMPLES // 2 else 32
-    return TensorBudget(
-        samples, statistics, min(room // (bins + ROW_BYTES), _MAX_HISTOGRAM_SAMPLES), bins
-    )
+    bins = 64 if room // (64 + ROW_BYTES) >= _MAX_ROUNDED_SAMPLES // 2 else 32
+    rounded = min(room // (bins + ROW_BYTES), _MAX_ROUNDED_SAMPLES)
+    return TensorBudget(samples, statistics, exact_samples, rounded, bins, room)
 
 
 class ThinnedSamples(Generic[Part]):
@@ -53,6 +74,7 @@ class ThinnedSamples(Generic[Part]):
 
     def __init__(self, pinned: Sequence[int]) -> None:
         self.by_step: dict[int, list[Part]] = {}
+        self.has_dropped = False
         self._pinned = pinned
 
     def add(self, step: int, part: Part, limit: int) -> None:
@@ -64,6 +86,11 @@ class ThinnedSamples(Generic[Part]):
             if kept := pinned_among(self.by_step, limit, self._pinned):
                 holes[np.isin(steps[1:-1], kept)] = np.inf
             del self.by_step[int(steps[1 + holes.argmin()])]
+            self.has_dropped = True
+
+    def lacks_some(self, limit: int) -> bool:
+        """Whether `at_most` leaves out any step that was recorded."""
+        return self.has_dropped or len(self.by_step) > limit
 
     def at_most(self, limit: int) -> dict[int, list[Part]]:
         steps = np.array(list(self.by_step), np.int64)
@@ -85,6 +112,8 @@ class KindHistory:
         self._ranges: Floats = np.empty((0, 2))
         self._widths: Ints = np.empty(0, np.int64)
         self._counts: Ints = np.empty((0, 0), np.int64)
+        self._count_bytes = 0
+        self._is_rounded = False
         self._last_names: tuple[str, ...] = ()
         self._last_rows: Ints = np.empty(0, np.int64)
 
@@ -108,12 +137,24 @@ class KindHistory:
         self._ranges[rows, 0], self._ranges[rows, 1] = lows, highs
         self._widths[rows] = bins
         self._counts[rows, :bins] = record.counts
+        counts = record.counts if self._is_rounded else wire.whole(record.counts)
+        if not self._is_rounded:
+            self._count_bytes = max(self._count_bytes, counts[0].nbytes)
         if allowed.histogram_samples > 1:
-            steps = np.full(len(rows), record.step)
-            compact = quantise(
-                exact_histograms(rows, steps, lows, highs, record.counts), allowed.bins
-            )
-            self.histograms.add(record.step, compact, allowed.histogram_samples)
+            part = exact_histograms(rows, np.full(len(rows), record.step), lows, highs, counts)
+            part = quantise(part, allowed.bins) if self._is_rounded else part
+            self.histograms.add(record.step, part, allowed.histograms(self._count_bytes))
+            self._round_if_needed(allowed)
+        else:
+            self.histograms.has_dropped = True
+
+    def past_histograms(self, allowed: TensorBudget) -> tuple[list[WireHistograms], bool]:
+        """Those that fit, and whether any are left out."""
+        # Other kinds may have taken some of the room since the last sample.
+        self._round_if_needed(allowed)
+        limit = allowed.histograms(self._count_bytes)
+        kept = self.histograms.at_most(limit).values()
+        return [part for parts in kept for part in parts], self.histograms.lacks_some(limit)
 
     def latest_histograms(self) -> list[WireHistograms]:
         """Every tensor's latest histogram, exact, in one part for each number of bins."""
@@ -131,6 +172,13 @@ class KindHistory:
             return None
         edges = histogram_edges(self._ranges[row, :1], self._ranges[row, 1:], bins)[0]
         return int(self._histogram_steps[row]), edges, self._counts[row, :bins].copy()
+
+    def _round_if_needed(self, allowed: TensorBudget) -> None:
+        held = min(len(self.histograms.by_step), allowed.histogram_samples)
+        if not self._is_rounded and held > allowed.exact_histograms(self._count_bytes):
+            self._is_rounded = True
+            for parts in self.histograms.by_step.values():
+                parts[:] = [quantise(part, allowed.bins) for part in parts]
 
     def _make_room(self, bins: int) -> None:
         new_rows = len(self.numbers) - len(self.latest_steps)
@@ -163,6 +211,13 @@ class TensorHistory:
     @property
     def tensor_count(self) -> int:
         return sum(len(history.numbers) for history in self.kinds.values())
+
+    def note_skipped(self, skipped: Iterable[tuple[Kind, Sampled]]) -> None:
+        """The run has more of these than were added."""
+        for kind, what in skipped:
+            if history := self.kinds.get(kind):
+                samples = history.statistics if what == "statistics" else history.histograms
+                samples.has_dropped = True
 
     def pin(self, step: int, *, urgent: bool) -> None:
         """Keep any sample of `step`, since a finding or an incident leads to it."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nbmonitor.records import Floats, Ints, Points
 from nbmonitor.view import wire
 
-# About two points for each pixel of a wide chart.
+# Of a series that cannot stay whole: about two points for each pixel of a wide chart.
 MAX_POINTS = 2_000
 _MIN_POINTS = 8
 _LIMITS = np.geomspace(MAX_POINTS, _MIN_POINTS, 32)
@@ -20,7 +20,8 @@ class PointTable(NamedTuple):
 
     A point stands for the `weights` finite values that were recorded since the point before it,
     its own included, and `means` is their mean. Smoothing reads those; the line joins `values`.
-    `times` is NaN but for points at the user's own steps.
+    `times` is NaN but for points at the user's own steps. `merged` marks the points that stand for
+    any others, finite or not.
     """
 
     series: Ints
@@ -29,6 +30,7 @@ class PointTable(NamedTuple):
     means: Floats
     weights: Floats
     times: Floats
+    merged: NDArray[np.bool_]
 
     @property
     def size(self) -> int:
@@ -56,7 +58,8 @@ def tabulate(
         for (number, _), end in zip(ordered, lengths.cumsum().tolist(), strict=True):
             if (own := times.get(number)) is not None:
                 when[end - len(own) : end] = own
-    return PointTable(numbers.repeat(lengths), steps, values, means, finite.astype(float), when)
+    weights, merged = finite.astype(float), np.zeros(len(steps), bool)
+    return PointTable(numbers.repeat(lengths), steps, values, means, weights, when, merged)
 
 
 EMPTY = tabulate([])
@@ -81,19 +84,20 @@ def thin(
     shares: Floats | None = None,
     pinned: Mapping[int, Ints] | None = None,
 ) -> PointTable:
-    """At most `MAX_POINTS` of each series, and fewer if that is needed for about `budget` in all.
+    """About `budget` points in all. Series stay whole where that leaves room for them.
 
-    `shares` scales each series' allowance. A series keeps its first point and its last two (the
-    last may yet be superseded), and each bucket's minimum, maximum and first non-finite value.
-    Beyond its allowance, it keeps the steps that are `pinned` under its number. It also keeps its
-    first fall, so that only a series that ascends looks as if it did.
+    Any other gets an allowance of at most `MAX_POINTS`, which `shares` scales. It keeps its first
+    point and its last two (the last may yet be superseded), and each bucket's minimum, maximum and
+    first non-finite value. Beyond its allowance, it keeps the steps that are `pinned` under its
+    number. It also keeps its first fall, so that only a series that ascends looks as if it did.
     """
-    if shares is None and table.size <= min(budget, MAX_POINTS):
+    if table.size <= budget and not is_thinned(table):
         return table
     lasts = np.flatnonzero(_ends(table.series))
     lengths = np.diff(lasts, prepend=-1)
     firsts = lasts - lengths + 1
-    limits = _limits(lengths, budget, 1.0 if shares is None else shares[table.series[lasts]])
+    own_shares = np.ones(len(lasts)) if shares is None else shares[table.series[lasts]]
+    limits = _limits(lengths, budget, own_shares, ~_thinned_series(table, lasts))
     if (lengths <= limits).all():
         return table
 
@@ -124,14 +128,15 @@ def pack_table(table: PointTable, names: Sequence[str], **data: object) -> bytes
     }
     if is_thinned(table):
         arrays |= {"means": wire.rounded(table.means), "weights": wire.whole(table.weights)}
+        arrays["thinned"] = _thinned_series(table, lasts).astype(np.uint8)
     if np.isfinite(origin := np.fmin.reduce(table.times, initial=np.inf)):
         arrays["times"], data["origin"] = (table.times - origin).astype(np.float32), float(origin)
     return wire.pack({"names": [names[n] for n in table.series[lasts].tolist()], **data}, arrays)
 
 
 def is_thinned(table: PointTable) -> bool:
-    """Whether any point stands for a finite value other than its own."""
-    return bool((table.weights != np.isfinite(table.values)).any())
+    """Whether any point stands for others."""
+    return bool(table.merged.any())
 
 
 def spread_evenly(steps: Ints, limit: int, pinned: Sequence[int] = ()) -> Ints:
@@ -159,11 +164,23 @@ def _ends(keys: wire.Array) -> NDArray[np.bool_]:
     return ends
 
 
-def _limits(lengths: Ints, budget: int, shares: Floats | float) -> Ints:
+def _thinned_series(table: PointTable, lasts: Ints) -> NDArray[np.bool_]:
+    """Whether each series, which ends at one of the rows `lasts`, has lost any point."""
+    return np.logical_or.reduceat(table.merged, np.append(0, lasts + 1)[:-1])
+
+
+def _limits(lengths: Ints, budget: int, shares: Floats, is_whole: NDArray[np.bool_]) -> Ints:
     """Each series' allowance: short series leave what they do not need to the long ones."""
     candidates = np.clip(_LIMITS[:, None] * shares, _MIN_POINTS, MAX_POINTS).astype(np.int64)
     too_many = np.count_nonzero(np.minimum(candidates, lengths).sum(axis=1) > budget)
-    return np.asarray(candidates[min(int(too_many), len(candidates) - 1)])
+    limits = np.asarray(candidates[min(int(too_many), len(candidates) - 1)])
+    spare, excess = budget - np.minimum(limits, lengths).sum(), lengths - limits
+    # What is left keeps whole series whole: the important ones first, and then the short.
+    wanting = np.flatnonzero(is_whole & (excess > 0) & (excess <= spare))
+    wanting = wanting[np.argsort(excess[wanting] / shares[wanting], kind="stable")]
+    spared = wanting[excess[wanting].cumsum() <= spare]
+    limits[spared] = lengths[spared]
+    return limits
 
 
 def _extremes(values: Floats, lasts: Ints) -> NDArray[np.bool_]:
@@ -187,4 +204,5 @@ def _absorb(table: PointTable, kept: Ints) -> PointTable:
     weights = np.add.reduceat(table.weights, starts)
     with np.errstate(all="ignore"):
         means = np.add.reduceat(table.means * table.weights, starts) / np.maximum(weights, 1)
-    return table.take(kept)._replace(means=means, weights=weights)
+    merged = table.merged[kept] | (kept > starts)
+    return table.take(kept)._replace(means=means, weights=weights, merged=merged)

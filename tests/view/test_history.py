@@ -142,8 +142,8 @@ def test_tensor_samples_stay_spread_and_keep_the_first_that_is_not_finite():
 
     _, arrays = past_of(history_of(map(sample, range(1, 2_001))), "gradients")
     steps = arrays["steps"].astype(int)
-    assert (len(steps), steps[0], steps[-1]) == (128, 1, 2_000)
-    assert np.diff(steps).max() <= 2 * 2_000 / 128 + 1
+    assert (len(steps), steps[0], steps[-1]) == (256, 1, 2_000)
+    assert np.diff(steps).max() <= 2 * 2_000 / 256 + 1
     assert steps[arrays["states"] == 2].tolist() == [777]
     assert arrays["max"].tolist() == [step * (step != 777) for step in steps]
 

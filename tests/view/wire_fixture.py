@@ -9,6 +9,7 @@ from nbmonitor.view import wire
 from nbmonitor.view.feed import Feed
 from nbmonitor.view.history import History
 from nbmonitor.view.layer_columns import Columns, pack_columns
+from nbmonitor.view.series_history import SeriesHistory
 from tests.view.frames import clock, describe, layer_norms, scalars, tensor_stats
 
 PATH = Path(__file__).parents[2] / "js/test/frames.bin"
@@ -23,6 +24,7 @@ DESCRIBED = (
 def fixture():
     history = History("naïve 🧪")
     feed = Feed(history)
+    history.series = SeriesHistory(budget=5_000)
     steps = np.arange(1, 20_001)
     history.add(clock(steps, epoch_length=8_000))
     history.add(scalars(steps, saw=np.where(steps == 12_345, 1_000, steps % 7)))
