@@ -32,6 +32,8 @@ FRAMES = (*_RATES, *MEDIA_FRAMES)
 # Tensors take longer to pack than their size suggests, and change slowly to the eye.
 _LEAST_REST = {"norms": 3.0, "past": 3.0, "latest": 0.9, "norms_tail": 0.45}
 _TAIL_POINTS = 800
+# While the base rests, the tail of a run that is whole may grow to this before it is thinned.
+_WHOLE_TAIL_POINTS = 3_200
 _TAIL_CELLS = 12_000
 _URGENT_INCIDENTS = 8
 
@@ -72,7 +74,7 @@ class Feed:
         self._rests_until = dict.fromkeys(_RATES, float("-inf"))
         self._sent: dict[str, object] = {}
         self._batch_count = self._incidents_seen = 0
-        self._tail = EMPTY
+        self._tail, self._tail_room = EMPTY, _TAIL_POINTS
         self._norms = _NormsFeed(history.layers)
         self._media = MediaFeed(history.media)
         self._schema_revision = 0
@@ -117,9 +119,10 @@ class Feed:
             self._sent["base"], batches, tail = series.batch_count, [], EMPTY
             self._base_schema, schema = self._schema, self._schema_changes({})
             frames["base"] = pack_table(series.table(), series.wire_names, schema=schema)
+            self._tail_room = _TAIL_POINTS if is_thinned(series.table()) else _WHOLE_TAIL_POINTS
         if batches is None:
             return frames
-        self._tail, self._batch_count = thin(tail, _TAIL_POINTS), series.batch_count
+        self._tail, self._batch_count = thin(tail, self._tail_room), series.batch_count
         summary = self._history.summary()
         state = (series.batch_count, series.schema_revision, summary)
         if frames or ("tail" in due and self._sent.get("tail") != state):
