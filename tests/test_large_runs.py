@@ -47,13 +47,13 @@ def test_the_latest_matrix_of_each_phase_is_found_among_many(early):
     assert shown == [{**entry.data, "step": entry.step} for entry in (*entries[:2], *entries[-2:])]
 
 
-def test_the_page_has_the_most_recent_matrices_and_profiles():
+def test_the_page_has_the_most_recent_matrices_and_every_profile():
     entries = [matrix(step, name) for step in range(1, 30) for name in ("validation", f"p{step}")]
     entries += [Entry(step, "profile", {"operators": []}) for step in range(1, 30)]
     notes = History.load(write_run("run.h5", entries)).info.notes()
     phases = [each["phase"] for each in notes["confusions"]]
     assert phases == ["validation", *(f"p{step}" for step in range(23, 30))]
-    assert [each["step"] for each in notes["profiles"]] == [26, 27, 28, 29]
+    assert [each["step"] for each in notes["profiles"]] == list(range(1, 30))
 
 
 @pytest.mark.parametrize("superseded", [False, True])

@@ -15,7 +15,9 @@ from nbmonitor.view.histograms import WireHistograms, exact_histograms
 from nbmonitor.view.incident_log import IncidentLog
 from nbmonitor.view.layer_history import CELLS, LayerHistory
 from nbmonitor.view.media_history import stored_items
+from nbmonitor.view.pages import page
 from nbmonitor.view.previews import WHOLE_BYTES, pack_previews
+from nbmonitor.view.profiles import MAX_OPERATORS, compact_profile
 from nbmonitor.view.replay import notable_steps
 from nbmonitor.view.series_history import TOTAL_POINTS
 from nbmonitor.view.spikes import describe_batch
@@ -32,6 +34,7 @@ _HEATMAP_SAMPLES = 300
 _HEATMAP_CELLS = 150_000
 _NORM_CELLS = 2 * CELLS
 _MEDIA_STEPS = 200_000
+_PROFILE_STEPS = 5_000
 
 
 def answer(reader: RunReader, query: Mapping[str, Any]) -> bytes:
@@ -53,6 +56,10 @@ def answer(reader: RunReader, query: Mapping[str, Any]) -> bytes:
         case "media_steps":
             steps = reader.media_index()[query["name"]].steps
             return wire.pack(None, {"steps": wire.whole(steps[spread_evenly(steps, _MEDIA_STEPS)])})
+        case "page":
+            return page(reader, query)
+        case "profile":
+            return _profile(reader, query["step"])
         case "batch":
             entries = reader.entries("batch", first=first, last=last)
             return wire.pack([{"step": at.step, "text": describe_batch(at)} for at in entries[:1]])
@@ -75,6 +82,14 @@ def _media(reader: RunReader, name: str, step: int) -> bytes:
     return pack_previews({int(index.steps[at]): item.preview(WHOLE_BYTES)})
 
 
+def _profile(reader: RunReader, step: int) -> bytes:
+    """The profile of `step`, and the steps of the others."""
+    entries = reader.entries("profile", first=step, last=step)[-1:]
+    found = [compact_profile(Redactor().record(each), 20 * MAX_OPERATORS) for each in entries]
+    steps = np.unique(reader.entry_steps("profile"))[-_PROFILE_STEPS:]
+    return wire.pack({"profile": found[0] if found else None, "steps": steps.tolist()})
+
+
 def _norms(reader: RunReader, first: int | None, last: int | None) -> bytes:
     incidents, redactor = IncidentLog(), Redactor()
     for entry in reader.entries("incident", first=first, last=last):
@@ -94,12 +109,20 @@ def _chosen(
     return start + spread_evenly(steps[start:stop], limit, notable)
 
 
+def _has_all(steps: Ints, shown: Ints) -> bool:
+    """Whether `shown` skips none of the `steps` between its ends."""
+    positions = np.searchsorted(steps, shown)
+    return bool((np.diff(positions) == 1).all())
+
+
 def _tensor(reader: RunReader, kind: Kind, name: str, first: int | None, last: int | None) -> bytes:
     steps, values = reader.tensor_stats(kind, name)
     recorded = reader.histograms(kind, name)
     bins = max(recorded.counts.shape[1], 1)
     notable = notable_steps(reader)
-    shown = _chosen(recorded.steps, first, last, _TENSOR_BINS // bins, notable)
+    shown = _chosen(
+        recorded.steps, first, last, min(_TENSOR_BINS // bins, _TENSOR_SAMPLES), notable
+    )
     at_histograms = np.searchsorted(steps, recorded.steps[shown]).clip(max=len(steps) - 1)
     rows = np.union1d(_chosen(steps, first, last, _TENSOR_SAMPLES, notable), at_histograms)
     only = np.zeros(1, np.int64)
@@ -109,7 +132,21 @@ def _tensor(reader: RunReader, kind: Kind, name: str, first: int | None, last: i
         step, counts = recorded.steps[[row]], recorded.counts[[row], : recorded.bins[row]]
         histograms.append(exact_histograms(only, step, lows[[at]], highs[[at]], counts))
     samples = {int(steps[row]): [(only, values[[row]])] for row in rows}
-    return pack_samples(kind, [name], samples, STATISTICS[kind], histograms)
+    return pack_samples(
+        kind,
+        [name],
+        samples,
+        STATISTICS[kind],
+        histograms,
+        thinned={
+            "statistics": len(rows) < len(steps),
+            "histograms": len(shown) < len(recorded.steps),
+        },
+        whole_within={
+            "statistics": _has_all(steps, steps[rows]),
+            "histograms": _has_all(recorded.steps, recorded.steps[shown]),
+        },
+    )
 
 
 def _heatmap(
@@ -123,4 +160,11 @@ def _heatmap(
     for sample in reader.samples(kind, shown, histograms=False):
         rows = np.array([numbers.setdefault(name, len(numbers)) for name in sample.names], np.int64)
         samples.setdefault(sample.step, []).append((rows, sample.values))
-    return pack_samples(kind, list(numbers), samples, [statistic])
+    return pack_samples(
+        kind,
+        list(numbers),
+        samples,
+        [statistic],
+        thinned={"statistics": len(shown) < len(steps)},
+        whole_within={"statistics": _has_all(steps, shown)},
+    )

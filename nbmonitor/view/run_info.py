@@ -7,14 +7,14 @@ from typing import Any
 from nbmonitor.records import Entry, Finding, Points
 from nbmonitor.redaction import Redactor
 from nbmonitor.view.incident_log import IncidentLog
+from nbmonitor.view.profiles import MAX_OPERATORS, compact_profile, fitted
 from nbmonitor.view.spikes import Spikes
 
 # How many of each are shown. The file has the rest.
 _MAX_FINDINGS = 200
 _MAX_NOTES = 200
 MAX_CONFUSIONS = 8
-MAX_PROFILES = 4
-_MAX_OPERATORS = 100
+MAX_PROFILES = 200
 
 
 class RunInfo:
@@ -79,7 +79,7 @@ class RunInfo:
                 subject = (data.get("phase"), data.get("head"))
                 self._note("confusions", subject, entry.step, data, MAX_CONFUSIONS)
             case "profile":
-                top = {**data, "operators": _slowest(data.get("operators", []))}
+                top = compact_profile(entry, MAX_OPERATORS)
                 self._note("profiles", entry.step, entry.step, top, MAX_PROFILES)
 
     def add_finding(self, finding: Finding) -> None:
@@ -100,6 +100,7 @@ class RunInfo:
     def notes(self) -> dict[str, Any]:
         return {
             **{group: list(notes.values()) for group, notes in self._notes.items()},
+            "profiles": fitted(list(self._notes["profiles"].values())),
             "findings": self._findings,
             "finding_count": self._finding_count,
             "incidents": self.incidents.to_json(),
@@ -134,10 +135,3 @@ class RunInfo:
             self.notes_revision += 1
         if len(notes) > limit:
             del notes[next(iter(notes))]
-
-
-def _slowest(operators: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    def own_seconds(operator: Mapping[str, Any]) -> float:
-        return sum(operator.get(key) or 0.0 for key in ("self_cpu_seconds", "self_device_seconds"))
-
-    return sorted(operators, key=own_seconds, reverse=True)[:_MAX_OPERATORS]
