@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 from torch.nn.parameter import is_lazy
 
 from nbmonitor.json_values import to_json
@@ -75,12 +75,20 @@ def _describe(
         found = quantized.get(id(parameter))
         return found.format if found else str(parameter.dtype).removeprefix("torch.")
 
+    has_shapes, aliases = any(trace.shapes.values()), models.aliases()
+
+    def missing_outputs(name: str, module: nn.Module) -> dict[str, str]:
+        if trace.shapes.get(name):
+            return {}
+        return {"why_no_outputs": _why_no_outputs(name, module, trace, has_shapes)}
+
     modules = [
         {
             "name": name,
             "type": _type_name(module),
             "parameter_count": sum(map(count, module.parameters())),
             "outputs": trace.shapes.get(name),
+            **missing_outputs(name, module),
             "order": order.get(name),
             "function": trace.functions.get(name) or units.function_of(module),
         }
@@ -101,6 +109,7 @@ def _describe(
             "dtype": dtype(parameter),
             "trainable": parameter.requires_grad,
             "group": groups.get(id(parameter)),
+            **({"aliases": aliases[name]} if name in aliases else {}),
         }
         for name, parameter in models.parameters().items()
     ]
@@ -110,6 +119,18 @@ def _describe(
         "parameters": parameters,
         "optimizers": [_describe_optimizer(hooked) for hooked in hooks],
     }
+
+
+def _why_no_outputs(name: str, module: nn.Module, trace: ModuleTrace, has_shapes: bool) -> str:
+    if isinstance(module, jit.ScriptModule):
+        return "inside TorchScript"
+    if getattr(module.forward, "__func__", None) is nn.Module.forward:
+        return "only holds others"
+    if has_shapes and name in trace.shapes:
+        return "returns no floating-point tensor"
+    if trace.is_partial:
+        return "not seen in compiled code"
+    return "not called in a sampled step" if has_shapes else "no training pass seen"
 
 
 def _describe_optimizer(hooked: OptimizerHooks) -> dict[str, Any]:

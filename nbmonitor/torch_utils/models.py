@@ -132,6 +132,14 @@ class WatchedModels:
                 found.setdefault(id(parameter), (name, self._shards.get(name, parameter)))
         return dict(found.values())
 
+    def aliases(self) -> dict[str, list[str]]:
+        """The further names of each tied parameter, under its first."""
+        found: dict[int, dict[str, None]] = {}
+        for key, root in self.roots.items():
+            for path, parameter in root.named_parameters(remove_duplicate=False):
+                found.setdefault(id(parameter), {})[dotted(key, clean_name(path))] = None
+        return {first: others for first, *others in found.values() if others}
+
     def readable_parameters(self) -> dict[str, nn.Parameter]:
         """The parameters that hold values."""
         return {
