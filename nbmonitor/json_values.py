@@ -63,6 +63,11 @@ def config_to_json(config: Any, limit: float) -> dict[str, Any] | None:
     return dict(_within(limit, converter.to_dict(pairs, ())))
 
 
+def is_long_integer(value: Any) -> bool:
+    """Whether it is an integer that a float may not hold, such as `torch.seed()`."""
+    return isinstance(value, int) and abs(value) > 2**53
+
+
 def items_of(container: Any, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     """Each key and its item. OmegaConf raises for one that is missing or cannot be resolved."""
     for key in keys:

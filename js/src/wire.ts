@@ -1,5 +1,7 @@
 /** Reads the frames that nbmonitor/view/wire.py writes. */
 
+import { parseJson } from "./json";
+
 const TYPES = {
   uint8: Uint8Array,
   uint16: Uint16Array,
@@ -23,7 +25,7 @@ interface FrameHeader<Data> {
 export function decode<Data>(view: ArrayBufferView): Frame<Data> {
   const bytes = new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
   const start = 4 + new DataView(view.buffer, view.byteOffset).getUint32(0, true);
-  const header: FrameHeader<Data> = JSON.parse(new TextDecoder().decode(bytes.subarray(4, start)));
+  const header = parseJson<FrameHeader<Data>>(new TextDecoder().decode(bytes.subarray(4, start)));
   const arrays = new Map<string, Numbers>();
   for (const [name, [type, offset, length]] of Object.entries(header.arrays)) {
     const from = start + offset;

@@ -1,6 +1,7 @@
 /** Several runs and their results, as nbmonitor/view/comparison.py sends them. */
 
 import { COLLATOR, literal } from "../format";
+import { jsonText, numeric } from "../json";
 import { decode, type Frame } from "../wire";
 import { Counters, type Timelines } from "./counters";
 import { recorded } from "./run";
@@ -93,7 +94,7 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
   const groups = data.groups.map(({ value, members, summaries }, color): Candidate => {
     const distinct = (key: number) => {
       const values = members.flatMap((member) => runs[member]?.config[key] ?? []);
-      return [...new Map(values.map((each) => [JSON.stringify(each), each])).values()];
+      return [...new Map(values.map((each) => [jsonText(each), each])).values()];
     };
     return {
       name: `${data.groupBy} = ${literal(value)}`,
@@ -126,10 +127,11 @@ export function sortedBy<Row>(
   return [...rows].sort((first, second) => {
     const [a, b] = [value(first), value(second)];
     if (missing(a) || missing(b)) return missing(a) - missing(b);
-    const numeric = typeof a === "number" && typeof b === "number";
-    const order = numeric
-      ? Number(a > b) - Number(a < b)
-      : COLLATOR.compare(literal(a), literal(b));
+    const [x, y] = [numeric(a), numeric(b)];
+    const order =
+      x !== undefined && y !== undefined
+        ? Number(x > y) - Number(x < y)
+        : COLLATOR.compare(literal(a), literal(b));
     return descending ? -order : order;
   });
 }

@@ -1,6 +1,6 @@
 /** Rows as CSV text. */
 
-export type Cell = string | number | null | undefined;
+export type Cell = string | number | bigint | null | undefined;
 
 /** Text that a spreadsheet would run as a formula goes behind an apostrophe, as in text.py. */
 function field(cell: Cell): string {
