@@ -1,5 +1,7 @@
 /** Numbers as people read them. */
 
+import { jsonText } from "./json";
+
 export type Unit = "number" | "percent" | "bytes" | "seconds";
 
 export const MISSING = "–";
@@ -62,7 +64,7 @@ export function literal(value: unknown): string {
   if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
-  return typeof value === "object" ? JSON.stringify(value) : String(value);
+  return typeof value === "object" ? jsonText(value) : String(value);
 }
 
 /** A part as a percentage, which is 100% only if it is all. */

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbmonitor import signals
 from nbmonitor.errors import unknown_name
-from nbmonitor.json_values import to_json
+from nbmonitor.json_values import is_long_integer, to_json
 from nbmonitor.store.exports import destination, exporting
 from nbmonitor.text import counted
 from nbmonitor.view import wire, wire_schema
@@ -106,7 +106,7 @@ class Comparison:
             str(measure): [result.values.get(measure, math.nan) for result in results]
             for measure in self._measures
         }
-        columns: dict[str, list[Any]] = {
+        columns: dict[str, Any] = {
             "status": [result.status for result in results],
             "steps": [result.steps for result in results],
         }
@@ -114,7 +114,7 @@ class Comparison:
             title = key
             while title in columns or title in values:
                 title = f"config.{title}"
-            columns[title] = [result.config.get(key) for result in results]
+            columns[title] = _column([result.config.get(key) for result in results])
         index = pd.Index([result.name for result in results], name="run")
         return pd.DataFrame(columns | values, index=index)
 
@@ -128,7 +128,7 @@ class Comparison:
         for measure in self._measures:
             summaries = [group.summary(measure) or (math.nan, math.nan) for group in self._groups]
             columns[str(measure)], columns[f"{measure} std"] = zip(*summaries, strict=True)
-        values = pd.Series([group.value for group in self._groups], name=self._group_by)
+        values = pd.Series(_column([group.value for group in self._groups]), name=self._group_by)
         return pd.DataFrame(columns, index=pd.Index(values))
 
     def _fragment(self) -> str:
@@ -173,6 +173,13 @@ class Comparison:
             [[member.reader for member in group.members] for group in self._groups],
         )
         return embed(wire.nest(data, curves), self.to_pandas().to_html())
+
+
+def _column(values: list[Any]) -> Any:
+    """Beside None or a float, pandas would round a long integer to a float."""
+    if any(map(is_long_integer, values)) and not all(type(value) is int for value in values):
+        return np.fromiter(values, object)
+    return values
 
 
 def _groups(results: list[RunResult], key: str) -> list[_Group]:

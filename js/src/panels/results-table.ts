@@ -3,6 +3,7 @@
 import { saveCsv } from "../charts/download";
 import { type Candidate, type Comparison, sortedBy, winner } from "../data/comparison";
 import { integer, inUnit, literal, MISSING, number, sentence } from "../format";
+import { numeric } from "../json";
 import { button } from "../ui/controls";
 import { type Child, changeDetector, clipped, el, fill, set } from "../ui/dom";
 import type { Stage } from "../ui/stage";
@@ -64,9 +65,9 @@ export class ResultsTable {
     const cells = (candidate: Candidate) =>
       this.#columns.map((column) => {
         const value = column.value(candidate);
-        return typeof value === "number" || value === undefined ? value : literal(value);
+        return value === undefined ? value : (numeric(value) ?? literal(value));
       });
-    saveCsv("comparison", [this.#columns.map(heading), ...this.#sorted().map(cells)]);
+    saveCsv(["comparison"], [this.#columns.map(heading), ...this.#sorted().map(cells)]);
   }
 
   get #sort(): { column: SortableColumn | undefined; descending: boolean } {
