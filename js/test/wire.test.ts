@@ -7,6 +7,7 @@ import { Kernel, type Query } from "../src/data/kernel";
 import { LayerNorms } from "../src/data/layer-norms";
 import { Run } from "../src/data/run";
 import { smooth } from "../src/data/series";
+import { jsonText, parseJson } from "../src/json";
 import { decode, inflate } from "../src/wire";
 
 // Written by tests/view/wire_fixture.py.
@@ -96,8 +97,8 @@ test("tensors have their past, their gaps and an exact latest histogram", () => 
   ]);
   const histograms = tensors.histograms("w");
   expect(histograms.map(({ step, high, exact }) => [step, high, exact])).toEqual([
-    [1, 4, false],
-    [10, 8, false],
+    [1, 4, true],
+    [10, 8, true],
     [20, 12, true],
   ]);
   for (const { counts } of histograms) expect([...counts]).toEqual([5, 1, 1, 1]);
@@ -123,6 +124,32 @@ test("a busy kernel gets one question per topic, and stale or foreign answers ar
   vi.setSystemTime(Date.now() + 60_000);
   expect([ask(2, 1), sent.length]).toEqual([undefined, 3]);
   vi.useRealTimers();
+});
+
+test("a request fails when the kernel stays silent or the connection is lost", async () => {
+  vi.useFakeTimers();
+  const ids: string[] = [];
+  const kernel = new Kernel(
+    ({ id }) => ids.push(id),
+    () => {},
+  );
+  const request = (first: number) => kernel.request({ about: "page", first });
+  const [answered, same, late] = [request(1), request(1), request(2)];
+  vi.advanceTimersByTime(7000);
+  kernel.receive({ id: ids[0] }, new DataView(new ArrayBuffer(3)));
+  expect([ids.length, (await answered).byteLength, same]).toEqual([2, 3, answered]);
+  vi.advanceTimersByTime(9000);
+  await expect(late).rejects.toThrow("busy");
+  const lost = request(2);
+  kernel.forgetQuestions();
+  await expect(lost).rejects.toThrow("lost");
+  vi.useRealTimers();
+});
+
+test("long integers keep their digits, and text that holds such digits stays text", () => {
+  const text = String.raw`{"a":[-18446744073709551615,1.5e-7,7],"b":"\":9007199254740993,"}`;
+  const parsed = parseJson<{ b: string }>(text);
+  expect([jsonText(parsed), parsed.b]).toEqual([text, '":9007199254740993,']);
 });
 
 test("layer norms join their tail, which may name further parameters", () => {

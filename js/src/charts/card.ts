@@ -1,11 +1,14 @@
 /** The box around a chart: its title, its tools, and room for a key. */
 
-import type { Cell } from "../data/csv";
+import { isExact, shortfall } from "../data/excerpt";
+import type { Range } from "../numbers";
 import { button } from "../ui/controls";
 import { changeDetector, el, fill, hint, set, setText } from "../ui/dom";
+import type { Ruler } from "../ui/ruler";
 import type { Stage } from "../ui/stage";
-import { type KeyEntry, saveCsv, savePng } from "./download";
+import { type KeyEntry, saveCsv, savePng, stepsName } from "./download";
 import { Plot, type Scene, type Size } from "./plot";
+import type { Download, Table } from "./tables";
 
 export interface Heading {
   title: string;
@@ -13,15 +16,18 @@ export interface Heading {
   remark?: string;
 }
 
-export interface Chart extends Heading {
+export interface Chart extends Heading, Download {
   /** Whether the scale is logarithmic, for a chart that offers the choice. */
   log?: boolean;
   compose: (size: Size) => Scene;
   key: () => KeyEntry[];
-  rows: () => Cell[][];
-  /** Whether `rows` lacks some of the recorded values. */
-  thinned?: boolean;
+  /** Whose zoom it follows, if not the main one's. Null where its axis is not of steps. */
+  ruler?: Ruler | null;
 }
+
+const NOTICE_MILLISECONDS = 10_000;
+const WHY_SHORT =
+  "To stay quick, this view holds only a part of the data. The run file has all of it.";
 
 /** What a card shows that is no chart. */
 export interface Content extends Heading {
@@ -34,6 +40,9 @@ export class Card {
   /** Controls that stand beside the title. */
   readonly controls = el("div", "card-controls");
   readonly foot = el("div", "card-foot");
+  /** For the names of downloads: what the chart is of, where its title does not say. */
+  subject = "";
+  readonly #notice = set(el("p", "notice"), { role: "status" });
   readonly #title = el("h3", "clip");
   readonly #remark = el("span", "remark clip");
   readonly #tools: HTMLElement;
@@ -46,6 +55,8 @@ export class Card {
   readonly #otherChanged = changeDetector();
   #chart: Chart | undefined;
   #content: Content | undefined;
+  #isFetching = false;
+  #noticeTimer: ReturnType<typeof setTimeout> | undefined;
 
   /** Cards with the same `logKey` switch to a log scale together. */
   constructor(
@@ -66,7 +77,15 @@ export class Card {
     const more = el("div", "more-tools", png, csv, this.#save, this.#enlarge);
     this.#tools = el("div", "tools", more, this.#log);
     const head = el("div", "card-head", this.#title, this.controls, this.#remark, this.#tools);
-    this.element = el("section", "card", head, this.#plot.element, this.#other, this.foot);
+    this.element = el(
+      "section",
+      "card",
+      head,
+      this.#plot.element,
+      this.#other,
+      this.foot,
+      this.#notice,
+    );
     set(this.element, { "data-chart": id });
   }
 
@@ -99,7 +118,10 @@ export class Card {
     [this.#chart, this.#content] = [chart, content];
     const large = this.stage.isOn(`large ${this.id}`);
     setText(set(this.#title, { title }), title);
-    setText(set(this.#remark, { title: remark }), remark);
+    const short = chart ? shortfall(chart, this.#zoom(chart)).join(", ") : "";
+    // First, since a long remark is cut short.
+    const said = [short, remark].filter(Boolean).join(" · ");
+    setText(set(this.#remark, { title: short ? `${said}\n${WHY_SHORT}` : said }), said);
     set(this.#plot.element, { "aria-label": `${title} chart` });
     set(this.#enlarge, { "aria-pressed": large });
     this.element.classList.toggle("nbm-large", large);
@@ -119,13 +141,51 @@ export class Card {
     requestAnimationFrame(() => this.element.scrollIntoView({ block: "nearest" }));
   }
 
-  #savePng(): void {
-    const [chart, canvas] = [this.#chart, this.#plot.canvas];
-    if (chart && canvas) savePng(chart.title, chart.key(), canvas, this.stage.theme);
+  #zoom({ ruler = this.stage.main }: Chart): Range | undefined {
+    return ruler?.zoomSteps;
   }
 
-  #saveCsv(): void {
-    const chart = this.#chart;
-    if (chart) saveCsv(chart.thinned ? `${chart.title} thinned` : chart.title, chart.rows());
+  /** The start of a download's name. */
+  #name({ title }: Chart): string[] {
+    return [this.stage.source.name, this.subject, title];
+  }
+
+  #savePng(): void {
+    const [chart, canvas] = [this.#chart, this.#plot.canvas];
+    if (!chart || !canvas) return;
+    const [all, zoom] = [chart.steps?.(), this.#zoom(chart)];
+    const shown: Range | undefined =
+      all && zoom
+        ? [Math.max(Math.ceil(zoom[0]), all[0]), Math.min(Math.floor(zoom[1]), all[1])]
+        : all;
+    const name = [...this.#name(chart), stepsName(shown), ...shortfall(chart, zoom)];
+    savePng(name, chart.title, chart.key(), canvas, this.stage.theme);
+  }
+
+  /** All that the file has, if it can be reached; otherwise what the view holds. */
+  async #saveCsv(): Promise<void> {
+    const [chart, { kernel }] = [this.#chart, this.stage.source];
+    if (!chart || this.#isFetching) return;
+    const name = this.#name(chart);
+    const save = (table: Table, short: string[]) =>
+      saveCsv([...name, stepsName(table.steps?.()), ...short], table.rows());
+    if (isExact(chart) || !kernel || !chart.fetch) return save(chart, shortfall(chart));
+    this.#isFetching = true;
+    this.#say("Reading all of it from the run file…");
+    try {
+      save(await chart.fetch(kernel), []);
+      this.#say("");
+    } catch (error) {
+      const short = shortfall(chart);
+      save(chart, short);
+      this.#say(`${(error as Error).message} The download is ${short.join(" and ")}.`);
+      this.#noticeTimer = setTimeout(() => this.#say(""), NOTICE_MILLISECONDS);
+    }
+    this.#isFetching = false;
+  }
+
+  #say(text: string): void {
+    clearTimeout(this.#noticeTimer);
+    setText(this.#notice, text);
   }
 }

@@ -1,5 +1,7 @@
 /** What a heatmap shows: for each tensor and each stretch of steps, a value or why there is none. */
 
+import type { Excerpt } from "./excerpt";
+
 export const ABSENT = 0;
 export const FINITE = 1;
 export const NON_FINITE = 2;
@@ -21,11 +23,14 @@ export interface Cells {
   base?: Cells;
   /** Whether each column's values are good to three digits only. */
   rounded?: Uint8Array;
+  /** What the file has beyond this, of the tensors `names`. */
+  excerpt?: (names: string[]) => Excerpt<Cells>;
 }
 
 /** Whether any column stands for several steps. */
 export function isThinned({ firsts, lasts }: Pick<Cells, "firsts" | "lasts">): boolean {
-  return Array.from(firsts).some((first, column) => first !== lasts[column]);
+  for (let i = 0; i < firsts.length; i++) if (firsts[i] !== lasts[i]) return true;
+  return false;
 }
 
 const WHY_NO_VALUE = new Map([

@@ -3,6 +3,8 @@
 import { at, last, lowerBound, quantile, type Range } from "../numbers";
 import { column, decode, type Frame } from "../wire";
 import { ABSENT, type Cells, FINITE, FROZEN, isThinned, NO_GRADIENT, NON_FINITE } from "./cells";
+import { derive, type Excerpt } from "./excerpt";
+import { joinPages, readPages } from "./pages";
 import { makeSeries, type Series } from "./series";
 
 // The states that the negative values of nbmonitor/records.py stand for, from -1 down.
@@ -82,6 +84,20 @@ export class LayerNorms {
     return this.rounded.subarray(...within).includes(1) || isThinned({ firsts, lasts });
   }
 
+  /** What the file has beyond this, of the parameters `names`. */
+  excerpt(names: string[]): Excerpt<LayerNorms> {
+    return {
+      thinned: isThinned(this),
+      rounded: this.rounded.includes(1),
+      isWholeWithin: (steps) => !this.lacksDetail(steps),
+      fetch: async (kernel) => {
+        const pages = await readPages(kernel, { of: "norms", names });
+        const steps = joinPages(pages, "steps");
+        return new LayerNorms(names, steps, steps, new Float32Array(joinPages(pages, "values")));
+      },
+    };
+  }
+
   /** For how many steps each way from `step` no column holds several. */
   detailAround(step: number): number {
     let reach = Number.POSITIVE_INFINITY;
@@ -111,7 +127,8 @@ export class LayerNorms {
       const known = this.#base?.cells.states ?? [];
       states.set(known);
       for (let i = known.length; i < values.length; i++) states[i] = stateOf(values[i] as number);
-      this.#cells = { index, firsts, lasts, values, states, rounded };
+      const excerpt = (names: string[]) => derive(this.excerpt(names), ({ cells }) => cells);
+      this.#cells = { index, firsts, lasts, values, states, rounded, excerpt };
     }
     return this.#cells;
   }
@@ -144,7 +161,8 @@ export class LayerNorms {
       const steps = this.firsts.map((first, i) => Math.round((first + at(this.lasts, i)) / 2));
       const has = (_: number, i: number) => !(at(values, i) < 0);
       const series = makeSeries(steps.filter(has), values.filter(has));
-      this.#track = [name, { ...series, thinned: isThinned(this) }];
+      const excerpt = derive(this.excerpt([name]), (whole) => whole.track(name));
+      this.#track = [name, { ...series, ...excerpt }];
     }
     return this.#track[1];
   }

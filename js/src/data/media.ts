@@ -120,6 +120,19 @@ export function askSteps(kernel: Kernel, track: Track): ArrayLike<number> | unde
   return kernel.ask(query, versionOf(track), (frame) => column(decode(frame), "steps"));
 }
 
+/** Every item of a track, from the file. */
+export async function fetchItems(kernel: Kernel, { name }: Track): Promise<Item[]> {
+  const items: Item[] = [];
+  for (const step of column(
+    decode(await kernel.request({ about: "media_steps", name })),
+    "steps",
+  )) {
+    const previews = readPreviews(await kernel.request({ about: "media", name, step }));
+    items.push(...previews.map(([at, rest]) => ({ step: at, ...rest })));
+  }
+  return items;
+}
+
 /** The item nearest to `step` at full size, once an idle kernel has sent it. */
 export function askItem(kernel: Kernel, track: Track, step: number): Item | undefined {
   const query = { about: "media", topic: track.name, name: track.name, step } as const;

@@ -7,10 +7,17 @@ import { Counters, type Timelines } from "./counters";
 import type { Kernel } from "./kernel";
 import { LayerNorms } from "./layer-norms";
 import { MEDIA_FRAMES, MediaLog } from "./media";
-import type { Batch, Notes, Structure, Summary } from "./run-info";
+import type { Batch, Notes, Profile, Structure, Summary } from "./run-info";
 import { frozenIn } from "./sampled-cells";
 import { mayBeAxis, Schema, type SentSchema, type SeriesInfo } from "./schema";
-import { extendLazily, readTable, refine, type Series, type TableHeader } from "./series";
+import {
+  extendLazily,
+  linkToFile,
+  readTable,
+  refine,
+  type Series,
+  type TableHeader,
+} from "./series";
 import { chartable, NORM, NORM_RATIO, usualStatistic } from "./statistics";
 import { KINDS, type Kind, readKinds, type Samples, Tensors } from "./tensors";
 import type { Timeline } from "./timeline";
@@ -105,6 +112,10 @@ export class Run {
     this.#latest = latest ?? this.#latest;
     this.#past = past ?? this.#past;
     if (latest || past) this.#joinTensors();
+  }
+
+  get name(): string {
+    return this.structure.name;
   }
 
   get timelines(): Timelines {
@@ -205,7 +216,7 @@ export class Run {
       const details = this.kernel?.ask(query, version, (frame) => readTable(decode(frame)));
       series = new Map(series);
       for (const [name, detail] of details ?? []) {
-        series.set(name, refine(series.get(name) ?? detail, detail));
+        series.set(name, linkToFile(refine(series.get(name) ?? detail, detail), name));
       }
     }
     return series;
@@ -234,6 +245,13 @@ export class Run {
     return this.kernel?.ask(query, this.#version, (frame) => decode<Batch[]>(frame).data)?.[0];
   }
 
+  /** The profile of `step` with all its operators, and every profiled step, from the kernel. */
+  profileAt(step: number): { profile: Profile | null; steps: number[] } | undefined {
+    const query = { about: "profile", step, ...this.#scope(undefined) } as const;
+    const read = (frame: DataView) => decode<ReturnType<Run["profileAt"]>>(frame).data;
+    return this.kernel?.ask(query, this.notes.profiles.at(-1)?.step, read);
+  }
+
   /** A query's steps, and its session: a resume may rewrite steps that were asked for before. */
   #scope(steps: Range | undefined) {
     const first = steps && Math.floor(steps[0]);
@@ -253,6 +271,7 @@ export class Run {
       table.set(name, older ? extendLazily(older, newer) : newer);
     }
     this.series = recorded(table);
+    for (const [name, series] of this.series) linkToFile(series, name);
     this.schema = new Schema([...this.#baseSchema, ...this.#tailSchema]);
     this.seriesInfo = this.schema.all(this.series.keys());
     const media = this.media.tracks.map(({ key, moments }): [string, Series] => [key, moments]);
@@ -279,7 +298,7 @@ export class Run {
     this.tensors = new Map();
     for (const kind of KINDS) {
       const latest = this.#latest.get(kind);
-      if (latest) this.tensors.set(kind, new Tensors(latest, this.#past.get(kind)));
+      if (latest) this.tensors.set(kind, new Tensors(kind, latest, this.#past.get(kind)));
     }
   }
 }
@@ -290,7 +309,8 @@ const joined = new WeakMap<Samples, Tensors>();
 function withPast(tensors: Tensors, past: Samples | undefined): Tensors {
   if (!past) return tensors;
   const known = joined.get(past);
-  const detailed = known?.latest === tensors.latest ? known : new Tensors(tensors.latest, past);
+  const detailed =
+    known?.latest === tensors.latest ? known : new Tensors(tensors.kind, tensors.latest, past);
   joined.set(past, detailed);
   return detailed;
 }

@@ -2,6 +2,7 @@
 
 import { at } from "../numbers";
 import { ABSENT, type Cells, FROZEN, NO_GRADIENT } from "./cells";
+import { derive } from "./excerpt";
 import type { LayerNorms } from "./layer-norms";
 import type { Model } from "./run-info";
 import type { Tensors } from "./tensors";
@@ -38,7 +39,11 @@ export function sampledCells(
     }
   });
   const index = new Map(names.map((name, row) => [name, row]));
-  return { index, firsts: steps, lasts: steps, values, states };
+  const excerpt = (rows: string[]) =>
+    derive(tensors.excerpt(statistic, rows), (all) =>
+      sampledCells(all, statistic, rows, norms, model),
+    );
+  return { index, firsts: steps, lasts: steps, values, states, excerpt };
 }
 
 export function frozenIn({ parameters }: Model): Set<string> {

@@ -1,18 +1,21 @@
 /** Scalar series, as nbmonitor/view/thinning.py sends them. */
 
-import { at, isSorted, last, lowerBound } from "../numbers";
+import { at, isSorted, last, lowerBound, type Range } from "../numbers";
 import { column, type Frame } from "../wire";
+import { derive, type Excerpt } from "./excerpt";
+import { joinPages, readPages } from "./pages";
 
 /**
  * Points at ascending steps. Each stands for `weights` finite values since the point before it,
  * whose mean is `means`; a series that is not `thinned` holds every recorded point.
  */
-export interface Series {
+export interface Series extends Excerpt<Series> {
   steps: Float64Array;
   values: Float64Array;
   means: Float64Array;
   weights: Float64Array;
-  thinned: boolean;
+  /** The points that these are worked out from, where the view has them all. */
+  recorded?: Series;
   /** At the user's own steps, each point's Unix time. */
   times?: Float64Array;
 }
@@ -36,16 +39,35 @@ export function readTable(frame: Frame<TableHeader>): Map<string, Series> {
     const series = makeSeries(part("steps"), part("values"));
     const times = new Float64Array(part("times")).map((time) => time + (frame.data.origin ?? 0));
     if (times.some(Number.isFinite)) series.times = times;
-    if (part("weights").every((weight, i) => weight === series.weights[i])) return [name, series];
+    if (!column(frame, "thinned")[index]) return [name, series];
     const means = new Float64Array(part("means"));
     return [name, { ...series, means, weights: new Float64Array(part("weights")), thinned: true }];
   });
   return new Map(entries);
 }
 
+/** Tells a thinned series its name in the file. It is not copied, since it may be joined lazily. */
+export function linkToFile(series: Series, name: string): Series {
+  if (!series.thinned) return series;
+  series.isWholeWithin = (steps) => standsAlone(series, steps);
+  series.fetch = async (kernel) => {
+    const pages = await readPages(kernel, { of: "series", name });
+    return makeSeries(joinPages(pages, "steps"), joinPages(pages, "values"));
+  };
+  return series;
+}
+
+/** Whether no point between these steps stands for others. */
+function standsAlone({ steps, values, weights }: Series, [first, final]: Range): boolean {
+  const [from, to] = [lowerBound(steps, first), lowerBound(steps, Math.floor(final)) + 1];
+  const isAlone = (weight: number, i: number) =>
+    weight === Number(Number.isFinite(values[from + i]));
+  return weights.subarray(from, to).every(isAlone);
+}
+
 type Stretch = [series: Series, from: number, to: number];
 
-function concatenate(stretches: Stretch[], thinned: boolean): Series {
+function concatenate(stretches: Stretch[], thinned: boolean | undefined): Series {
   const length = stretches.reduce((sum, [, from, to]) => sum + to - from, 0);
   const join = (key: "steps" | "values" | "means" | "weights" | "times") => {
     const joined = new Float64Array(length);
@@ -132,7 +154,8 @@ export function countFlags({ means, weights }: Series): [set: number, all: numbe
 }
 
 /** The mean of about every `length` recorded values, at the last of their steps. */
-export function blockMeans({ steps, means, weights }: Series, length: number): Series {
+export function blockMeans(series: Series, length: number): Series {
+  const { steps, means, weights } = series;
   const [ends, results]: [number[], number[]] = [[], []];
   let [sum, count] = [0, 0];
   weights.forEach((weight, i) => {
@@ -142,7 +165,8 @@ export function blockMeans({ steps, means, weights }: Series, length: number): S
     results.push(sum / count);
     [sum, count] = [0, 0];
   });
-  return { ...makeSeries(ends, results), thinned: ends.length < steps.length };
+  const recorded = series.thinned ? undefined : series;
+  return { ...makeSeries(ends, results), ...derive(series, (whole) => whole), recorded };
 }
 
 /**

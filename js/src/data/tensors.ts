@@ -1,8 +1,11 @@
 /** Tensor statistics and histograms, as nbmonitor/view/tensor_frames.py sends them. */
 
 import { at, last, lowerBound } from "../numbers";
-import { column, decode, type Frame } from "../wire";
+import { column, decode, type Frame, type Numbers } from "../wire";
 import { ABSENT, FINITE, NON_FINITE } from "./cells";
+import { derive, type Excerpt } from "./excerpt";
+import type { Kernel } from "./kernel";
+import { joinPages, readPages } from "./pages";
 import { makeSeries, type Series } from "./series";
 
 export const KINDS = [
@@ -14,7 +17,17 @@ export const KINDS = [
 ] as const;
 export type Kind = (typeof KINDS)[number];
 
-export type Samples = Frame<{ names: string[]; statistics: string[] }>;
+type Sampled = "statistics" | "histograms";
+
+export type Samples = Frame<{
+  names: string[];
+  statistics: string[];
+  /** Whether the statistics have seven digits only. */
+  rounded?: boolean;
+  /** What the run has more samples of, and what lacks none in the zoom that this answers. */
+  thinned?: Partial<Record<Sampled, boolean>>;
+  whole_within?: Partial<Record<Sampled, boolean>>;
+}>;
 
 /** One statistic of every tensor. A tensor's row starts at `index * steps.length`. */
 export interface Grid {
@@ -30,6 +43,8 @@ export interface Histogram {
   high: number;
   counts: Float64Array;
   exact: boolean;
+  /** Reads the exact counts from the file. */
+  fetch?: (kernel: Kernel) => Promise<Histogram[]>;
 }
 
 export function readKinds(bytes: ArrayBufferView): Map<string, Samples> {
@@ -47,6 +62,7 @@ export class Tensors {
   readonly #histograms = new Map<string, Histogram[]>();
 
   constructor(
+    readonly kind: Kind,
     readonly latest: Samples,
     private readonly past?: Samples,
   ) {
@@ -88,7 +104,8 @@ export class Tensors {
     return once(this.#tracks, `${statistic} ${name}`, () => {
       const { steps, values, states } = this.#buildGrid(statistic, [name]);
       const has = (_: number, i: number) => states[i] === NON_FINITE || !Number.isNaN(values[i]);
-      return makeSeries(steps.filter(has), values.filter(has));
+      const excerpt = derive(this.excerpt(statistic, [name]), (all) => all.track(name, statistic));
+      return { ...makeSeries(steps.filter(has), values.filter(has)), ...excerpt };
     });
   }
 
@@ -96,10 +113,58 @@ export class Tensors {
     return once(this.#histograms, name, () => {
       const past = this.past ? histogramsOf(this.past, this.#pastIndex.get(name)) : [];
       const latest = histogramsOf(this.latest, this.index.get(name));
-      return [...past.filter(({ step }) => step !== latest[0]?.step), ...latest].sort(
+      // Of two at one step, the later holds, unless only the earlier is exact.
+      const all = [...past, ...latest, ...past.filter(({ exact }) => exact)];
+      for (const each of all)
+        each.fetch = (kernel) => this.#fetchHistograms(kernel, name, each.step);
+      return [...new Map(all.map((each) => [each.step, each])).values()].sort(
         (a, b) => a.step - b.step,
       );
     });
+  }
+
+  /** What the file has beyond this, of one statistic of the tensors `names`. */
+  excerpt(statistic: string, names: string[]): Excerpt<Tensors> {
+    const holds = this.holds(statistic);
+    return {
+      thinned: !holds || this.past?.data.thinned?.statistics,
+      rounded: (holds && this.past ? this.past : this.latest).data.rounded,
+      isWholeWithin: () => holds && !!this.past?.data.whole_within?.statistics,
+      fetch: (kernel) => this.#fetchStatistic(kernel, statistic, names),
+    };
+  }
+
+  histogramsExcerpt(name: string): Excerpt<Histogram[]> {
+    return {
+      thinned: this.past?.data.thinned?.histograms,
+      rounded: this.histograms(name).some(({ exact }) => !exact),
+      isWholeWithin: () => !!this.past?.data.whole_within?.histograms,
+      fetch: (kernel) => this.#fetchHistograms(kernel, name),
+    };
+  }
+
+  async #fetchStatistic(kernel: Kernel, statistic: string, wanted: string[]): Promise<Tensors> {
+    const names = wanted.filter((name) => this.index.has(name));
+    const pages = await readPages(kernel, { of: "statistic", kind: this.kind, statistic, names });
+    const steps = joinPages(pages, "steps");
+    const byTensor = (byStep: Float64Array) =>
+      byStep.map((_, i) =>
+        at(byStep, (i % steps.length) * names.length + Math.floor(i / steps.length)),
+      );
+    const arrays = new Map<string, Numbers>([
+      ["steps", steps],
+      ["states", byTensor(joinPages(pages, "states"))],
+      [statistic, byTensor(joinPages(pages, "values"))],
+    ]);
+    return new Tensors(this.kind, this.latest, {
+      data: { names, statistics: [statistic] },
+      arrays,
+    });
+  }
+
+  async #fetchHistograms(kernel: Kernel, name: string, step?: number): Promise<Histogram[]> {
+    const query = { of: "histograms", kind: this.kind, name, first: step, last: step } as const;
+    return (await readPages(kernel, query)).flatMap((page) => histogramsOf(page, 0));
   }
 
   #statesOf(name: string): Grid {
@@ -129,7 +194,8 @@ export class Tensors {
       }
       const [row, step] = [at(rows, position), at(newer, position)];
       const sample = lowerBound(steps, step);
-      if (steps[sample] !== step) return;
+      // The latest may be rounded where the past is not.
+      if (steps[sample] !== step || (states[start + sample] && !past?.data.rounded)) return;
       values[start + sample] = latestValues?.[row] ?? Number.NaN;
       states[start + sample] = nonFinite?.[row] ? NON_FINITE : FINITE;
     });
@@ -143,7 +209,7 @@ function once<Value>(known: Map<string, Value>, key: string, make: () => Value):
   return value;
 }
 
-function histogramsOf(samples: Samples, tensor: number | undefined): Histogram[] {
+function histogramsOf(samples: Frame<unknown>, tensor: number | undefined): Histogram[] {
   const part = (name: string) => column(samples, `histogram_${name}`);
   const [tensors, widths] = [part("tensors"), part("widths")];
   const found: Histogram[] = [];

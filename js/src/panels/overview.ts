@@ -202,7 +202,15 @@ export class Overview implements Part {
       const options = all.map((each) => ({ value: label(each), label: label(each) }));
       this.#confusionMenu.update(options, label(chosen));
       const remark = `step ${integer(chosen.step)}`;
-      this.#confusion.show({ title, remark, ...confusionChart(chosen, stage.theme) });
+      const steps = () => [chosen.step, chosen.step] as const;
+      this.#confusion.subject = label(chosen);
+      this.#confusion.show({
+        title,
+        remark,
+        steps,
+        ruler: null,
+        ...confusionChart(chosen, stage.theme),
+      });
       return this.#confusion.element;
     };
     return [{ text: title, show }];
