@@ -30,6 +30,7 @@ export function dashboard(run: Run, viewId: string | null): View {
     counters: () => run.counters,
     axes: () => run.axes,
     build: (stage, root) => {
+      stage.source = run;
       const model = new ModelPanel(run, stage);
       const tab = (
         title: string,

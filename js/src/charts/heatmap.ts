@@ -1,6 +1,6 @@
 /** One statistic of every tensor over time: a row for each tensor. */
 
-import { ABSENT, type Cells, describeState, FINITE, isThinned, NON_FINITE } from "../data/cells";
+import { ABSENT, type Cells, describeState, FINITE, NON_FINITE } from "../data/cells";
 import type { Statistic } from "../data/statistics";
 import type { Timeline } from "../data/timeline";
 import { integer, inUnit, number, times } from "../format";
@@ -18,6 +18,7 @@ import { describeStep, type Mark, marksNear, paintMarks } from "./marks";
 import type { Painter } from "./painter";
 import { AXIS_HEIGHT, type Scene, type Size } from "./plot";
 import { axisScale, linearScale, type Scale } from "./scales";
+import { offer } from "./tables";
 import { shorten, textWidth } from "./text";
 
 export interface HeatmapSpec extends Heading {
@@ -100,10 +101,12 @@ export class Heatmap {
     this.card.show({
       ...spec,
       log,
-      thinned: isThinned(cells),
       compose: (size) => this.#compose(spec, layers, size),
       key: () => keyEntries(colors, label, used, theme),
-      rows: () => tableOf(cells, names),
+      ...offer(cells, cells.excerpt?.(names) ?? {}, (all) => ({
+        rows: () => tableOf(all, names),
+        steps: () => [at(all.firsts, 0), last(all.lasts)],
+      })),
     });
   }
 

@@ -1,5 +1,6 @@
 /** A tensor's histogram at one step, and all its histograms over time. */
 
+import type { Excerpt } from "../data/excerpt";
 import type { Histogram } from "../data/tensors";
 import type { Timeline } from "../data/timeline";
 import { integer, inUnit, number } from "../format";
@@ -13,8 +14,9 @@ import { Raster, rgb } from "./colors";
 import { columnSpans } from "./columns";
 import { describeStep, type Mark, paintMarks } from "./marks";
 import { axisScale, fittedScale, linearScale, logScale, type Scale } from "./scales";
+import { offer, type Table } from "./tables";
 
-type HistogramContent = Pick<Chart, "compose" | "key" | "rows" | "log">;
+type HistogramContent = Omit<Chart, "title">;
 
 function total({ counts }: Histogram): number {
   return counts.reduce((sum, count) => sum + count, 0);
@@ -54,6 +56,14 @@ function csvRows(histograms: Histogram[]) {
   return [["step", "from", "to", count], ...rows];
 }
 
+function tableOf(histograms: Histogram[]): Table {
+  const steps = histograms.map(({ step }) => step);
+  return {
+    rows: () => csvRows(histograms),
+    steps: () => [at(steps, 0), at(steps, steps.length - 1)],
+  };
+}
+
 /** A range that holds the histograms, around zero if they are all zero. */
 function valueScale(histograms: Histogram[]) {
   const usable = histograms.filter(({ low }) => Number.isFinite(low));
@@ -69,7 +79,8 @@ export function histogramChart(stage: Stage, histogram: Histogram, log: boolean)
   return {
     log,
     key: () => [],
-    rows: () => csvRows([histogram]),
+    ...offer([histogram], { rounded: !histogram.exact, fetch: histogram.fetch }, tableOf),
+    ruler: null,
     compose: () => ({
       x,
       y,
@@ -96,6 +107,7 @@ export function histogramChart(stage: Stage, histogram: Histogram, log: boolean)
 
 export interface DistributionSpec {
   histograms: Histogram[];
+  excerpt: Excerpt<Histogram[]>;
   timeline: Timeline;
   ruler?: Ruler;
   marks: Mark[];
@@ -161,7 +173,7 @@ export function distributionChart(
       },
     };
   };
-  return { log, compose, key: () => [], rows: () => csvRows(histograms) };
+  return { log, compose, key: () => [], ruler, ...offer(histograms, spec.excerpt, tableOf) };
 }
 
 function paintColumns(histograms: Histogram[], rows: number, y: Scale, log: boolean, theme: Theme) {

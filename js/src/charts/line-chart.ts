@@ -15,6 +15,7 @@ import { describeStep, gapsAmong, type Mark, marksNear, paintMarks } from "./mar
 import type { Painter } from "./painter";
 import type { Scene, Size, Stroke } from "./plot";
 import { axisScale, fittedScale, type Scale } from "./scales";
+import { offerLines } from "./tables";
 import {
   breakAt,
   dotted,
@@ -107,15 +108,9 @@ export class LineChart {
     this.card.show({
       ...spec,
       log: spec.scale === "linear" ? undefined : log,
-      thinned: lines.some(({ series }) => series.thinned),
+      ...offerLines(lines),
       compose: (size) => this.#compose(spec, lines, log, size),
       key: () => entries.filter(({ shown }) => shown),
-      rows: () => [
-        ["series", "step", "value"],
-        ...lines.flatMap(({ name, series }) =>
-          Array.from(series.steps, (step, i) => [name, step, series.values[i]]),
-        ),
-      ],
     });
   }
 

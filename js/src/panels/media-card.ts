@@ -4,7 +4,8 @@ import { Card, type Heading } from "../charts/card";
 import type { GridItem } from "../charts/chart-grid";
 import { distributionChart, histogramChart } from "../charts/histogram";
 import { sectionOf } from "../data/grouping";
-import { askItem, askSteps, type Item, nearestItem, type Track } from "../data/media";
+import type { Kernel } from "../data/kernel";
+import { askItem, askSteps, fetchItems, type Item, nearestItem, type Track } from "../data/media";
 import type { Run } from "../data/run";
 import type { Histogram } from "../data/tensors";
 import type { Timeline } from "../data/timeline";
@@ -217,7 +218,7 @@ class MediaCard implements Drawable {
       card.showContent({
         ...heading,
         element: this.#view.element,
-        save: item && this.#view.saver(item),
+        save: item && this.#view.saver(item, this.stage.source.name),
       });
       return;
     }
@@ -225,6 +226,10 @@ class MediaCard implements Drawable {
     this.#forms.update(overSteps ? "steps" : "bars");
     const spec = {
       histograms: histogramsOf(this.track.items),
+      excerpt: {
+        thinned: this.track.count !== this.track.items.length,
+        fetch: async (kernel: Kernel) => histogramsOf(await fetchItems(kernel, this.track)),
+      },
       timeline: this.#timeline,
       ruler,
       marks: pickedMark(ruler, this.#timeline),
@@ -233,11 +238,7 @@ class MediaCard implements Drawable {
     const chart = overSteps
       ? distributionChart(this.stage, spec, card.isLog())
       : histogramChart(this.stage, histogram, card.isLog());
-    card.show({
-      ...heading,
-      ...chart,
-      thinned: overSteps && this.track.count !== spec.histograms.length,
-    });
+    card.show({ ...heading, ...chart });
   }
 }
 

@@ -53,8 +53,8 @@ export class MediaView {
   }
 
   /** What saves the item as a file, if it is one. */
-  saver({ step, about, data }: Item): (() => void) | undefined {
-    const name = `${this.name} ${step}${about.reduced ? " preview" : ""}`;
+  saver({ step, about, data }: Item, run: string): (() => void) | undefined {
+    const name = [run, this.name, `step ${step}`, about.reduced ? "preview" : ""];
     if (about.kind === "table") return () => saveCsv(name, about.rows);
     if (!("type" in about)) return undefined;
     const extension = about.type.replace(/.*\//, "").replace("plain", "txt").replace("apng", "png");

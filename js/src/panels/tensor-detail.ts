@@ -137,6 +137,8 @@ class KindRow {
     const marks = [...marksFor(run, stage, [name, kind]), ...pickedMark(stage.main, run.timeline)];
     const onPick = (step: number) => stage.main.pick(step);
     this.#summarise(name, tensors, step);
+    for (const card of [this.#histogram, this.#distribution, this.#statistic.card])
+      card.subject = `${name} ${kind}`;
 
     const histograms = tensors?.histograms(name) ?? [];
     const histogram =
@@ -157,7 +159,13 @@ class KindRow {
       this.#histogram.showHint(heading, "No histograms.", code);
       this.#distribution.showHint(overTime, "No histograms.", code);
     } else {
-      const spec = { histograms, timeline, marks, onPick };
+      const spec = {
+        histograms,
+        excerpt: tensors.histogramsExcerpt(name),
+        timeline,
+        marks,
+        onPick,
+      };
       this.#distribution.show({ ...overTime, ...distributionChart(stage, spec, log) });
       if (Number.isFinite(histogram.low)) {
         this.#histogram.show({ ...heading, ...histogramChart(stage, histogram, log) });

@@ -2,6 +2,7 @@
 
 import type { Line } from "../charts/line-chart";
 import { NON_FINITE } from "../data/cells";
+import { derive } from "../data/excerpt";
 import type { Run } from "../data/run";
 import { makeSeries } from "../data/series";
 import type { Tensors } from "../data/tensors";
@@ -57,7 +58,13 @@ function summary(updates: Tensors, names: string[]): Shape[] {
       name,
       label: name,
       color,
-      series: makeSeries(steps.filter(shown), ratios.filter(shown)),
+      series: {
+        ...makeSeries(steps.filter(shown), ratios.filter(shown)),
+        ...derive(
+          updates.excerpt("log_ratio", names),
+          (all) => (summary(all, names).find((each) => each.name === name) as Shape).series,
+        ),
+      },
     };
   };
   return [line("highest", 1, 1), line("median", 0, 0.5), line("lowest", 5, 0)];

@@ -1,6 +1,7 @@
 /** What the charts of one view share: the user's choices, the theme and the rulers. */
 
 import { type Counters, MAIN } from "../data/counters";
+import type { Kernel } from "../data/kernel";
 import type { Axis } from "../data/timeline";
 import type { Range } from "../numbers";
 import { Ruler } from "./ruler";
@@ -32,6 +33,8 @@ export class Stage {
   spotlight: string | undefined;
   /** The steps that the open tab shows, if it does not share the others' zoom. */
   focus: Range | undefined;
+  /** What downloads are named after, and where they get what the view lacks. */
+  source: { name: string; kernel?: Kernel } = { name: "comparison" };
   readonly #rulers = new Map<string, Ruler>();
   #queued: Drawable[] = [];
   #drawn: Drawable[] = [];
