@@ -33,6 +33,7 @@ export type Module = { name: string } & Maybe<{
   type: string;
   parameter_count: number;
   outputs: unknown[];
+  why_no_outputs: string;
   order: number;
 }>;
 
@@ -42,6 +43,8 @@ export type Parameter = { name: string } & Maybe<{
   dtype: string;
   trainable: boolean;
   group: string;
+  /** The further names of a tied parameter. */
+  aliases: string[];
 }>;
 
 export type Model = Maybe<{
@@ -104,14 +107,26 @@ export type Confusion = { step: number } & Maybe<{
   counts: number[][];
 }>;
 
-export type Operator = Maybe<{
-  name: string;
-  calls: number;
+type Seconds = number | null;
+
+export type Operator = [
+  name: string | null,
+  calls: number | null,
+  ownCpu: Seconds,
+  cpu: Seconds,
+  ownDevice: Seconds,
+  device: Seconds,
+];
+
+/** nbmonitor/view/profiles.py makes it. It lists the slowest of `count` operators. */
+export interface Profile {
+  step: number;
+  seconds: Seconds;
+  count: number;
   self_cpu_seconds: number;
-  cpu_seconds: number;
   self_device_seconds: number;
-  device_seconds: number;
-}>;
+  operators: Operator[];
+}
 
 export interface Batch {
   step: number;
@@ -122,7 +137,7 @@ export interface Notes {
   gaps: Gap[];
   labels: Maybe<{ about: string; text: string }>[];
   confusions: Confusion[];
-  profiles: ({ step: number } & Maybe<{ seconds: number; operators: Operator[] }>)[];
+  profiles: Profile[];
   findings: Finding[];
   finding_count: number;
   incidents: Incident[];

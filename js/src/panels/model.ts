@@ -1,20 +1,26 @@
 /** The model's structure, the user's config, and the optimizers. */
 
+import { FINITE } from "../data/cells";
+import { type ModelRow, modelRows } from "../data/model-rows";
 import type { Run } from "../data/run";
 import type { Model, Parameter } from "../data/run-info";
-import { buildTree, fittingDepth, flatten, type TreeNode } from "../data/tree";
+import { frozenIn } from "../data/sampled-cells";
+import { fittingDepth, flatten, type TreeNode } from "../data/tree";
 import { compact, integer, plural } from "../format";
 import { button } from "../ui/controls";
-import { changeDetector, clipped, el, fill, hint, set } from "../ui/dom";
+import { type Child, changeDetector, clipped, el, fill, hint, refill, set } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { flatSettings, pairs, table, tableCard } from "../ui/table";
+import { optimizerCards } from "./optimizer-cards";
 
 const OPEN_ROWS = 45;
 
 export class ModelPanel implements Part {
   readonly element = el("div", "columns");
+  readonly #optimizers = el("div", "stack");
   readonly #changed = changeDetector();
+  #frozen = new Set<string>();
 
   constructor(
     private readonly run: Run,
@@ -22,7 +28,12 @@ export class ModelPanel implements Part {
   ) {}
 
   update(): void {
-    if (this.#changed(this.run.structure, this.run.hasModel)) this.#build();
+    const { structure, hasModel, norms } = this.run;
+    // A GAN freezes a model only between its updates, and then it has norms.
+    const learns = (name: string) => norms?.state(name, norms.firsts.length - 1) === FINITE;
+    this.#frozen = new Set([...frozenIn(structure.model)].filter((name) => !learns(name)));
+    if (this.#changed(structure, hasModel, this.#frozen.size)) this.#build();
+    refill(this.#optimizers, ...optimizerCards(this.run));
   }
 
   #build(): void {
@@ -38,16 +49,14 @@ export class ModelPanel implements Part {
       "div",
       "stack",
       tableCard("Config", "", config.length ? pairs(config) : noConfig),
-      ...optimizerCards(model),
+      this.#optimizers,
     );
     fill(this.element, this.#structure(model), side);
   }
 
   #structure(model: Model): HTMLElement {
     const parameters = model.parameters ?? [];
-    const names = [...(model.modules ?? []), ...parameters].map(({ name }) => name);
-    // The root module is the whole table, so it needs no row.
-    const roots = buildTree(names, model).filter(({ name }) => name && name !== "(model)");
+    const roots = modelRows(model, ({ name }) => this.#frozen.has(name));
     if (!roots.length)
       return tableCard("Structure", "", hint("No model yet.", "nbmonitor.watch(model)"));
     const onlyModules = (nodes: TreeNode[]): TreeNode[] =>
@@ -60,24 +69,16 @@ export class ModelPanel implements Part {
       return this.stage.isOn(`model ${node.name}`, holdsModules && node.depth < depth);
     };
     const total = countOf(parameters);
-    const trainable = countOf(parameters.filter((parameter) => parameter.trainable !== false));
-    const size = (node: TreeNode) => node.parameter?.count ?? node.module?.parameter_count ?? 0;
-    const content = table<TreeNode>(
+    const trainable = countOf(parameters.filter(({ name }) => !this.#frozen.has(name)));
+    const content = table<ModelRow>(
       [
-        { title: "Layer", cell: (node) => this.#label(node, isOpen(node)) },
-        { title: "Type", cell: (node) => clipped(node.parameter ? "remark" : "", describe(node)) },
-        {
-          title: "Output shape",
-          cell: (node) => clipped(node.parameter ? "remark" : "", shapeOf(node)),
-        },
-        {
-          title: "Parameters",
-          numeric: true,
-          cell: (node) => size(node) > 0 && integer(size(node)),
-        },
-        { title: "", cell: (node) => size(node) > 0 && shareBar(size(node) / total) },
+        { title: "Layer", cell: (row) => this.#label(row, isOpen(row)) },
+        { title: "Type", cell: typeCell },
+        { title: "Output shape", cell: shapeCell },
+        { title: "Parameters", numeric: true, cell: countCell },
+        { title: "", cell: ({ own }) => own > 0 && shareBar(own / total) },
       ],
-      flatten(roots, isOpen),
+      flatten(roots, isOpen) as ModelRow[],
     );
     const frozen = trainable < total ? `, ${compact(trainable)} trainable` : "";
     return tableCard(model.class ?? "Structure", plural(total, "parameter") + frozen, content);
@@ -105,39 +106,45 @@ function countOf(parameters: Parameter[]): number {
   return parameters.reduce((sum, { count }) => sum + (count ?? 0), 0);
 }
 
-function describe({ module, parameter }: TreeNode): string {
-  if (!parameter) return module?.type ?? "";
-  const group = typeof parameter.group === "string" && `group ${parameter.group}`;
-  return [parameter.dtype, parameter.trainable === false ? "frozen" : group]
-    .filter(Boolean)
-    .join(", ");
+function typeCell(row: ModelRow): HTMLElement {
+  const { module, parameter, own, borrowed, ties } = row;
+  const frozen = row.frozen + row.borrowedFrozen;
+  const group = !frozen && typeof parameter?.group === "string" && `group ${parameter.group}`;
+  const text = parameter ? [parameter.dtype, group].filter(Boolean).join(", ") : module?.type;
+  const badge = (words: string, title = words) => set(el("span", "badge clip", words), { title });
+  const more = ties.length > 1 ? ` and ${ties.length - 1} more` : "";
+  return el(
+    "span",
+    "layer-type",
+    clipped(parameter ? "remark" : "", text ?? ""),
+    frozen > 0 && badge(frozen < own + borrowed ? "partly frozen" : "frozen"),
+    ties.length > 0
+      ? badge(`tied to ${ties[0]}${more}`, `Tied to ${ties.join(", ")}`)
+      : borrowed > 0 && badge(own ? "partly tied" : "tied"),
+  );
 }
 
-function shapeOf({ module, parameter }: TreeNode): string {
+function shapeCell({ module, parameter }: ModelRow): HTMLElement {
   const shapes = parameter ? [parameter.shape] : (module?.outputs ?? []);
-  const text = (shape: unknown) => (Array.isArray(shape) ? shape.join(" × ") || "scalar" : "");
-  return shapes.map(text).join(", ");
+  const text = shapes
+    .flatMap((shape) => (Array.isArray(shape) ? [shape.join(" × ") || "scalar"] : []))
+    .join(", ");
+  const why = parameter
+    ? "lazy, not built yet"
+    : module && (module.why_no_outputs ?? "not recorded");
+  return clipped(parameter || !text ? "remark" : "", text || (why ?? ""));
+}
+
+/** Tied parameters count under their first name, so that the rows add up to the whole. */
+function countCell({ own, borrowed }: ModelRow): Child {
+  if (own || !borrowed) return own > 0 && integer(own);
+  return set(el("span", "remark", `(${integer(borrowed)})`), {
+    title: "Counted where it is tied to",
+  });
 }
 
 export function shareBar(share: number): HTMLElement {
   const bar = el("span");
   bar.style.width = `${Math.min(share, 1) * 100}%`;
   return set(el("span", "share", bar), { title: `${(share * 100).toFixed(1)}%` });
-}
-
-function optimizerCards({ optimizers }: Model): HTMLElement[] {
-  if (!optimizers?.length) {
-    return [tableCard("Optimizer", "", hint("No optimizer.", "nbmonitor.watch(model, optimizer)"))];
-  }
-  return optimizers.map(({ name, type, groups }) => {
-    const settings = (groups ?? []).map((group) => new Map(flatSettings(group.settings)));
-    const keys = [...new Set(settings.flatMap((group) => [...group.keys()]))];
-    // A setting that all groups share is given once.
-    const entries = keys.flatMap((key): [string, string | undefined][] => {
-      const values = settings.map((group) => group.get(key));
-      if (new Set(values).size === 1) return [[key, values[0]]];
-      return values.map((value, i) => [`${key} (group ${groups?.[i]?.name ?? i})`, value]);
-    });
-    return tableCard(type ?? "Optimizer", name || "optimizer", pairs(entries));
-  });
 }
