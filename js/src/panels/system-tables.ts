@@ -1,10 +1,10 @@
 /** The System tab's tables. */
 
 import type { Run } from "../data/run";
-import type { Notes, Operator, Session, Structure } from "../data/run-info";
+import type { Operator, Profile, Session, Structure } from "../data/run-info";
 import { integer, inUnit, plural, type Unit } from "../format";
 import { last } from "../numbers";
-import { clipped, hint } from "../ui/dom";
+import { clipped, el, hint } from "../ui/dom";
 import { type Column, flatSettings, pairs, table, tableCard } from "../ui/table";
 import { shareBar } from "./model";
 
@@ -77,30 +77,29 @@ export function ranksCard(run: Run): HTMLElement | undefined {
   return tableCard("Processes", plural(ranks.length, "rank"), table(columns, ranks));
 }
 
-export function profileTable(profile: Notes["profiles"][number] | undefined): HTMLElement {
+export function profileTable(profile: Profile | undefined): HTMLElement {
   if (!profile) return hint("No step has been profiled.", "monitor.profile_next_step()");
-  const operators = profile.operators ?? [];
-  const onDevice = operators.some((operator) => operator.device_seconds);
-  const own = (op: Operator) => (onDevice ? op.self_device_seconds : op.self_cpu_seconds) ?? 0;
-  const total = operators.reduce((sum, operator) => sum + own(operator), 0);
-  const time = (title: string, key: Exclude<keyof Operator, "name">): Column<Operator> => ({
-    title,
-    numeric: true,
-    cell: (operator) => inUnit(operator[key], "seconds"),
-  });
-  const device = [
-    time("Own device", "self_device_seconds"),
-    time("Total device", "device_seconds"),
-  ];
-  return table<Operator>(
+  const { operators, count } = profile;
+  const onDevice = operators.some(([, , , , , device]) => device);
+  const own = ([, , cpu, , device]: Operator) => (onDevice ? device : cpu) ?? 0;
+  const total = onDevice ? profile.self_device_seconds : profile.self_cpu_seconds;
+  const titles = ["Own CPU", "Total CPU", ...(onDevice ? ["Own device", "Total device"] : [])];
+  const times = titles.map(
+    (title, index): Column<Operator> => ({
+      title,
+      numeric: true,
+      cell: ([, , ...seconds]) => inUnit(seconds[index], "seconds"),
+    }),
+  );
+  const content = table<Operator>(
     [
-      { title: "Operator", cell: ({ name }) => clipped("", name ?? "") },
-      { title: "Calls", numeric: true, cell: ({ calls }) => inUnit(calls) },
-      time("Own CPU", "self_cpu_seconds"),
-      time("Total CPU", "cpu_seconds"),
-      ...(onDevice ? device : []),
+      { title: "Operator", cell: ([name]) => clipped("", name ?? "") },
+      { title: "Calls", numeric: true, cell: ([, calls]) => inUnit(calls) },
+      ...times,
       { title: "", cell: (operator) => shareBar(own(operator) / (total || 1)) },
     ],
     [...operators].sort((a, b) => own(b) - own(a)),
   );
+  const part = `The slowest ${integer(operators.length)} of ${plural(count, "operator")}.`;
+  return el("div", "", content, operators.length < count && el("p", "grid-message", part));
 }

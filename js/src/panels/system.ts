@@ -1,6 +1,6 @@
 /** Speed, memory, the monitor's own cost, the machine, and the operator profile. */
 
-import { ChartGrid } from "../charts/chart-grid";
+import { ChartGrid, type GridItem } from "../charts/chart-grid";
 import type { Run } from "../data/run";
 import { remarksOn } from "../data/run-info";
 import { type SeriesInfo, withoutPrefix } from "../data/schema";
@@ -16,12 +16,14 @@ import { marksFor } from "./events";
 import { isDriven } from "./series-chart";
 import { hardwareCard, profileTable, ranksCard, recordingCard } from "./system-tables";
 
+const DATA_WAIT = "Waiting for data";
+
 /** A system series whose name, after system/, fits the pattern goes on the chart, under the label. */
 const CHARTS: [pattern: RegExp, title: string, label: string, unit: Unit][] = [
   [/^examples_per_second$/, "Examples a second", "total", "number"],
   [/^rank\/(\d+)\/examples_per_second$/, "Examples a second", "rank $1", "number"],
-  [/^data_wait_fraction$/, "Waiting for data", "share of the time", "percent"],
-  [/^rank\/(\d+)\/data_wait_fraction$/, "Waiting for data", "rank $1", "percent"],
+  [/^data_wait_fraction$/, DATA_WAIT, "share of the time", "percent"],
+  [/^rank\/(\d+)\/data_wait_fraction$/, DATA_WAIT, "rank $1", "percent"],
   [/^monitor_fraction$/, "Cost of monitoring", "share of the time", "percent"],
   [/^memory\/process_bytes$/, "Process memory", "in use", "bytes"],
   [/^memory\/process_peak_bytes$/, "Process memory", "peak", "bytes"],
@@ -79,6 +81,8 @@ export class System implements Part {
   readonly #tables = el("div", "columns");
   readonly #profiles: Menu<string>;
   readonly #changed = changeDetector();
+  /** As the kernel last told them. The view itself holds only the latest. */
+  #profiledSteps: number[] = [];
 
   constructor(
     private readonly run: Run,
@@ -104,7 +108,8 @@ export class System implements Part {
   #showCharts(): void {
     const { run, stage } = this;
     let detailed = new Map<string, Series>();
-    const items = [...groupSystem(run.seriesInfo)].map(([title, { unit, members }]) => {
+    const charts = groupSystem(run.seriesInfo);
+    const items = [...charts].map(([title, { unit, members }]) => {
       const names = members.map(({ name }) => name);
       return this.#grid.lines(`system ${title}`, title, names, () => ({
         unit,
@@ -120,22 +125,42 @@ export class System implements Part {
         }),
       }));
     });
-    const code = 'nbmonitor.watch(..., every=Every(system="auto"))';
-    const none = this.#grid.hint("system", "Speed and memory", "Nothing measured yet.", code);
-    this.#grid.show(items.length || !run.hasModel ? items : [none], (names) => {
+    this.#grid.show([...items, ...this.#hints(charts)], (names) => {
       detailed = run.detailed(names, (name) => stage.rulerOf(`/${name}`));
     });
   }
 
+  /** Which code would measure what is missing. */
+  #hints(charts: Map<string, SystemChart>): GridItem[] {
+    const { hasModel, notes } = this.run;
+    if (!charts.size) {
+      const code = 'nbmonitor.watch(..., every=Every(system="auto"))';
+      return hasModel
+        ? [this.#grid.hint("system", "Speed and memory", "Nothing measured yet.", code)]
+        : [];
+    }
+    if (charts.has(DATA_WAIT) || !hasModel) return [];
+    const reason = remarksOn(notes, ["the wait for data"]);
+    const text = reason || "To time the wait, take the batches through the monitor:";
+    const code = reason ? undefined : "for batch in monitor.batches(loader):";
+    return [this.#grid.hint(`system ${DATA_WAIT}`, DATA_WAIT, text, code)];
+  }
+
   #showTables(): void {
     const { structure, notes } = this.run;
-    const steps = notes.profiles.map(({ step }) => String(step));
-    const profile = notes.profiles.at(steps.indexOf(this.stage.state.profile ?? ""));
-    if (!this.#changed(structure, profile?.step, steps.join())) return;
-    const options = notes.profiles.map(({ step, seconds }) => ({
-      value: String(step),
-      label: `Step ${integer(step)}, ${inUnit(seconds, "seconds")}`,
-    }));
+    const known = new Map(notes.profiles.map((each) => [each.step, each]));
+    const latest = notes.profiles.at(-1);
+    const chosen = this.stage.state.profile ? Number(this.stage.state.profile) : latest?.step;
+    const read = chosen === undefined ? undefined : this.run.profileAt(chosen);
+    this.#profiledSteps = read?.steps ?? this.#profiledSteps;
+    const profile = read?.profile ?? known.get(chosen ?? Number.NaN) ?? latest;
+    const steps = [...new Set([...this.#profiledSteps, ...known.keys()])].sort((a, b) => a - b);
+    if (!this.#changed(structure, profile?.step, profile?.operators.length, steps.join())) return;
+    const options = steps.map((step) => {
+      const seconds = known.get(step)?.seconds;
+      const label = `Step ${integer(step)}${seconds ? `, ${inUnit(seconds, "seconds")}` : ""}`;
+      return { value: String(step), label };
+    });
     this.#profiles.update(options, String(profile?.step));
     const machine = [hardwareCard(structure.session), recordingCard(structure)];
     fill(
