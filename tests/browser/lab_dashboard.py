@@ -111,6 +111,7 @@ class Dashboard:
         self.chart(chart).hover()
         with self.page.expect_download() as download:
             self.chart(chart).get_by_role("button", name=f"Download {form}").click()
+        self.downloaded_name = download.value.suggested_filename
         return Path(download.value.path())
 
     def downloaded_losses(self):
