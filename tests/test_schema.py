@@ -120,7 +120,7 @@ def test_a_followed_file_brings_new_and_changed_descriptions():
     writer.write(describe(schema.other_series("val/x"), schema.system_series("load")))
     write_steps(writer, 2, 3, names=["load"])
     writer.close()
-    dashboard.poll()
+    dashboard.publish()
     assert sent_to(dashboard) == {"val/x": {}, "load": {"role": "system"}}
     dashboard.close()
 

@@ -31,6 +31,7 @@ export function dashboard(run: Run, viewId: string | null, source: Source): View
     counters: () => run.counters,
     axes: () => run.axes,
     build: (stage, root) => {
+      stage.source = run;
       const model = new ModelPanel(run, stage);
       const tab = (
         title: string,

@@ -13,8 +13,8 @@ import numpy as np
 from nbmonitor import signals
 from nbmonitor.errors import unknown_name
 from nbmonitor.hosts import running_marimo
-from nbmonitor.json_values import to_json
-from nbmonitor.store.exports import exporting
+from nbmonitor.json_values import is_long_integer, to_json
+from nbmonitor.store.exports import destination, exporting
 from nbmonitor.text import counted
 from nbmonitor.view import wire, wire_schema
 from nbmonitor.view.digest import table
@@ -87,9 +87,10 @@ class Comparison:
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write the comparison as one page that needs no network. Returns its path."""
-        with exporting(path) as page:
+        target = destination(path, "comparison.html")
+        with exporting(target) as page:
             page.write(whole_page("Comparison", self._fragment()))
-        return Path(path).expanduser()
+        return target
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         return {"text/html": self._fragment(), "text/plain": repr(self)}
@@ -112,7 +113,7 @@ class Comparison:
             str(measure): [result.values.get(measure, math.nan) for result in results]
             for measure in self._measures
         }
-        columns: dict[str, list[Any]] = {
+        columns: dict[str, Any] = {
             "status": [result.status for result in results],
             "steps": [result.steps for result in results],
         }
@@ -120,7 +121,7 @@ class Comparison:
             title = key
             while title in columns or title in values:
                 title = f"config.{title}"
-            columns[title] = [result.config.get(key) for result in results]
+            columns[title] = _column([result.config.get(key) for result in results])
         index = pd.Index([result.name for result in results], name="run")
         return pd.DataFrame(columns | values, index=index)
 
@@ -134,7 +135,7 @@ class Comparison:
         for measure in self._measures:
             summaries = [group.summary(measure) or (math.nan, math.nan) for group in self._groups]
             columns[str(measure)], columns[f"{measure} std"] = zip(*summaries, strict=True)
-        values = pd.Series([group.value for group in self._groups], name=self._group_by)
+        values = pd.Series(_column([group.value for group in self._groups]), name=self._group_by)
         return pd.DataFrame(columns, index=pd.Index(values))
 
     def _fragment(self) -> str:
@@ -187,6 +188,13 @@ class Comparison:
             for row in results.itertuples(index=False, name=None)
         )
         return table([list(results.columns), *rows])
+
+
+def _column(values: list[Any]) -> Any:
+    """Beside None or a float, pandas would round a long integer to a float."""
+    if any(map(is_long_integer, values)) and not all(type(value) is int for value in values):
+        return np.fromiter(values, object)
+    return values
 
 
 def _groups(results: list[RunResult], key: str) -> list[_Group]:

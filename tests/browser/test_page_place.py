@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from nbmonitor.view.history import History
-from nbmonitor.view.page import fragment
+from nbmonitor.view.page import Origin, fragment
 from tests.browser.lab_dashboard import Dashboard
 from tests.browser.page_runs import STEPS, layers, model_entry, samples
 from tests.view.frames import clock, write_run
@@ -24,7 +24,7 @@ FRAMES = "async () => { for (let n = 0; n < 6; n++) await new Promise(requestAni
 def html(tmp_path_factory):
     records = [model_entry(layers(40)), clock(STEPS), *samples(layers(40), None, every=500)]
     reader = write_run(tmp_path_factory.mktemp("place") / "run.h5", records)
-    return fragment(History.load(reader), view_id="one")
+    return fragment(History.load(reader), Origin("one"))
 
 
 def add(page, name, html):

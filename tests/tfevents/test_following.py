@@ -137,7 +137,7 @@ def test_a_purge_sets_aside_what_an_earlier_event_file_has(second, is_followed):
         both = nbmonitor.open_run("logs")
         assert (len(both.series("train/a")), len(both.series("val/a"))) == (4, 6)
     if before is not None:
-        before._handle_custom_msg({"id": 1, "query": {"about": "news"}}, [])
+        before.publish(force=True)
         assert shown_series({"base": before._base, "tail": before._tail})["/a"] == points(run)
 
 
@@ -172,7 +172,7 @@ def test_a_file_that_is_replaced_or_deleted(steps):
     path.write_bytes(framed(*(scalar(step, 5) for step in steps))) if steps else path.unlink()
     assert points(run) == {**dict.fromkeys(steps or [], 5), 9: 9}
     assert points(run, superseded=True) == []
-    dashboard.poll()
+    dashboard.publish()
     assert dashboard._history is not history
 
 
