@@ -151,10 +151,10 @@ class Notebook:
         self.page.reload()
 
     def forgive(self, console_errors):
-        """Close the page. ipywidgets' extension trips over a kernel that is missing or busy."""
+        """Close the page. Jupyter's own scripts trip over a kernel that is missing or busy."""
         self.page.close()
-        theirs = re.compile("jupyter-widgets/jupyterlab|^Comm not found")
-        console_errors[:] = [error for error in console_errors if not theirs.search(error)]
+        began_in_jupyter = re.compile(r"(?s)(?:(?!http:).)*http://[^/]+/(static|lab/extensions)/")
+        console_errors[:] = [error for error in console_errors if not began_in_jupyter.match(error)]
 
     def reopened(self, page):
         """The same file in another JupyterLab page, with no kernel."""

@@ -28,7 +28,7 @@ def assert_live_until_the_end(notebook):
     expect(notebook.output(1)).not_to_contain_text("widget", use_inner_text=True)
     (notebook.folder / "release").touch()
     dashboard.expect(status="finished")
-    expect(notebook.page.locator(".nbmonitor")).to_have_count(1)
+    expect(notebook.output(1).locator(".nbmonitor")).to_have_count(1)
     assert dashboard.downloaded_losses() == stored_losses(notebook)
 
 
@@ -38,7 +38,6 @@ def test_a_page_that_is_reloaded_in_mid_cell_is_live_again(open_notebook, consol
     notebook.run(0)
     start_training(notebook)
     notebook.save()
-    # Far enough for the base that was saved to be of no use.
     wait_until(lambda: Dashboard(notebook.output(1)).step > 200, "a later base")
     expect(notebook.page.locator(".nbmonitor")).to_have_count(1)
     sent = []

@@ -42,9 +42,13 @@ export class MediaPanel implements Part {
   update(): void {
     const { run, stage } = this;
     const groups = chartGroups(run, stage);
+    const alongside = groups.filter(
+      ({ members }) => stage.rulerOf(`/${members[0]?.name}`) === stage.main,
+    );
     const group =
       groups.find(({ id }) => id === stage.state.curve) ??
-      groups.find(({ members }) => stage.rulerOf(`/${members[0]?.name}`) === stage.main) ??
+      alongside.find(({ role }) => ["loss", "metric", "other"].includes(role)) ??
+      alongside[0] ??
       groups[0];
     this.#strip.hidden = !group;
     set(this.element, { "data-strip": !!group });
