@@ -11,11 +11,12 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nbmonitor.hosts import running_cell
 from nbmonitor.records import Entry, Record
 from nbmonitor.redaction import short_path
+from nbmonitor.view.bundle import bundle
 
 if TYPE_CHECKING:
     from nbmonitor.view.history import History
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 # The standby copy is renewed often while the cell is young, and then at the slow rate.
 _LEAST_SECONDS, _USUAL_SECONDS, _SHARE_OF_AGE = 2.0, 30.0, 0.2
-_FAST_RATE, _SLOW_RATE = 150_000, 10_000
+_FAST_RATE, _SLOW_RATE = 40_000, 10_000
 # A Jupyter server keeps every message in memory while no page is open. So the longer since a page
 # last connected, the slower the updates.
 _SLOWER_EVERY_SECONDS, _SLOWEST = 600.0, 10.0
@@ -82,7 +83,8 @@ class _Live:
         html = standby(publisher.history, self._copied, self._origin())
         slow = max(_USUAL_SECONDS, len(html) / _SLOW_RATE) * publisher.feed.slowdown
         rest = min(_SHARE_OF_AGE * (now - self._began), slow)
-        self._next_copy = now + max(rest, _LEAST_SECONDS, len(html) / _FAST_RATE)
+        data_size = len(html) - len(bundle().script)
+        self._next_copy = now + max(rest, _LEAST_SECONDS, data_size / _FAST_RATE)
         return {"text/html": html}
 
 
@@ -148,11 +150,11 @@ class CellDisplay:
 
         return Origin(self._view_id, self._cell, short_path(self._locate()))
 
-    def _replace(self, **options: Any) -> None:
+    def _replace(self, *, with_image: bool) -> None:
         from IPython.display import update_display
 
         from nbmonitor.view.saved import history_bundle
 
-        bundle = history_bundle(self._history, self._origin(), **options)
-        update_display(bundle, raw=True, display_id=self._view_id)
+        copy = history_bundle(self._history, self._origin(), with_image=with_image)
+        update_display(copy, raw=True, display_id=self._view_id)
         self._outdated = False

@@ -27,7 +27,7 @@ export class Header implements Part {
   readonly #incidents: HTMLElement;
   readonly #gaps: HTMLElement;
   readonly #position = el("div", "position clip");
-  readonly #notice = set(el("div", "notice"), { role: "status" });
+  readonly #caveat = set(el("div", "caveat"), { role: "status" });
   readonly #tiles = el("div", "tiles");
   readonly #bar = set(el("div", "progress"), { role: "progressbar", "aria-label": "Progress" });
 
@@ -44,7 +44,7 @@ export class Header implements Part {
     const title = el("div", "title", this.#name, ...badges);
     const identity = el("div", "identity", title, this.#position);
     const header = el("header", "header", identity, this.#tiles, this.#bar);
-    this.element = el("div", "top", header, this.#notice);
+    this.element = el("div", "top", header, this.#caveat);
   }
 
   update(): void {
@@ -53,7 +53,7 @@ export class Header implements Part {
     setText(set(this.#name, { title: structure.name }), structure.name);
     set(this.#status, { "data-status": status });
     setText(this.#status, label);
-    this.#updateNotice(caveat);
+    this.#updateCaveat(caveat);
 
     const worst = SEVERITIES.find((level) => notes.findings.some((f) => f.severity === level));
     set(this.#findings, { "data-severity": worst, hidden: worst ? undefined : "" });
@@ -81,13 +81,13 @@ export class Header implements Part {
     });
   }
 
-  #updateNotice(caveat: string | undefined): void {
+  #updateCaveat(caveat: string | undefined): void {
     const { path, problem } = this.source;
     const text = problem ?? caveat;
     const call = caveat && path && `nbmonitor.open_run(${JSON.stringify(path)})`;
-    const advice = call ? [el("span", "", " Its file has every step: "), el("code", "", call)] : [];
-    this.#notice.hidden = !text;
-    refill(this.#notice, el("span", "", text), ...advice);
+    const advice = call ? [el("span", "", " To open its file: "), el("code", "", call)] : [];
+    this.#caveat.hidden = !text;
+    refill(this.#caveat, el("span", "", text), ...advice);
   }
 
   #describePosition(isCurrent: boolean): string {

@@ -27,7 +27,8 @@ export function standing({ status }: Summary, source: Source): Standing {
   if (source.made !== undefined) {
     return outdated(status, "Saved while running", "The run had not ended when this was saved.");
   }
-  if (source.isDead) return outdated("killed", "Killed", "The kernel has died or was restarted.");
+  if (source.isDead)
+    return outdated("killed", "Killed", "The run's kernel has died or was restarted.");
   if (source.silence) {
     const label = `No news for ${roughly(source.silence)}`;
     return outdated("silent", label, "The connection is lost, or the process is busy or gone.");
