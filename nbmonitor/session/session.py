@@ -87,6 +87,7 @@ class Session:
         """Before each commit, the writer's thread calls `on_poll`, drains the queue and draws."""
 
         def collect() -> None:
+            promises.exempt_this_thread()
             on_poll()
             self.queue.drain(wait=False)
             try:

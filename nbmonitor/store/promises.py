@@ -1,10 +1,12 @@
 """Flushes that have been put off. A reader in this process must not see that they were."""
 
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
 _promised: dict[Path, Callable[[], None]] = {}
+_this_thread = threading.local()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_promised.clear)
 
@@ -19,7 +21,12 @@ def withdraw(path: Path) -> None:
     _promised.pop(path, None)
 
 
+def exempt_this_thread() -> None:
+    """For the thread that does the flushing, which must not wait for itself when it reads."""
+    _this_thread.is_exempt = True
+
+
 def keep(path: Path) -> None:
     """Do the flush that this file was promised, if any."""
-    if flush := _promised.pop(path, None):
+    if not hasattr(_this_thread, "is_exempt") and (flush := _promised.pop(path, None)):
         flush()
