@@ -64,6 +64,11 @@ TRAINING_LOSS = "loss/total"
 LOSS_SCALE, SKIPPED_STEPS = "amp/loss_scale", "amp/skipped"
 # The norm that clipping is given, and 1 or 0 for whether clipping changed the gradients.
 UNCLIPPED_NORM, CLIPPED = "gradient_norm/before_clipping", "gradient_norm/clipped"
+# Of a logged precision-recall curve, in the order of TensorBoard's rows.
+PR_CURVE_COLUMNS = (
+    *("true_positives", "false_positives", "true_negatives", "false_negatives"),
+    *("precision", "recall"),
+)
 PASS_SECONDS = "system/pass_seconds/"
 # A pass under one of these names would mix with the training's series.
 RESERVED_PREFIXES = (TRAIN, TRAIN_EPOCH, "loss", "learning_rate", "system", "amp", "gradient_norm")

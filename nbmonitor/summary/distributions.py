@@ -11,16 +11,9 @@ from nbmonitor.media import Captured, Encoded, encode_histogram
 from nbmonitor.media.copies import Array, copy_numbers
 from nbmonitor.media.histogram import Bins, capture_values, count
 from nbmonitor.media.value import ready
+from nbmonitor.schema import PR_CURVE_COLUMNS
 
 _MAX_THRESHOLDS = 127
-_CURVE_COLUMNS = (
-    "true_positives",
-    "false_positives",
-    "true_negatives",
-    "false_negatives",
-    "precision",
-    "recall",
-)
 
 
 @cache
@@ -136,5 +129,5 @@ def _curve_table(columns: list[Array]) -> Any:
         import pandas as pd
 
     floats = (column.astype(np.float64) for column in columns)
-    named = dict(zip(_CURVE_COLUMNS, floats, strict=True))
+    named = dict(zip(PR_CURVE_COLUMNS, floats, strict=True))
     return pd.DataFrame({"threshold": np.linspace(0, 1, len(columns[0])), **named})

@@ -12,20 +12,13 @@ from nbmonitor.json_values import to_json
 from nbmonitor.media import Encoded, limits
 from nbmonitor.records import MAX_CONFIG_BYTES
 from nbmonitor.redaction import Redactor
+from nbmonitor.schema import PR_CURVE_COLUMNS
 from nbmonitor.tfevents.messages import HParamsData, text
 from nbmonitor.tfevents.tensors import STRING, to_array
 
 SCALARS, HPARAMS, MESH = "scalars", "hparams", "mesh"
 # Layouts of TensorBoard's own page, and graphs.
 _IGNORED = ("custom_scalars", "graph_keras_model", "graph_run_metadata", "graph_run_metadata_graph")
-_PR_CURVE = (
-    "true_positives",
-    "false_positives",
-    "true_negatives",
-    "false_negatives",
-    "precision",
-    "recall",
-)
 _TOTALS = ("min", "max", "num", "sum", "sum_squares")
 _MESH_PARTS = {"VERTEX": "vertices", "COLOR": "colors", "FACE": "faces"}
 _MESH_PARTS |= {"1": "vertices", "2": "faces", "3": "colors"}
@@ -95,11 +88,14 @@ def _numbers(array: NDArray[Any], plugin: str) -> float | Encoded:
     if is_real and plugin == "histograms" and array.shape[1:] == (3,):
         _check_bins(len(array))
         return _histogram(np.append(array[:1, 0], array[:, 1]), array[:, 2])
-    if is_real and plugin == "pr_curves" and array.shape[:-1] == (len(_PR_CURVE),):
+    if is_real and plugin == "pr_curves" and array.shape[:-1] == (len(PR_CURVE_COLUMNS),):
         limits.check("The curve", array.size, limits.MAX_CELLS, "cells", "It is not read.")
         thresholds = np.linspace(0, 1, array.shape[1])
         return _table(
-            {"threshold": thresholds, **dict(zip(_PR_CURVE, array.astype(float), strict=True))}
+            {
+                "threshold": thresholds,
+                **dict(zip(PR_CURVE_COLUMNS, array.astype(float), strict=True)),
+            }
         )
     return media.encode_arrays({"tensor": array})
 
