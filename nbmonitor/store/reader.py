@@ -1,6 +1,7 @@
 """The lazy reader of a run file, which may still be being written."""
 
 import contextlib
+import copy
 import errno
 import functools
 import json
@@ -94,6 +95,10 @@ class RunReader:
         reader.name = self.name
         return reader
 
+    def at_once(self, action: Callable[["RunReader"], T]) -> T:
+        """`action` on a reader of one commit, which opens the file once. It may be started again."""
+        return self._read(lambda file: action(self._held_at(file)))
+
     def shapes_match(self, shapes: Shapes) -> bool:
         """Whether the run was recorded from a model with these parameters."""
         return not self._read(lambda file: differences_from(file, shapes, None))
@@ -182,9 +187,11 @@ class RunReader:
         """When these steps of a series were logged, as in `Scalars.times`. None for the loop's."""
         return self._read(lambda file: own_times(file, name, steps))
 
-    def changes(self, cursors: Mapping[str, SeriesCursor]) -> Iterator[SeriesChange]:
+    def changes(
+        self, cursors: Mapping[str, SeriesCursor], among: Sequence[str] | None = None
+    ) -> Iterator[SeriesChange]:
         """The series that have changed since their `cursors`, which hold until the next resume."""
-        names = self.series_names()[::-1]
+        names = list(self.series_names() if among is None else among)[::-1]
 
         def read(file: File) -> tuple[int, list[SeriesChange]]:
             count, rows, found = 0, 0, []
@@ -442,6 +449,11 @@ class RunReader:
             return action(file)
 
         return self._with_source(lambda path: snapshot.read_file(path, self._identity, checked))
+
+    def _held_at(self, file: File) -> Any:
+        held: Any = copy.copy(self)
+        held._read = lambda action: action(file)
+        return held
 
     def _read_sections(self, superseded: bool, action: Callable[[Section], T]) -> list[T]:
         def read(file: File) -> list[T]:

@@ -3,12 +3,13 @@
 import contextlib
 import errno
 import hashlib
+import math
 import os
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nbmonitor.errors import RunFileError, RunLockedError, warn
 from nbmonitor.records import Status
@@ -102,6 +103,12 @@ class FolderReader(RunReader):
                 self._is_damaged = not isinstance(error, FileNotFoundError | _ReplacedError)
                 self._contents = None
         raise AssertionError
+
+    def _held_at(self, file: File) -> Any:
+        held = super()._held_at(file)
+        # The cache must not be written while it is being read.
+        vars(held).update(_resting_until=math.inf, _lock=threading.RLock())
+        return held
 
     def _catch_up(self) -> Contents:
         with self._lock:
