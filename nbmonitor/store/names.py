@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from nbmonitor.errors import RunFileError
 from nbmonitor.store.snapshot import holds_run
 from nbmonitor.text import file_stem
 
@@ -18,6 +19,14 @@ _LONGEST_STEM = 60
 def settled(path: str | os.PathLike[str]) -> Path:
     """The file that `path` leads to now, whatever later happens to links or the working folder."""
     return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def confined(path: str | os.PathLike[str], within: Path | None) -> Path:
+    """`settled`, which refuses a path that leads out of the settled path `within`."""
+    real = settled(path)
+    if within is not None and not real.is_relative_to(within):
+        raise RunFileError(f"{path} is a link that leads out of {within}, and is not followed.")
+    return real
 
 
 def fresh_path(folder: Path, stem: str) -> Path:

@@ -39,7 +39,7 @@ from nbmonitor.store.disk import open_file
 from nbmonitor.store.layout import EntryLine, Section
 from nbmonitor.store.media import MediaIndex, MediaTables
 from nbmonitor.store.modes import Shapes, differences_from
-from nbmonitor.store.names import location_hint, settled
+from nbmonitor.store.names import confined, location_hint
 from nbmonitor.store.tables import File
 from nbmonitor.store.tensors import Histograms
 from nbmonitor.text import run_name
@@ -78,20 +78,20 @@ class RunReader:
     """Each call sees the latest commit, whole, and leaves nothing open.
 
     With `superseded=True` a method gives only the rows that were superseded, in which a step may
-    repeat. An unknown series, kind or tensor raises `KeyError`.
+    repeat. An unknown series, kind or tensor raises `KeyError`. No link is followed out of `within`.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], within: Path | None = None) -> None:
         self.path = Path(os.path.abspath(Path(path).expanduser()))
         self.name = run_name(self.path)
-        self._file = settled(path)
+        self._file, self._within = confined(path, within), within
         self._source = mirror.newest_copy(self._file)
         self._identity = self._with_source(snapshot.identify_file)
         self.run_id = self._identity.run_id
 
     def reopened(self) -> "RunReader":
         """The run that is at this path now."""
-        reader = type(self)(self.path)
+        reader = type(self)(self.path, self._within)
         reader.name = self.name
         return reader
 

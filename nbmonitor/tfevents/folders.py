@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from nbmonitor.store.disk import Handle
+from nbmonitor.store.names import settled
 from nbmonitor.text import is_folder_file
 from nbmonitor.tfevents import values
 from nbmonitor.tfevents.framing import Block, read_records
@@ -63,9 +64,12 @@ class _Beginning(NamedTuple):
     is_empty: bool
 
 
-def scan(root: Path) -> Tree:
-    """The runs in and below a folder. Hidden files and folders are passed over."""
-    runs, others, size = _walk(root)
+def scan(root: Path, within: Path | None = None) -> Tree:
+    """The runs in and below a folder. Hidden files and folders are passed over.
+
+    A link that leads out of `within` is not followed, and counts among the others.
+    """
+    runs, others, size = _walk(root, within)
     _join_sub_folders(runs)
     _join_phases(runs, root)
     # A writer makes its file at once, even if all that it logs goes to runs below.
@@ -77,7 +81,7 @@ def scan(root: Path) -> Tree:
     return Tree(ordered, others, size)
 
 
-def _walk(root: Path) -> Tree:
+def _walk(root: Path, within: Path | None) -> Tree:
     runs: dict[Path, list[LogFile]] = {}
     others: list[Path] = []
     waiting, seen, size = deque([(root, float("inf"))]), set(), 0
@@ -99,7 +103,9 @@ def _walk(root: Path) -> Tree:
                 continue
             path = folder / entry.name
             with contextlib.suppress(OSError):
-                if entry.is_file() and (is_event_file(entry.name) or is_folder_file(path)):
+                if within and entry.is_symlink() and not settled(path).is_relative_to(within):
+                    others.append(path)
+                elif entry.is_file() and (is_event_file(entry.name) or is_folder_file(path)):
                     runs.setdefault(folder, []).append(LogFile(path))
                 elif entry.is_file():
                     others.append(path)

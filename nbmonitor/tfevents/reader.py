@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from nbmonitor.errors import RunFileError, RunLockedError, warn
 from nbmonitor.records import Status
 from nbmonitor.store import mirror, snapshot
-from nbmonitor.store.names import settled
+from nbmonitor.store.names import confined
 from nbmonitor.store.reader import RunReader
 from nbmonitor.store.tables import DamageError, File
 from nbmonitor.tfevents import cache, cache_folder, folders
@@ -39,10 +39,10 @@ class _ReplacedError(RunFileError):
 class FolderReader(RunReader):
     """The run in a folder of event files and a `SummaryWriter`'s files, or in one event file."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], within: Path | None = None) -> None:
         self.path = Path(os.path.abspath(Path(path).expanduser()))
         self.name = self.path.name
-        self._logs = settled(path)
+        self._logs, self._within = confined(path, within), within
         self.run_id = hashlib.sha256(os.fsencode(self._logs)).hexdigest()[:32]
         self._file = self._source = cache_folder.shared_path(self._logs)
         self._lock = threading.RLock()
@@ -133,11 +133,13 @@ class FolderReader(RunReader):
 
     def _look(self) -> tuple[Listing, int]:
         """The run's files, and among how many they were found."""
+        if self._within is not None:
+            confined(self._logs, self._within)
         if self._logs.is_file():
             return cache.stamped([folders.LogFile(self._logs)]), 1
         if not self._logs.is_dir():
             raise FileNotFoundError(errno.ENOENT, "No such log folder or file", str(self.path))
-        tree = folders.scan(self._logs)
+        tree = folders.scan(self._logs, self._within)
         return cache.stamped(tree.runs.get(self._logs, [])), tree.size
 
     def _update(self) -> tuple[Contents, int]:
