@@ -127,6 +127,13 @@ class SeriesHistory:
             self._unfolded, self._unfolded_points = [], 0
         return self._table
 
+    def take(self) -> PointTable:
+        """The points so far, which are then forgotten, for an owner that keeps them itself."""
+        table = merge([self._table, *self._unfolded])
+        self._table, self._unfolded, self._unfolded_points = EMPTY, [], 0
+        self._recent.clear()
+        return table
+
     def since(self, batch_count: int) -> list[PointTable] | None:
         """The batches that followed the first `batch_count`, or None if some are forgotten."""
         missed = self.batch_count - batch_count
