@@ -26,11 +26,51 @@ _PULSE_SECONDS = 1.5
 _MAX_MESSAGE_BYTES = 1_500_000
 
 
-class Publisher:
-    """`frames` is the whole state as it was last sent. `about` goes into every pulse.
+class Outbox:
+    """Numbers frames as they go out. `frames` is the whole state as it was last sent.
 
-    Only with a `reader` can it answer queries.
+    `about` goes into every pulse.
     """
+
+    def __init__(self, about: Mapping[str, object] | None = None) -> None:
+        self._about = dict(about or {})
+        self._pulses, self._next_pulse = 0, 0.0
+        self._start_anew()
+
+    def whole_state(self) -> list[Message]:
+        """All that was sent, again, for a view that has just joined."""
+        return list(map(self._with_pulse, _parts(self.frames)))
+
+    def pulse(self) -> Message:
+        """A sign of life."""
+        return self._with_pulse({})
+
+    def _start_anew(self) -> None:
+        """Views drop what they hold when the feed's id changes."""
+        self.frames: dict[str, bytes] = {}
+        self._serials: dict[str, int] = {}
+        self._about["feed"] = uuid.uuid4().hex
+
+    def _post(self, frames: Mapping[str, bytes]) -> list[Message]:
+        """The messages for those of `frames` that have changed."""
+        messages = []
+        for part in _parts({n: f for n, f in frames.items() if f != self.frames.get(n)}):
+            self.frames |= part
+            self._serials |= dict.fromkeys(part, self._pulses)
+            messages.append(self._with_pulse(part))
+        return messages
+
+    def _withdraw(self, name: str) -> None:
+        del self.frames[name], self._serials[name]
+
+    def _with_pulse(self, frames: Message) -> Message:
+        self._pulses, self._next_pulse = self._pulses + 1, monotonic() + _PULSE_SECONDS
+        pulse = {**self._about, "number": self._pulses, "serials": self._serials}
+        return {**frames, PULSE: wire.pack(pulse)}
+
+
+class Publisher(Outbox):
+    """One run's frames. Only with a `reader` can it answer queries."""
 
     # Whether it learns of news only when a view asks.
     is_polled = False
@@ -41,29 +81,16 @@ class Publisher:
         reader: RunReader | None = None,
         about: Mapping[str, object] | None = None,
     ) -> None:
-        self.reader, self._about = reader, dict(about or {})
-        self._pulses, self._next_pulse = 0, 0.0
+        super().__init__(about)
+        self.reader = reader
         self._begin(history)
 
     def news(self, *, force: bool = False) -> list[Message]:
         """What is new, as far as the data rate allows; with `force`, all of it."""
-        frames = self.feed.frames(force=force)
-        messages = []
-        for part in _parts({n: f for n, f in frames.items() if f != self.frames.get(n)}):
-            self.frames |= part
-            self._serials |= dict.fromkeys(part, self._pulses)
-            messages.append(self._with_pulse(part))
+        messages = self._post(self.feed.frames(force=force))
         if not messages and self.history.is_running and monotonic() >= self._next_pulse:
             messages.append(self._with_pulse({}))
         return messages
-
-    def whole_state(self) -> list[Message]:
-        """All that was sent, again, for a view that has just joined."""
-        return list(map(self._with_pulse, _parts(self.frames)))
-
-    def pulse(self) -> Message:
-        """A sign of life."""
-        return self._with_pulse({})
 
     def reply(self, question: Mapping[str, Any]) -> tuple[dict[str, Any], list[bytes]]:
         """The reply to a question from js/src/data/kernel.ts, and its frame if it has one."""
@@ -76,23 +103,15 @@ class Publisher:
             return {"id": question.get("id"), "error": str(error)}, []
 
     def _begin(self, history: History) -> None:
-        """Views drop what they hold when the feed's id changes."""
         self.history, self.feed = history, Feed(history)
-        self.frames: dict[str, bytes] = {}
-        self._serials: dict[str, int] = {}
-        self._about["feed"] = uuid.uuid4().hex
-
-    def _with_pulse(self, frames: Message) -> Message:
-        self._pulses, self._next_pulse = self._pulses + 1, monotonic() + _PULSE_SECONDS
-        pulse = {**self._about, "number": self._pulses, "serials": self._serials}
-        return {**frames, PULSE: wire.pack(pulse)}
+        self._start_anew()
 
 
 def _parts(frames: Mapping[str, bytes]) -> list[Message]:
     """In the order of `FRAMES`, so that a tail never comes before its base."""
     parts: list[Message] = []
     room = 0
-    for name in filter(frames.__contains__, FRAMES):
+    for name in filter(frames.__contains__, dict.fromkeys([*FRAMES, *frames])):
         if not parts or len(frames[name]) > room:
             parts.append({})
             room = _MAX_MESSAGE_BYTES
