@@ -78,7 +78,7 @@ class RunReader:
     """Each call sees the latest commit, whole, and leaves nothing open.
 
     With `superseded=True` a method gives only the rows that were superseded, in which a step may
-    repeat. An unknown series, kind or tensor raises `KeyError`. No link is followed out of `within`.
+    repeat. An unknown series, kind or tensor raises `KeyError`. No link may lead out of `within`.
     """
 
     def __init__(self, path: str | os.PathLike[str], within: Path | None = None) -> None:
@@ -96,7 +96,7 @@ class RunReader:
         return reader
 
     def at_once(self, action: Callable[["RunReader"], T]) -> T:
-        """`action` on a reader of one commit, which opens the file once. It may be started again."""
+        """`action` on a reader of one commit, which opens the file once. It may be run again."""
         return self._read(lambda file: action(self._held_at(file)))
 
     def shapes_match(self, shapes: Shapes) -> bool:
