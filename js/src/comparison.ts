@@ -3,13 +3,14 @@
 import { ChartGrid, type GridItem } from "./charts/chart-grid";
 import type { Line } from "./charts/line-chart";
 import { type Candidate, type Comparison, winner } from "./data/comparison";
+import { RunDetails } from "./data/comparison-detail";
 import { type Group, groupSeries, type Member, sectionOf } from "./data/grouping";
 import { isPass, mayBeAxis, shortPhase } from "./data/schema";
-import { inUnit, literal, plural } from "./format";
+import { integer, inUnit, literal, plural } from "./format";
 import { isShown, ResultsTable } from "./panels/results-table";
 import { axisRemark, isNoisy, scaleOf } from "./panels/series-style";
 import { button } from "./ui/controls";
-import { el, refill, set, setText } from "./ui/dom";
+import { changeDetector, el, refill, set, setText } from "./ui/dom";
 import type { Part, Tab, View } from "./ui/shell";
 import type { Stage } from "./ui/stage";
 import { recall } from "./ui/state";
@@ -17,37 +18,45 @@ import { tile } from "./ui/table";
 
 const MAX_TILES = 3;
 
+type Listed = "runs" | "groups";
+
+/** A live `comparison` has its fields replaced, so they are read at each update. */
 export function comparisonView(comparison: Comparison): View {
-  const { runs, groups, groupBy, counters, schema } = comparison;
-  const names = new Set(runs.flatMap(({ series }) => [...series.keys()]));
-  const axes = schema.all(names).filter((info) => mayBeAxis(info) && counters.has(`/${info.name}`));
   const build = (stage: Stage) => {
-    const tab = (name: string, title: string, candidates: Candidate[]): Tab => {
-      return {
-        name,
-        title,
-        controls: "all",
-        panel: new ComparisonPanel(stage, comparison, candidates),
-      };
+    const tab = (name: Listed, title: string): Tab => {
+      return { name, title, controls: "all", panel: new ComparisonPanel(stage, comparison, name) };
     };
-    const grouped = groups.length ? [tab("groups", `By ${groupBy}`, groups)] : [];
-    return { header: header(stage, comparison), tabs: [...grouped, tab("runs", "Runs", runs)] };
+    const grouped = comparison.groups.length ? [tab("groups", `By ${comparison.groupBy}`)] : [];
+    return { header: header(stage, comparison), tabs: [...grouped, tab("runs", "Runs")] };
   };
-  return {
-    viewId: null,
-    state: recall(null),
-    counters: () => counters,
-    axes: () => axes.map(({ name }) => name),
-    build,
+  const changed = changeDetector();
+  let names: string[] = [];
+  const axes = () => {
+    const { runs, schema, counters } = comparison;
+    if (!changed(runs)) return names;
+    const all = schema.all(seriesNames(runs));
+    const usable = all.filter((info) => mayBeAxis(info) && counters.has(`/${info.name}`));
+    names = usable.map(({ name }) => name);
+    return names;
   };
+  return { viewId: null, state: recall(null), counters: () => comparison.counters, axes, build };
+}
+
+function seriesNames(candidates: Candidate[]): Set<string> {
+  return new Set(candidates.flatMap(({ series }) => [...series.keys()]));
 }
 
 /** Says which run or group was best, what set it apart, and what it reached. */
 function header(stage: Stage, comparison: Comparison): Part {
-  const { runs, groups, keys, measures, ranking, schema } = comparison;
   const [outcome, tiles] = [el("div", "position clip"), el("div", "tiles")];
-  const title = el("div", "title", el("h2", "clip", `${plural(runs.length, "run")} compared`));
+  const [count, running] = [el("h2", "clip"), el("span", "status")];
+  const title = el("div", "title", count, set(running, { "data-status": "running" }));
   const update = () => {
+    const { runs, groups, keys, measures, ranking, schema, kernel } = comparison;
+    const going = kernel ? runs.filter(({ status }) => status === "running").length : 0;
+    setText(count, `${plural(runs.length, "run")} compared`);
+    setText(running, going ? `${integer(going)} running` : "");
+    running.hidden = !going;
     const grouped = groups.length > 0 && stage.state.tab !== "runs";
     const best = winner(grouped ? groups : runs, measures, ranking ?? -1);
     const settings = keys.flatMap(
@@ -71,24 +80,17 @@ class ComparisonPanel implements Part {
   readonly element: HTMLElement;
   readonly #table: ResultsTable;
   readonly #grid: ChartGrid;
-  readonly #items: GridItem[];
+  readonly #details = new RunDetails();
+  readonly #changed = changeDetector();
+  #items: GridItem[] = [];
 
   constructor(
     private readonly stage: Stage,
-    comparison: Comparison,
-    private readonly candidates: Candidate[],
+    private readonly comparison: Comparison,
+    private readonly listed: Listed,
   ) {
-    this.#table = new ResultsTable(stage, comparison, candidates);
+    this.#table = new ResultsTable(stage, comparison, listed);
     this.#grid = new ChartGrid(stage);
-    const names = new Set(candidates.flatMap(({ series }) => [...series.keys()]));
-    const charts = groupSeries(comparison.schema.all(names)).flatMap((group) =>
-      group.members.map((member) => ({ group, member })),
-    );
-    // What was measured on held-out data matters most.
-    const place = ({ phase }: Member) => (isPass(phase) ? 0 : phase === "train_epoch" ? 2 : 1);
-    this.#items = charts
-      .sort((a, b) => place(a.member) - place(b.member))
-      .map(({ group, member }) => this.#item(group, member));
     const csv = button("tool table-tool", () => this.#table.saveCsv(), "CSV");
     set(csv, { "aria-label": "Download the table as CSV", title: "Download the table as CSV" });
     this.element = el(
@@ -100,14 +102,37 @@ class ComparisonPanel implements Part {
   }
 
   update(): void {
+    const { stage, comparison } = this;
+    const candidates = comparison[this.listed];
+    if (this.#changed(candidates)) this.#items = this.#list(candidates);
     this.#table.update();
-    this.#grid.show(this.#items);
+    const rulerOf = (name: string) => stage.rulerOf(`/${name}`);
+    this.#grid.show(this.#items, (names) =>
+      this.#details.ask(comparison.kernel, this.#shown, names, rulerOf),
+    );
+  }
+
+  get #shown(): Candidate[] {
+    return this.comparison[this.listed].filter((candidate) => isShown(this.stage, candidate));
+  }
+
+  #list(candidates: Candidate[]): GridItem[] {
+    const charts = groupSeries(this.comparison.schema.all(seriesNames(candidates))).flatMap(
+      (group) => group.members.map((member) => ({ group, member })),
+    );
+    // What was measured on held-out data matters most.
+    const place = ({ phase }: Member) => (isPass(phase) ? 0 : phase === "train_epoch" ? 2 : 1);
+    return charts
+      .sort((a, b) => place(a.member) - place(b.member))
+      .map(({ group, member }) => this.#item(group, member));
   }
 
   #item(group: Group, member: Member): GridItem {
     const { name } = member;
-    const line = ({ series, band, timelines, ...candidate }: Candidate): Line[] => {
-      const [middle, low, high] = [series, ...(band ?? [])].map((table) => table.get(name));
+    const line = (run: Candidate): Line[] => {
+      const { series, band, timelines, ...candidate } = run;
+      const [coarse, low, high] = [series, ...(band ?? [])].map((table) => table.get(name));
+      const middle = this.#details.of(run, name) ?? coarse;
       if (!middle) return [];
       const spread: Line["spread"] = low && high && [low, high];
       return [
@@ -115,7 +140,7 @@ class ComparisonPanel implements Part {
           ...candidate,
           label: candidate.name,
           series: middle,
-          timeline: timelines.of(`/${name}`),
+          timeline: timelines.of(`/${name}`, middle),
           spread,
           smooth: isNoisy(group, member),
         },
@@ -126,12 +151,12 @@ class ComparisonPanel implements Part {
       ruler: this.stage.rulerOf(`/${name}`),
       legend: "shared",
       remark: [
-        this.candidates[0]?.band && "mean ± std",
+        this.listed === "groups" && "mean ± std",
         axisRemark(this.stage, this.stage.rulerOf(`/${name}`)),
       ]
         .filter(Boolean)
         .join(" · "),
-      lines: this.candidates.filter((candidate) => isShown(this.stage, candidate)).flatMap(line),
+      lines: this.#shown.flatMap(line),
     }));
     return {
       ...item,

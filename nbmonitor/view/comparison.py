@@ -16,9 +16,10 @@ from nbmonitor.hosts import running_marimo
 from nbmonitor.json_values import to_json
 from nbmonitor.store.exports import exporting
 from nbmonitor.text import counted
-from nbmonitor.view import wire, wire_schema
+from nbmonitor.view import wire
+from nbmonitor.view.comparison_frames import index_of, pack_runs
 from nbmonitor.view.digest import table
-from nbmonitor.view.overlay import pack_curves
+from nbmonitor.view.overlay import TOTAL_POINTS, pack_groups
 from nbmonitor.view.page import embed, whole_page
 from nbmonitor.view.results import (
     Measure,
@@ -28,9 +29,11 @@ from nbmonitor.view.results import (
     identity,
     joint_schema,
     measures_of,
+    names_of,
     ranking_of,
-    read_results,
+    results_of,
 )
+from nbmonitor.view.tracked_run import TrackedRun
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,8 +67,9 @@ class Comparison:
             raise ValueError("A comparison needs at least one run.")
         if not isinstance(group_by, str | None):
             raise TypeError(f'group_by takes one config key, such as "lr", not {group_by!r}.')
-        self._schema = joint_schema(readers)
-        self._results = read_results(readers, self._schema)
+        self._runs = [TrackedRun(reader, TOTAL_POINTS // len(readers)) for reader in readers]
+        self._schema = joint_schema(self._runs)
+        self._results = results_of(self._runs, names_of(readers), self._schema)
         self._keys = differing_keys(self._results)
         self._measures = measures_of(self._results, self._schema)
         self._ranking = ranking_of(self._measures, self._schema)
@@ -138,19 +142,6 @@ class Comparison:
         return pd.DataFrame(columns, index=pd.Index(values))
 
     def _fragment(self) -> str:
-        """js/src/data/comparison.ts reads the frame."""
-        runs = [
-            {
-                "name": result.name,
-                "status": result.status,
-                "steps": result.steps,
-                "config": [
-                    [result.config[key]] if key in result.config else [] for key in self._keys
-                ],
-                "values": to_json([result.values.get(measure) for measure in self._measures]),
-            }
-            for result in self._results
-        ]
         groups = [
             {
                 "value": group.value,
@@ -159,25 +150,15 @@ class Comparison:
             }
             for group in self._groups
         ]
-        drawn = (info for info in self._schema.values() if info.role != "system")
-        described = ((info.name, wire_schema.fields_of(info)) for info in drawn)
-        data = {
-            "view": "comparison",
-            "schema": wire_schema.to_json(pair for pair in described if pair[1]),
-            "keys": self._keys,
-            "measures": [
-                {**measure._asdict(), "direction": direction(self._schema[measure.series])}
-                for measure in self._measures
-            ],
-            "ranking": self._measures.index(self._ranking) if self._ranking else None,
-            "runs": runs,
-            "groupBy": self._group_by,
-            "groups": groups,
-        }
-        curves = pack_curves(
-            [result.reader for result in self._results],
-            [[member.reader for member in group.members] for group in self._groups],
-        )
+        ids = list(map(str, range(len(self._runs))))
+        data = index_of(dict(zip(ids, self._results, strict=True)), self._schema)
+        data |= {"groupBy": self._group_by, "groups": groups}
+        budget = TOTAL_POINTS // (len(ids) + 3 * len(groups))
+        for run in self._runs:
+            run.curves.fit(budget)
+        members = [[member.reader for member in group.members] for group in self._groups]
+        curves = pack_runs(dict(zip(ids, self._runs, strict=True)), self._schema)
+        curves |= pack_groups(members, budget)
         return embed(wire.nest(data, curves), self._digest())
 
     def _digest(self) -> str:

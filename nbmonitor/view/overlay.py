@@ -2,41 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nbmonitor.records import NO_EPOCH, Clock, Floats, Points
+from nbmonitor.schema import Schema
 from nbmonitor.store.steps import all_steps
 from nbmonitor.view.history import begins_pause
-from nbmonitor.view.series_history import SeriesHistory
-from nbmonitor.view.thinning import pack_table
+from nbmonitor.view.series_history import MAIN_SERIES, SeriesHistory
+from nbmonitor.view.thinning import EMPTY, PointTable, merge, pack_table, thin
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
 
 # Shared by all the curves, which keeps the page near 2 MB at most.
-_TOTAL_POINTS = 150_000
+TOTAL_POINTS = 150_000
+# Of a run's points. With many runs there are few, and every chart needs some.
+_MAIN_SHARE, _CLOCK_SHARE = 3.0, 0.25
 
 
-def pack_curves(
-    readers: Sequence[RunReader], groups: Sequence[Sequence[RunReader]]
-) -> dict[str, bytes]:
-    """Frames named "run 0", and "mean 0", "low 0" and "high 0" for each group."""
-    budget = _TOTAL_POINTS // (len(readers) + 3 * len(groups))
+class Curves:
+    """One run's or one group's series and clock, in about `budget` points."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self._intake = SeriesHistory()
+        self._table = EMPTY
+
+    @property
+    def last_step(self) -> int:
+        """The clock's."""
+        return self._intake.last_step
+
+    def add_clock(self, clock: Clock, pauses: Sequence[int]) -> None:
+        """`pauses` may repeat those that were given before."""
+        for step in pauses if len(clock.steps) else ():
+            if step < clock.steps[-1]:
+                self._intake.pause(step)
+        self._intake.add_clock(clock)
+
+    def add(
+        self, series: Mapping[str, Points], times: Mapping[str, Floats | None] | None = None
+    ) -> None:
+        self._intake.add(series, times)
+        self._keep(merge([self._table, self._intake.take()]))
+
+    def drop(self, name: str) -> None:
+        if (number := self._intake.numbers.get(name)) is not None:
+            self._table = self._table.take(np.flatnonzero(self._table.series != number))
+
+    def fit(self, budget: int) -> None:
+        """Points that a smaller budget has cost do not come back with a larger one."""
+        self.budget = budget
+        self._keep(self._table)
+
+    def pack(self, **data: object) -> bytes:
+        return pack_table(self._table, self._intake.wire_names, **data)
+
+    def _keep(self, table: PointTable) -> None:
+        shares = np.full(len(self._intake.wire_names), _CLOCK_SHARE)
+        for name, number in self._intake.numbers.items():
+            shares[number] = _MAIN_SHARE if name in MAIN_SERIES else 1.0
+        self._table = thin(table, self.budget, shares)
+
+
+def pack_detail(
+    reader: RunReader, names: Sequence[str], first: int, last: int, budget: int
+) -> bytes:
+    """These series from step `first` to step `last`, read anew."""
+    curves = Curves(budget)
+    series = {name: reader.series(name, first=first, last=last) for name in names}
+    curves.add(series, {name: reader.times(name, it.steps) for name, it in series.items()})
+    return curves.pack()
+
+
+def pack_groups(groups: Sequence[Sequence[RunReader]], budget: int) -> dict[str, bytes]:
+    """Frames named "mean 0", "low 0" and "high 0" for each group."""
     curves = {}
-    for number, reader in enumerate(readers):
-        curves[f"run {number}"] = history = _with_clock(reader, budget)
-        for name in _drawn(reader):
-            points = reader.series(name)
-            history.add({name: points}, {name: reader.times(name, points.steps)})
     for number, members in enumerate(groups):
         longest = max(members, key=lambda member: member.last_step())
-        curves[f"mean {number}"] = means = _with_clock(longest, budget)
-        curves[f"low {number}"] = lows = SeriesHistory(budget)
-        curves[f"high {number}"] = highs = SeriesHistory(budget)
-        names = [_drawn(member) for member in members]
+        curves[f"mean {number}"] = means = Curves(budget)
+        curves[f"low {number}"] = lows = Curves(budget)
+        curves[f"high {number}"] = highs = Curves(budget)
+        means.add_clock(shared_clock(longest), pauses_of(longest))
+        names = [drawn(member.schema()) for member in members]
         for name in dict.fromkeys(name for each in names for name in each):
             having = {
                 m: m.series(name) for m, own in zip(members, names, strict=True) if name in own
@@ -49,7 +100,7 @@ def pack_curves(
             means.add({name: mean}, {name: times})
             lows.add({name: Points(mean.steps, mean.values - spread)})
             highs.add({name: Points(mean.steps, mean.values + spread)})
-    return {key: pack_table(each.table(), each.wire_names) for key, each in curves.items()}
+    return {key: each.pack() for key, each in curves.items()}
 
 
 def mean_and_spread(series: Sequence[Points]) -> tuple[Points, Floats]:
@@ -71,17 +122,20 @@ def mean_and_spread(series: Sequence[Points]) -> tuple[Points, Floats]:
     return Points(steps, mean), np.where(np.isfinite(spread), spread, np.nan)
 
 
-def _drawn(reader: RunReader) -> list[str]:
-    return [name for name, info in reader.schema().items() if info.role != "system"]
+def drawn(schema: Schema) -> list[str]:
+    return [name for name, info in schema.items() if info.role != "system"]
 
 
-def _with_clock(reader: RunReader, budget: int) -> SeriesHistory:
-    history = SeriesHistory(budget)
-    for entry in filter(begins_pause, [*reader.entries("session"), *reader.entries("status")]):
-        history.pause(entry.step)
-    clock, progress = reader.clock(), reader.latest("progress")
+def pauses_of(reader: RunReader) -> list[int]:
+    """The steps after which training stood still."""
+    entries = [*reader.entries("session"), *reader.entries("status")]
+    return [entry.step for entry in entries if begins_pause(entry)]
+
+
+def shared_clock(reader: RunReader, first: int = 1) -> Clock:
+    """Runs that count their epochs from 0 and from 1 share one axis."""
+    # Searching for the first row takes longer than reading a short clock.
+    clock, progress = reader.clock(first=first if first > 1 else None), reader.latest("progress")
     if progress and progress.data.get("epoch_base"):
-        # Runs that count their epochs from 0 and from 1 share one axis.
-        clock = Clock(clock.steps, clock.times, np.maximum(clock.epochs - 1, NO_EPOCH))
-    history.add_clock(clock)
-    return history
+        return Clock(clock.steps, clock.times, np.maximum(clock.epochs - 1, NO_EPOCH))
+    return clock

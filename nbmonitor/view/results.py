@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import numpy as np
-
-from nbmonitor.redaction import Redactor, without_home
+from nbmonitor.redaction import without_home
 from nbmonitor.schema import (
     CLIPPED,
     TRAIN,
@@ -24,6 +22,7 @@ from nbmonitor.text import is_folder_file
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
+    from nbmonitor.view.tracked_run import TrackedRun
 
 _RESULT_ROLES = ("loss", "metric", "other")
 
@@ -55,24 +54,26 @@ def direction(info: SeriesInfo) -> int:
     return {"max": 1, "min": -1, None: 0}[info.direction]
 
 
-def joint_schema(readers: Sequence[RunReader]) -> dict[str, SeriesInfo]:
+def joint_schema(runs: Iterable[TrackedRun]) -> dict[str, SeriesInfo]:
     """What the runs' series are. Where runs disagree, the first one holds."""
     joint: dict[str, SeriesInfo] = {}
-    for reader in readers:
-        joint |= {name: info for name, info in reader.schema().items() if name not in joint}
+    for run in runs:
+        joint |= {name: info for name, info in run.outline.schema.items() if name not in joint}
     return joint
 
 
-def read_results(readers: Sequence[RunReader], schema: Schema) -> list[RunResult]:
-    configs = [_config(reader) for reader in readers]
-    if not any(configs):
-        configs = [_set_up(reader) for reader in readers]
-    names = _names(readers)
+def results_of(runs: Sequence[TrackedRun], names: Sequence[str], schema: Schema) -> list[RunResult]:
+    has_configs = any(run.outline.config for run in runs)
     return [
         RunResult(
-            name, reader, reader.status(), reader.last_step(), config, _values(reader, schema)
+            name,
+            run.reader,
+            run.status,
+            run.steps,
+            run.outline.config if has_configs else run.outline.set_up,
+            values_of(run, schema),
         )
-        for name, reader, config in zip(names, readers, configs, strict=True)
+        for name, run in zip(names, runs, strict=True)
     ]
 
 
@@ -114,52 +115,18 @@ def identity(config: Mapping[str, Any], key: str) -> str:
     return json.dumps(value, sort_keys=True) if key in config else ""
 
 
-def _values(reader: RunReader, schema: Schema) -> dict[Measure, float]:
+def values_of(run: TrackedRun, schema: Schema) -> dict[Measure, float]:
     found = {}
-    for name in reader.series_names():
-        # A run that is still training may have gained a series since the schema was read.
-        if name not in schema or schema[name].role not in _RESULT_ROLES or name == CLIPPED:
-            continue
-        if not len(values := reader.series(name).values):
+    for name, extremes in run.extremes.items():
+        if schema[name].role not in _RESULT_ROLES or name == CLIPPED:
             continue
         if sign := direction(schema[name]):
-            finite = sign * values[np.isfinite(values)]
-            found[Measure("best", name)] = float(sign * finite.max()) if len(finite) else np.nan
-        found[Measure("final", name)] = float(values[-1])
+            found[Measure("best", name)] = extremes.best(sign)
+        found[Measure("final", name)] = extremes.final
     return found
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Dotted keys. pandas.json_normalize would reorder them, and drop an empty mapping."""
-    flat = {}
-    for key, value in settings.items():
-        if isinstance(value, Mapping) and value:
-            flat.update(_flat(value, f"{prefix}{key}."))
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
-def _config(reader: RunReader) -> dict[str, Any]:
-    configs = [entry.data.get("config") for entry in reader.entries("session")]
-    return _flat(Redactor(configs).value(reader.config()))
-
-
-def _set_up(reader: RunReader) -> dict[str, Any]:
-    """What tells runs apart when they have no config: the model and optimizer as they began."""
-    model = next((entry.data for entry in reader.entries("model")), {})
-    counts = [parameter.get("count") or 0 for parameter in model.get("parameters", [])]
-    set_up = {"model": model.get("class"), "parameters": sum(counts)} if model else {}
-    for optimizer in model.get("optimizers", []):
-        name, groups = optimizer.get("name") or "optimizer", optimizer.get("groups", [])
-        set_up[name] = optimizer.get("type")
-        for group in groups:
-            prefix = f"{name}.{group.get('name')}." if len(groups) > 1 else f"{name}."
-            set_up.update(_flat(Redactor().value(group.get("settings", {})), prefix))
-    return set_up
-
-
-def _names(readers: Sequence[RunReader]) -> list[str]:
+def names_of(readers: Sequence[RunReader]) -> list[str]:
     """The runs' own names, with as much of the path as tells them apart."""
     whole = [Path(without_home(reader.path)) for reader in readers]
     places = [path.parent if is_folder_file(path) else path for path in whole]

@@ -1,12 +1,14 @@
-/** Several runs and their results, as nbmonitor/view/comparison.py sends them. */
+/** Several runs and their results, as nbmonitor/view/comparison_frames.py sends them. */
 
 import { COLLATOR, literal } from "../format";
-import { decode, type Frame } from "../wire";
+import { decode } from "../wire";
 import { Counters, type Timelines } from "./counters";
+import type { Frames } from "./inbox";
+import type { Kernel } from "./kernel";
 import { recorded } from "./run";
 import type { Status } from "./run-info";
 import { Schema, type SentSchema } from "./schema";
-import { readTable, type Series } from "./series";
+import { readTable, type Series, type TableHeader } from "./series";
 
 /** JSON has no NaN or infinity, so they come as text. */
 type Sent = number | "nan" | "inf" | "-inf";
@@ -25,19 +27,30 @@ export interface ComparisonHeader {
   measures: Measure[];
   ranking: number | null;
   runs: {
+    id: string;
     name: string;
-    status: Status;
-    steps: number;
     /** For each key, its value in a list, which is empty if the run lacks the key. */
     config: unknown[][];
-    values: (Sent | null)[];
   }[];
   groupBy: string | null;
   groups: { value: unknown; members: number[]; summaries: ([Sent, Sent] | null)[] }[];
 }
 
+/** The header of a run's own frame. */
+interface RunHeader extends TableHeader {
+  version: string;
+  status: Status;
+  steps: number;
+  /** By the measures' titles. */
+  results: Record<string, Sent>;
+}
+
 /** A run, or a group of runs. */
 export interface Candidate {
+  /** A run's name in its frame, and in questions. */
+  id?: string;
+  /** Changes when a run's earlier points no longer hold. */
+  version?: string;
   name: string;
   /** Its place in the palette. */
   color: number;
@@ -58,6 +71,14 @@ export interface Comparison extends Omit<ComparisonHeader, "schema" | "runs" | "
   counters: Counters;
   runs: Candidate[];
   groups: Candidate[];
+  /** Where the runs' files can be asked for detail. */
+  kernel?: Kernel;
+  /** The address of a run's dashboard, where it has one. */
+  linkTo?: (id: string) => string;
+}
+
+export function titleOf({ which, series }: Measure): string {
+  return `${which} ${series}`;
 }
 
 function received(value: Sent | null | undefined): number | undefined {
@@ -66,14 +87,24 @@ function received(value: Sent | null | undefined): number | undefined {
     : (value ?? undefined);
 }
 
-export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Comparison {
-  const table = (name: string): Map<string, Series> => {
-    const bytes = arrays.get(name);
-    return bytes ? readTable(decode(bytes)) : new Map();
-  };
+// An update brings few frames, and the others need not be decoded again.
+const decoded = new WeakMap<ArrayBufferView, { header: RunHeader; table: Map<string, Series> }>();
+
+function readCurves(bytes: ArrayBufferView | undefined) {
+  if (bytes && !decoded.has(bytes)) {
+    const frame = decode<RunHeader>(bytes);
+    decoded.set(bytes, { header: frame.data, table: readTable(frame) });
+  }
+  return bytes && decoded.get(bytes);
+}
+
+export function readComparison(sent: { data: ComparisonHeader; arrays: Frames }): Comparison {
+  const { data, arrays } = sent;
+  const table = (name: string): Map<string, Series> =>
+    readCurves(arrays.get(name))?.table ?? new Map();
   const schema = new Schema(data.schema);
   const tables = [
-    ...data.runs.map((_, number) => table(`run ${number}`)),
+    ...data.runs.map(({ id }) => table(`run ${id}`)),
     ...data.groups.map((_, number) => table(`mean ${number}`)),
   ];
   const counters = new Counters(tables.map((table) => ({ table })));
@@ -81,12 +112,15 @@ export function readComparison({ data, arrays }: Frame<ComparisonHeader>): Compa
     timelines: counters.runs[number] as Timelines,
     series: recorded(tables[number] ?? new Map()),
   });
-  const runs = data.runs.map(({ steps, values, ...run }, color): Candidate => {
+  const runs = data.runs.map((run, color): Candidate => {
+    const header = readCurves(arrays.get(`run ${run.id}`))?.header;
     return {
       ...run,
       color,
-      size: steps,
-      values: values.map(received),
+      version: header?.version,
+      status: header?.status,
+      size: header?.steps ?? 0,
+      values: data.measures.map((measure) => received(header?.results[titleOf(measure)])),
       ...curves(color),
     };
   });
