@@ -1,10 +1,10 @@
 /** A comparison's sortable table. It is also the key to the charts. */
 
 import { saveCsv } from "../charts/download";
-import { type Candidate, type Comparison, sortedBy, winner } from "../data/comparison";
+import { type Candidate, type Comparison, sortedBy, titleOf, winner } from "../data/comparison";
 import { integer, inUnit, literal, MISSING, number, sentence } from "../format";
 import { button } from "../ui/controls";
-import { type Child, changeDetector, clipped, el, fill, set } from "../ui/dom";
+import { arrange, type Child, changeDetector, clipped, el, refill, set } from "../ui/dom";
 import type { Stage } from "../ui/stage";
 import { linePaint } from "../ui/theme";
 import { swatch } from "../ui/tooltip";
@@ -21,41 +21,44 @@ interface SortableColumn {
   cell: (candidate: Candidate) => Child;
 }
 
-export function isShown(stage: Stage, { name }: Candidate): boolean {
+export function isShown(stage: Stage, { name }: Pick<Candidate, "name">): boolean {
   return stage.isOn(`candidate ${name}`, true);
 }
 
 export class ResultsTable {
-  readonly element = el("div", "results");
+  readonly #head = el("thead");
+  readonly #body = el("tbody");
+  readonly element = el("div", "results", el("table", "table", this.#head, this.#body));
   readonly #changed = changeDetector();
-  readonly #columns: SortableColumn[];
-  /** Each button by what it acts on, so that focus can stay on it when the table is rebuilt. */
-  readonly #buttons = new Map<string, HTMLElement>();
+  #columns: SortableColumn[] = [];
+  /** By name. Only the cells that change are replaced, so that an update never spoils a click. */
+  #rows = new Map<string, HTMLElement>();
 
   constructor(
     private readonly stage: Stage,
     private readonly comparison: Comparison,
-    private readonly candidates: Candidate[],
+    private readonly listed: "runs" | "groups",
   ) {
-    this.#columns = this.#buildColumns();
     this.element.addEventListener("pointerleave", () => this.#spotlight(undefined));
+  }
+
+  private get candidates(): Candidate[] {
+    return this.comparison[this.listed];
   }
 
   update(): void {
     const { stage, candidates } = this;
-    if (!this.#changed(stage.state.sort, stage.theme, ...candidates.map((e) => isShown(stage, e))))
-      return;
-    const focused = [...this.#buttons].find(([, element]) => element.matches(":focus"))?.[0];
-    const rows = this.#sorted().map((candidate) => {
-      const cells = this.#columns.map((column, i) =>
-        el("td", this.#classes(i), column.cell(candidate)),
-      );
-      const row = set(el("tr", "", ...cells), { "data-run": candidate.name });
-      row.addEventListener("pointerenter", () => this.#spotlight(candidate));
-      return row;
-    });
-    fill(this.element, el("table", "table", this.#buildHead(), el("tbody", "", ...rows)));
-    this.#buttons.get(focused ?? "")?.focus({ preventScroll: true });
+    const shown = candidates.map((candidate) => isShown(stage, candidate));
+    if (!this.#changed(stage.state.sort, stage.theme, candidates, ...shown)) return;
+    this.#columns = this.#buildColumns();
+    const focused = this.element.querySelector<HTMLElement>(":focus")?.dataset.control;
+    refill(this.#head, ...this.#buildHead());
+    this.#rows = new Map(this.#sorted().map((each) => [each.name, this.#row(each)]));
+    arrange(this.#body, [...this.#rows.values()]);
+    const controls = focused ? this.element.querySelectorAll<HTMLElement>("[data-control]") : [];
+    [...controls]
+      .find(({ dataset }) => dataset.control === focused)
+      ?.focus({ preventScroll: true });
   }
 
   saveCsv(): void {
@@ -69,11 +72,28 @@ export class ResultsTable {
     saveCsv("comparison", [this.#columns.map(heading), ...this.#sorted().map(cells)]);
   }
 
+  #row(candidate: Candidate): HTMLElement {
+    let row = this.#rows.get(candidate.name);
+    if (!row) {
+      const { name } = candidate;
+      row = set(el("tr"), { "data-run": name });
+      row.addEventListener("pointerenter", () => this.#spotlight({ name }));
+    }
+    const present = [...row.children];
+    const cells = this.#columns.map((column, i) => {
+      const cell = el("td", this.#classes(i), column.cell(candidate));
+      return cell.isEqualNode(present[i] ?? null) ? (present[i] as Element) : cell;
+    });
+    arrange(row, cells);
+    return row;
+  }
+
   get #sort(): { column: SortableColumn | undefined; descending: boolean } {
     const { sort } = this.stage.state;
     const find = (id: string | undefined) => this.#columns.find((column) => column.id === id);
     const chosen = find(sort?.column);
-    const column = chosen ?? find(`measure ${this.comparison.ranking}`);
+    const ranking = this.comparison.measures[this.comparison.ranking ?? -1];
+    const column = chosen ?? find(ranking && `measure ${titleOf(ranking)}`);
     return { column, descending: Boolean(chosen ? sort?.descending : column?.descending) };
   }
 
@@ -82,7 +102,7 @@ export class ResultsTable {
     return column ? sortedBy(this.candidates, column.value, descending) : this.candidates;
   }
 
-  #spotlight(candidate: Candidate | undefined): void {
+  #spotlight(candidate: Pick<Candidate, "name"> | undefined): void {
     this.stage.spotlight = candidate && isShown(this.stage, candidate) ? candidate.name : undefined;
     this.stage.refresh();
   }
@@ -95,7 +115,7 @@ export class ResultsTable {
     return `${this.#columns[index]?.numeric ? "numeric" : ""} ${this.#startsRun(index) ? "divided" : ""}`;
   }
 
-  #buildHead(): HTMLElement {
+  #buildHead(): HTMLElement[] {
     const columns = this.#columns;
     const sort = this.#sort;
     const overs = columns.flatMap(({ over }, index) => {
@@ -111,28 +131,31 @@ export class ResultsTable {
       const label = `Sort by ${column.title} ${column.id.startsWith("measure") ? column.over : ""}`;
       const control = set(button("sorter", resort, clipped("", column.title)), {
         "aria-label": label.trim(),
+        "data-control": column.id,
       });
-      this.#buttons.set(column.id, control);
       const order = current ? (sort.descending ? "descending" : "ascending") : undefined;
       return set(el("th", this.#classes(index), control), { scope: "col", "aria-sort": order });
     });
-    return el("thead", "", el("tr", "", ...overs), el("tr", "", ...titles));
+    return [el("tr", "", ...overs), el("tr", "", ...titles)];
   }
 
   #nameCell(candidate: Candidate): HTMLElement {
     const { stage } = this;
-    const { name, status } = candidate;
+    const { id, name, status } = candidate;
     const shown = isShown(stage, candidate);
     const { color, dashed } = linePaint(stage.theme, candidate.color);
     const toggle = () => {
       stage.turn(`candidate ${name}`, !shown);
-      this.#spotlight(candidate);
+      this.#spotlight({ name });
     };
     const unusual = status && status !== "finished";
     const badge = unusual && set(el("span", "status", sentence(status)), { "data-status": status });
     const control = button("legend-item", toggle, swatch(color, dashed), clipped("", name), badge);
-    this.#buttons.set(`candidate ${name}`, control);
-    return set(control, { "aria-pressed": shown });
+    set(control, { "aria-pressed": shown, "data-control": `candidate ${name}` });
+    const href = id && this.comparison.linkTo?.(id);
+    if (!href) return control;
+    const link = { href, "aria-label": `Open ${name}`, "data-control": `link ${name}` };
+    return el("div", "linked", control, set(el("a", "link", "Open"), link));
   }
 
   #buildColumns(): SortableColumn[] {
@@ -167,7 +190,8 @@ export class ResultsTable {
         cell: (e) => clipped("", text(e)),
       };
     });
-    const results = measures.map(({ which, series, direction }, index): SortableColumn => {
+    const results = measures.map((measure, index): SortableColumn => {
+      const { which, series, direction } = measure;
       const best = winner(this.candidates, measures, index)?.values[index];
       const cell = ({ values, spreads }: Candidate) => {
         const [value, spread] = [values[index], spreads?.[index] ?? Number.NaN];
@@ -181,7 +205,7 @@ export class ResultsTable {
         return el("span", tone, inUnit(value), around);
       };
       const value = ({ values }: Candidate) => values[index];
-      const id = `measure ${index}`;
+      const id = `measure ${titleOf(measure)}`;
       return {
         id,
         over: series,
