@@ -22,10 +22,10 @@ def open_reader(path: str | os.PathLike[str]) -> RunReader:
     """The run in a file or a log folder, or the only one below a folder."""
     root = Path(path).expanduser()
     if not root.is_dir():
-        return _reader(root)
-    found, others = _scan(root)
+        return reader_of(root)
+    found, others = scan(root)
     if root in found:
-        return _reader(found[root])
+        return reader_of(found[root])
     names = {folder.relative_to(root).as_posix(): at for folder, at in found.items()}
     names |= {file.relative_to(root).as_posix(): file for file in others if _is_run_file(file)}
     if len(names) > 1:
@@ -35,13 +35,13 @@ def open_reader(path: str | os.PathLike[str]) -> RunReader:
         )
     if not names:
         raise RunFileError(f"{root} is a folder with no run files or event files in or below it.")
-    return _reader(*names.values())
+    return reader_of(*names.values())
 
 
 def readers_at(path: Path) -> list[RunReader]:
     """The runs in a file, in and below a folder, or in all that a pattern matches."""
     if path.is_file():
-        return [_reader(path)]
+        return [reader_of(path)]
     matches = {path} if path.is_dir() else set(map(Path, glob.glob(str(path), recursive=True)))
     # With "**", a folder's parts match too.
     outermost = sorted(match for match in matches if matches.isdisjoint(match.parents))
@@ -51,12 +51,12 @@ def readers_at(path: Path) -> list[RunReader]:
 
 
 def _readers_in(match: Path) -> Iterator[RunReader]:
-    found, others = _scan(match) if match.is_dir() else ({}, [match])
+    found, others = scan(match) if match.is_dir() else ({}, [match])
     # Whatever its suffix, since `watch` takes any name.
     for place in sorted([*found, *others]):
         # Checkpoints and data sets often lie among the runs. A damaged run is worth a word.
         try:
-            reader = _reader(found.get(place, place))
+            reader = reader_of(found.get(place, place))
         except NotARunError:
             continue
         except (OSError, RunFileError) as error:
@@ -68,25 +68,26 @@ def _readers_in(match: Path) -> Iterator[RunReader]:
         yield reader
 
 
-def _scan(root: Path) -> tuple[dict[Path, Path], list[Path]]:
+def scan(root: Path, within: Path | None = None) -> tuple[dict[Path, Path], list[Path]]:
     """What to open for each folder that is a run, and the files that are no part of one."""
     with signals.deferred():
-        from nbmonitor.tfevents.folders import scan
+        from nbmonitor.tfevents import folders
 
-    runs, others, _ = scan(root)
+    runs, others, _ = folders.scan(root, within)
     # A `SummaryWriter`'s file that is alone in its folder needs no cache.
     lone = {at: file.path for at, (file, *more) in runs.items() if not (more or file.has_events)}
     return {at: lone.get(at, at) for at in runs}, others
 
 
-def _reader(path: Path) -> RunReader:
+def reader_of(path: Path, within: Path | None = None) -> RunReader:
+    """The run in a file, or in the very folder. No link is followed out of `within`."""
     if not (path.is_dir() or (is_event_file(path.name) and path.is_file())):
-        return RunReader(path)
+        return RunReader(path, within)
     # Reading a run file does not load protobuf.
     with signals.deferred():
         from nbmonitor.tfevents.reader import FolderReader
 
-    return FolderReader(path)
+    return FolderReader(path, within)
 
 
 def _is_run_file(path: Path) -> bool:
