@@ -1,4 +1,4 @@
-"""The `nbmonitor` command: describe, export, draw and import runs. It never imports torch."""
+"""The `nbmonitor` command: describe, export, draw, serve and import runs, without torch."""
 
 import argparse
 import contextlib
@@ -109,6 +109,13 @@ def _parser() -> argparse.ArgumentParser:
     html.add_argument("--group-by", metavar="KEY", help="group compared runs by a config key")
     html.add_argument("-o", "--output", help="default: RUN.html beside it, or comparison.html")
     html.set_defaults(command=_html)
+
+    serve = commands.add_parser("serve", help="show runs live in a browser")
+    serve.add_argument("path", help="a run file, TensorBoard's logs, or a folder of runs")
+    serve.add_argument("--port", type=int, default=6116, help="0 picks a free one (default: 6116)")
+    serve.add_argument("--host", default="127.0.0.1", help="where to listen (default: 127.0.0.1)")
+    serve.add_argument("--no-browser", action="store_true", help="only print the address")
+    serve.set_defaults(command=_serve)
 
     convert = commands.add_parser("import", help="convert TensorBoard's logs to a run file")
     convert.add_argument("logs", metavar="folder", help="a log folder or an event file")
@@ -304,6 +311,12 @@ def _one_run(given: str) -> RunReader | None:
         if reader and (path.is_file() or reader.path.is_dir() or is_folder_file(reader.path)):
             return reader
     return None
+
+
+def _serve(options: argparse.Namespace) -> None:
+    from nbmonitor.server.command import serve
+
+    serve(options.path, host=options.host, port=options.port, opens_browser=not options.no_browser)
 
 
 def _import(options: argparse.Namespace) -> None:
