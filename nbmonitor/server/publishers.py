@@ -41,7 +41,14 @@ class ComparisonPublisher(Outbox):
         runs, problems, frames = sweep.runs, sweep.problems, {}
         outlines = [(key, run.reader.name, run.outline) for key, run in runs.items()]
         if outlines != self._outlines:
-            self._outlines, self._schema, changed = outlines, joint_schema(runs.values()), set(runs)
+            self._outlines, known, self._schema = (
+                outlines,
+                self._schema,
+                joint_schema(runs.values()),
+            )
+            # Which value is a run's best depends on what the series is taken to be.
+            if any(self._schema.get(name, info) != info for name, info in known.items()):
+                changed = set(runs)
             names = [run.reader.name for run in runs.values()]
             results = results_of(list(runs.values()), names, self._schema)
             index = index_of(dict(zip(runs, results, strict=True)), self._schema)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Shared by all the curves, which keeps the page near 2 MB at most.
 TOTAL_POINTS = 150_000
+# Beyond these, series are read one by one, since a long read can hold up the writer's commits.
+POINTS_AT_ONCE = 200_000
 # Of a run's points. With many runs there are few, and every chart needs some.
 _MAIN_SHARE, _CLOCK_SHARE = 3.0, 0.25
 
@@ -72,10 +74,15 @@ def pack_detail(
     reader: RunReader, names: Sequence[str], first: int, last: int, budget: int
 ) -> bytes:
     """These series from step `first` to step `last`, read anew."""
-    curves = Curves(budget)
-    series = {name: reader.series(name, first=first, last=last) for name in names}
-    curves.add(series, {name: reader.times(name, it.steps) for name, it in series.items()})
-    return curves.pack()
+
+    def read(reader: RunReader) -> bytes:
+        curves = Curves(budget)
+        for name in names:
+            points = reader.series(name, first=first, last=last)
+            curves.add({name: points}, {name: reader.times(name, points.steps)})
+        return curves.pack()
+
+    return reader.at_once(read) if (last - first) * len(names) < POINTS_AT_ONCE else read(reader)
 
 
 def pack_groups(groups: Sequence[Sequence[RunReader]], budget: int) -> dict[str, bytes]:

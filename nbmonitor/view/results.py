@@ -104,7 +104,9 @@ def ranking_of(measures: Sequence[Measure], schema: Schema) -> Measure | None:
 
 def differing_keys(results: Sequence[RunResult]) -> list[str]:
     keys = dict.fromkeys(key for result in results for key in result.config)
-    return [key for key in keys if len({identity(result.config, key) for result in results}) > 1]
+    # `repr` is quicker, and rules out most keys.
+    unlike = [key for key in keys if len({repr(each.config.get(key, ...)) for each in results}) > 1]
+    return [key for key in unlike if len({identity(result.config, key) for result in results}) > 1]
 
 
 def identity(config: Mapping[str, Any], key: str) -> str:

@@ -10,14 +10,11 @@ import numpy as np
 from nbmonitor.errors import RunFileError
 from nbmonitor.records import Clock, Floats, Status
 from nbmonitor.schema import SeriesInfo
-from nbmonitor.view.overlay import Curves, drawn, pauses_of, shared_clock
+from nbmonitor.view.overlay import POINTS_AT_ONCE, Curves, drawn, pauses_of, shared_clock
 from nbmonitor.view.settings import config_of, set_up_of
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader, SeriesChange, SeriesCursor
-
-# Beyond these points, series are read a few at a time.
-_POINTS_AT_ONCE = 200_000
 
 
 class Extremes(NamedTuple):
@@ -101,7 +98,7 @@ class TrackedRun:
         unread: list[str] = []
         for change in reader.changes(self._cursors, names):
             changes.append(change)
-            if (points := points + len(change.points.steps)) > _POINTS_AT_ONCE:
+            if (points := points + len(change.points.steps)) > POINTS_AT_ONCE:
                 unread = names[names.index(change.name) + 1 :]
                 break
         set_up = {} if config else self.outline.set_up or set_up_of(reader)
