@@ -16,7 +16,7 @@ import {
   usualStatistic,
 } from "../data/statistics";
 import type { Kind, Tensors } from "../data/tensors";
-import { integer, inUnit, plural, sentence } from "../format";
+import { digitsApart, integer, inUnit, plural, sentence } from "../format";
 import { last, nearest } from "../numbers";
 import { button, slider } from "../ui/controls";
 import { arrange, el, refill, set, setText } from "../ui/dom";
@@ -35,6 +35,7 @@ const SUMMARY = [
   ["zero_fraction", "zeros"],
   ["l2", "L2"],
 ] as const;
+const AMONG_THE_VALUES = ["mean", "min", "max"];
 
 export class TensorDetail {
   readonly element = el("div", "detail");
@@ -137,6 +138,8 @@ class KindRow {
     const marks = [...marksFor(run, stage, [name, kind]), ...pickedMark(stage.main, run.timeline)];
     const onPick = (step: number) => stage.main.pick(step);
     this.#summarise(name, tensors, step);
+    for (const card of [this.#histogram, this.#distribution, this.#statistic.card])
+      card.subject = `${name} ${kind}`;
 
     const histograms = tensors?.histograms(name) ?? [];
     const histogram =
@@ -157,7 +160,13 @@ class KindRow {
       this.#histogram.showHint(heading, "No histograms.", code);
       this.#distribution.showHint(overTime, "No histograms.", code);
     } else {
-      const spec = { histograms, timeline, marks, onPick };
+      const spec = {
+        histograms,
+        excerpt: tensors.histogramsExcerpt(name),
+        timeline,
+        marks,
+        onPick,
+      };
       this.#distribution.show({ ...overTime, ...distributionChart(stage, spec, log) });
       if (Number.isFinite(histogram.low)) {
         this.#histogram.show({ ...heading, ...histogramChart(stage, histogram, log) });
@@ -237,12 +246,13 @@ class KindRow {
     };
     const figure = (label: string, text: string, classes = "") =>
       el("span", classes, el("span", "remark", `${label} `), text);
+    const needed = digitsApart(sampled("min") ?? 0, sampled("max") ?? 0);
     const others = unstyled(statistics).map((statistic) => [statistic, statistic] as const);
     const figures = [...SUMMARY, ...others].flatMap(([statistic, label]) => {
       const value = statistics.includes(statistic) ? sampled(statistic) : undefined;
       const { unit } = describeStatistic(statistic);
       const applies = !(unit === "percent" && Number.isNaN(value));
-      const text = inUnit(value, unit);
+      const text = inUnit(value, unit, AMONG_THE_VALUES.includes(statistic) ? needed : 0);
       return value !== undefined && applies ? [figure(label, text)] : [];
     });
     const broken = sampled("non_finite");
