@@ -6,7 +6,7 @@ from typing import Any
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import Schema
 from nbmonitor.server.catalog import Catalog, Place
-from nbmonitor.server.sweep import TOTAL_POINTS, Sweep
+from nbmonitor.server.sweep import Sweep, points_for_each
 from nbmonitor.view import wire
 from nbmonitor.view.comparison_frames import index_of, pack_runs
 from nbmonitor.view.follow import FilePublisher
@@ -65,7 +65,7 @@ class ComparisonPublisher(Outbox):
         try:
             query = question["query"]
             reader = self._sweep.runs[query["run"]].reader
-            budget = TOTAL_POINTS // max(int(query["among"]), 1)
+            budget = points_for_each(int(query["among"]))
             wanted = list(dict.fromkeys(query["names"])), int(query["first"]), int(query["last"])
             return {"id": question["id"]}, [pack_detail(reader, *wanted, budget)]
         except Exception as error:

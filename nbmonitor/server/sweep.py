@@ -10,11 +10,18 @@ from nbmonitor.view.tracked_run import TrackedRun
 
 # For all the runs' curves, at up to 18 bytes each.
 TOTAL_POINTS = 300_000
+# A run that grows is sent whole, up to once a second.
+_RUN_POINTS = 24_000
 # Of a core: for looks that find nothing new, and for reading the runs that grow.
 _IDLE_SHARE, _READING_SHARE = 0.01, 0.25
 _LEAST_REST, _LONGEST_READING_REST = 0.5, 10.0
 # What failed may mend with no change in its file, as when a folder's logs or a disk come back.
 _RETRY_SECONDS = 10.0
+
+
+def points_for_each(count: int) -> int:
+    """Shares halve as runs come, so that it is seldom that every run is sent again."""
+    return min(TOTAL_POINTS >> max(count - 1, 0).bit_length(), _RUN_POINTS)
 
 
 @dataclass
@@ -41,7 +48,7 @@ class Sweep:
         self._catalog = catalog
         self._places: dict[str, Place] = {}
         self._slots: dict[str, _Slot] = {}
-        self._budget = TOTAL_POINTS
+        self._budget = points_for_each(1)
 
     @property
     def runs(self) -> dict[str, TrackedRun]:
@@ -87,10 +94,8 @@ class Sweep:
             self._slots[key] = known[key] if is_same else _Slot(place)
 
     def _share_points(self) -> set[str]:
-        """Shares halve as runs come, so that it is seldom that every run is sent again."""
         count = sum(bool(slot.run or slot.place.expected) for slot in self._slots.values())
-        budget = TOTAL_POINTS >> max(count - 1, 0).bit_length()
-        if budget == self._budget:
+        if (budget := points_for_each(count)) == self._budget:
             return set()
         self._budget = budget
         for run in self.runs.values():

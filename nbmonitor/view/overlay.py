@@ -12,6 +12,7 @@ from nbmonitor.schema import Schema
 from nbmonitor.store.steps import all_steps
 from nbmonitor.view.history import begins_pause
 from nbmonitor.view.series_history import MAIN_SERIES, SeriesHistory
+from nbmonitor.view.series_history import TOTAL_POINTS as RUN_POINTS
 from nbmonitor.view.thinning import EMPTY, PointTable, merge, pack_table, thin
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Curves:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._intake = SeriesHistory()
+        self._intake = SeriesHistory(max(budget, RUN_POINTS))
         self._table = EMPTY
 
     @property

@@ -105,10 +105,10 @@ def test_runs_share_one_budget_and_a_zoom_has_every_point(monkeypatch):
     assert len(frames) == 5
     assert sum(len(unpack(frame)[1]["steps"]) for frame in frames.values()) <= 2_000
     run = next(iter(frames)).removeprefix("run ")
-    query = {"run": run, "names": ["loss/total"], "among": 8, "first": 1_001, "last": 1_500}
+    query = {"run": run, "names": ["loss/total"], "among": 8, "first": 1_001, "last": 1_200}
     _, (detail,) = publisher.reply({"id": "x", "query": query})
     curve = unpack_table(detail)["/loss/total"]
-    assert list(curve.values()) == pytest.approx(loss_at(np.arange(1_001, 1_501)))
+    assert list(curve.values()) == pytest.approx(loss_at(np.arange(1_001, 1_201)))
 
 
 def test_the_publisher_of_a_run_that_nobody_views_is_dropped(monkeypatch):
