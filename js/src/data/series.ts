@@ -47,11 +47,11 @@ export function readTable(frame: Frame<TableHeader>): Map<string, Series> {
 }
 
 /** Tells a thinned series its name in the file. It is not copied, since it may be joined lazily. */
-export function linkToFile(series: Series, name: string): Series {
+export function linkToFile(series: Series, name: string, run?: string): Series {
   if (!series.thinned) return series;
   series.isWholeWithin = (steps) => standsAlone(series, steps);
   series.fetch = async (kernel) => {
-    const pages = await readPages(kernel, { of: "series", name });
+    const pages = await readPages(kernel, { of: "series", name, run });
     return makeSeries(joinPages(pages, "steps"), joinPages(pages, "values"));
   };
   return series;
