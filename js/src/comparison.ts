@@ -6,6 +6,7 @@ import { type Candidate, type Comparison, winner } from "./data/comparison";
 import { RunDetails } from "./data/comparison-detail";
 import { type Group, groupSeries, type Member, sectionOf } from "./data/grouping";
 import { isPass, mayBeAxis, shortPhase } from "./data/schema";
+import { linkToFile } from "./data/series";
 import { integer, inUnit, literal, plural } from "./format";
 import { isShown, ResultsTable } from "./panels/results-table";
 import { axisRemark, isNoisy, scaleOf } from "./panels/series-style";
@@ -17,12 +18,15 @@ import { recall } from "./ui/state";
 import { tile } from "./ui/table";
 
 const MAX_TILES = 3;
+// Of all runs together. A browser's tab has no memory for a much larger download.
+const MAX_FETCHED_STEPS = 10_000_000;
 
 type Listed = "runs" | "groups";
 
 /** A live `comparison` has its fields replaced, so they are read at each update. */
 export function comparisonView(comparison: Comparison): View {
   const build = (stage: Stage) => {
+    stage.source = { ...stage.source, kernel: comparison.kernel };
     const tab = (name: Listed, title: string): Tab => {
       return { name, title, controls: "all", panel: new ComparisonPanel(stage, comparison, name) };
     };
@@ -129,10 +133,13 @@ class ComparisonPanel implements Part {
 
   #item(group: Group, member: Member): GridItem {
     const { name } = member;
+    const { kernel, runs } = this.comparison;
+    const mayFetch = kernel && runs.reduce((sum, { size }) => sum + size, 0) <= MAX_FETCHED_STEPS;
     const line = (run: Candidate): Line[] => {
       const { series, band, timelines, ...candidate } = run;
       const [coarse, low, high] = [series, ...(band ?? [])].map((table) => table.get(name));
       const middle = this.#details.of(run, name) ?? coarse;
+      if (middle && mayFetch) linkToFile(middle, name, run.id);
       if (!middle) return [];
       const spread: Line["spread"] = low && high && [low, high];
       return [

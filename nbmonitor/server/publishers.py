@@ -12,6 +12,7 @@ from nbmonitor.view.comparison_frames import index_of, pack_runs
 from nbmonitor.view.follow import FilePublisher
 from nbmonitor.view.overlay import pack_detail
 from nbmonitor.view.publisher import Message, Outbox
+from nbmonitor.view.queries import answer
 from nbmonitor.view.results import joint_schema, results_of
 
 # Of reading between two messages. The first comes sooner, so that there is something to see.
@@ -61,10 +62,12 @@ class ComparisonPublisher(Outbox):
         return self._post(frames) or [self.pulse()]
 
     def reply(self, question: Mapping[str, Any]) -> Reply:
-        """One run's series within a zoom. The runs that it is `among` share the points."""
+        """A page of one run's download, or its part of a zoom, `among` so many runs."""
         try:
             query = question["query"]
             reader = self._sweep.runs[query["run"]].reader
+            if query.get("about") == "page":
+                return {"id": question["id"]}, [answer(reader, query)]
             budget = points_for_each(int(query["among"]))
             wanted = list(dict.fromkeys(query["names"])), int(query["first"]), int(query["last"])
             return {"id": question["id"]}, [pack_detail(reader, *wanted, budget)]

@@ -134,6 +134,15 @@ def test_what_the_user_chose_in_a_comparison_survives_updates(visit):
     expect(best).to_contain_text(f"{loss_at(np.arange(1, 10)).min():.4}")
 
 
+def test_a_comparisons_download_has_every_step(visit):
+    for floor in (0, 1):
+        finished(f"runs/{floor}.h5", floor, steps=30_000)
+    view = shown(visit("runs")[0])
+    expect(view.chart(LOSS)).to_contain_text("thinned")
+    rows = view.download("CSV", LOSS).read_text(encoding="utf-8").splitlines()
+    assert len(rows) == 1 + 2 * 30_000
+
+
 def test_tensorboard_logs_are_live(visit):
     append(framed(scalar(1, 5.0), scalar(2, 4.0)))
     page, _ = visit("logs")
