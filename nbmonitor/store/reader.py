@@ -1,6 +1,7 @@
 """The lazy reader of a run file, which may still be being written."""
 
 import contextlib
+import copy
 import errno
 import functools
 import json
@@ -38,7 +39,7 @@ from nbmonitor.store.disk import open_file
 from nbmonitor.store.layout import EntryLine, Section
 from nbmonitor.store.media import MediaIndex, MediaTables
 from nbmonitor.store.modes import Shapes, differences_from
-from nbmonitor.store.names import location_hint, settled
+from nbmonitor.store.names import confined, location_hint
 from nbmonitor.store.tables import File
 from nbmonitor.store.tensors import Histograms
 from nbmonitor.text import run_name
@@ -77,22 +78,26 @@ class RunReader:
     """Each call sees the latest commit, whole, and leaves nothing open.
 
     With `superseded=True` a method gives only the rows that were superseded, in which a step may
-    repeat. An unknown series, kind or tensor raises `KeyError`.
+    repeat. An unknown series, kind or tensor raises `KeyError`. No link may lead out of `within`.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], within: Path | None = None) -> None:
         self.path = Path(os.path.abspath(Path(path).expanduser()))
         self.name = run_name(self.path)
-        self._file = settled(path)
+        self._file, self._within = confined(path, within), within
         self._source = mirror.newest_copy(self._file)
         self._identity = self._with_source(snapshot.identify_file)
         self.run_id = self._identity.run_id
 
     def reopened(self) -> "RunReader":
         """The run that is at this path now."""
-        reader = type(self)(self.path)
+        reader = type(self)(self.path, self._within)
         reader.name = self.name
         return reader
+
+    def at_once(self, action: Callable[["RunReader"], T]) -> T:
+        """`action` on a reader of one commit, which opens the file once. It may be run again."""
+        return self._read(lambda file: action(self._held_at(file)))
 
     def shapes_match(self, shapes: Shapes) -> bool:
         """Whether the run was recorded from a model with these parameters."""
@@ -182,9 +187,11 @@ class RunReader:
         """When these steps of a series were logged, as in `Scalars.times`. None for the loop's."""
         return self._read(lambda file: own_times(file, name, steps))
 
-    def changes(self, cursors: Mapping[str, SeriesCursor]) -> Iterator[SeriesChange]:
+    def changes(
+        self, cursors: Mapping[str, SeriesCursor], among: Sequence[str] | None = None
+    ) -> Iterator[SeriesChange]:
         """The series that have changed since their `cursors`, which hold until the next resume."""
-        names = self.series_names()[::-1]
+        names = list(self.series_names() if among is None else among)[::-1]
 
         def read(file: File) -> tuple[int, list[SeriesChange]]:
             count, rows, found = 0, 0, []
@@ -442,6 +449,11 @@ class RunReader:
             return action(file)
 
         return self._with_source(lambda path: snapshot.read_file(path, self._identity, checked))
+
+    def _held_at(self, file: File) -> Any:
+        held: Any = copy.copy(self)
+        held._read = lambda action: action(file)
+        return held
 
     def _read_sections(self, superseded: bool, action: Callable[[Section], T]) -> list[T]:
         def read(file: File) -> list[T]:
