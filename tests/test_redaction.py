@@ -141,7 +141,7 @@ def recorded(config):
 
 def unpacked(page):
     """What a page holds, with its compressed frame opened."""
-    (frame,) = re.findall(r'document\.currentScript, "([\w+/=]+)"\);', page)
+    (frame,) = re.findall(r'document\.currentScript, null, "([\w+/=]+)"\);', page)
     return page + zlib.decompress(base64.b64decode(frame)).decode("latin-1")
 
 

@@ -66,4 +66,4 @@ def test_groups_show_a_mean_and_a_spread(page, runs):
 def test_without_scripts_the_table_shows(open_page, runs):
     page = open_page(java_script_enabled=False)
     page.goto(nbmonitor.compare(runs).to_html("runs.html").absolute().as_uri())
-    expect(page.locator("tbody tr").first).to_contain_text("run4")
+    expect(page.locator("tr").nth(1)).to_contain_text("run4")

@@ -168,12 +168,12 @@ def test_a_file_that_is_replaced_or_deleted(steps):
     path = append(framed(scalar(0, 1), scalar(1, 1)))
     os.utime(path, (0, 0))
     dashboard = (run := nbmonitor.open_run("logs")).dashboard()
-    history = dashboard._history
+    history = dashboard._publisher.history
     path.write_bytes(framed(*(scalar(step, 5) for step in steps))) if steps else path.unlink()
     assert points(run) == {**dict.fromkeys(steps or [], 5), 9: 9}
     assert points(run, superseded=True) == []
     dashboard.publish()
-    assert dashboard._history is not history
+    assert dashboard._publisher.history is not history
 
 
 def test_status_and_revision_and_an_untouched_folder():
