@@ -4,6 +4,8 @@ import os
 import sys
 from typing import Any
 
+_PROCESS_ID = os.getpid()
+
 
 def ipython_shell() -> Any:
     """The running shell, or None. This never imports IPython."""
@@ -29,7 +31,10 @@ def running_cell() -> str | None:
 def running_marimo() -> Any:
     """The marimo module if this thread runs a cell of its notebook, or None."""
     marimo = sys.modules.get("marimo")
-    return marimo if marimo and marimo.running_in_notebook() else None
+    # A forked child inherits the cell's context, but must not write to its pipe.
+    return (
+        marimo if marimo and os.getpid() == _PROCESS_ID and marimo.running_in_notebook() else None
+    )
 
 
 def draws_widgets() -> bool:

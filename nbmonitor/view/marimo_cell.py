@@ -1,4 +1,4 @@
-"""The dashboard under a marimo cell. It stays a widget, since marimo saves and restores those."""
+"""The dashboard under a marimo cell. It stays a widget, since marimo restores those on a reload."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nbmonitor import marimo_kernel
 from nbmonitor.hosts import running_marimo
-from nbmonitor.records import Entry, Record
+from nbmonitor.records import Record
 from nbmonitor.store.reader import RunReader
 
 if TYPE_CHECKING:
@@ -16,36 +17,35 @@ if TYPE_CHECKING:
 
 
 class MarimoDisplay:
-    """One dashboard for each stretch of training."""
+    """One dashboard for each cell that trains."""
 
     def __init__(self, history: History, locate: Callable[[], Path]) -> None:
         self._history, self._locate = history, locate
         self._widget: Dashboard | None = None
+        self._is_live = False
 
     def add(self, record: Record) -> None:
-        """When training begins anew, it is in another cell, or in one whose output was cleared."""
-        is_status = isinstance(record, Entry) and record.topic == "status"
-        if is_status and self._history.is_running and self._widget is not None:
-            self._widget.let_go()
-            self._widget = None
+        """The widget needs only the history."""
 
     def refresh(self) -> None:
         """Display the widget in the running cell, or send it what is new."""
-        if self._widget is not None:
+        if self._widget is not None and self._is_live:
             self._widget.publish()
-        elif marimo := running_marimo():
+        elif running_marimo():
             from nbmonitor.view.publisher import Publisher
             from nbmonitor.view.widget import Dashboard
 
             self._widget = Dashboard(Publisher(self._history, RunReader(self._locate())))
-            marimo.output.append(self._widget)
+            self._is_live = True
+            marimo_kernel.show(self._widget)
 
     def keep_up(self, *, is_paused: bool) -> None:
         """From another thread, which must not open a display: it belongs to no cell."""
-        if self._widget is not None and is_paused:
+        if self._widget is not None and self._is_live and is_paused:
             self._widget.publish(force=not self._history.is_running)
 
     def settle(self) -> None:
-        """Send all that is left."""
+        """Send all that is left. A test pass in a later cell is added to the last dashboard."""
+        self._is_live = False
         if self._widget is not None:
             self._widget.publish(force=True)

@@ -8,6 +8,7 @@ from typing import Any
 import anywidget
 import traitlets
 
+from nbmonitor import marimo_kernel
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.feed import FRAMES
 from nbmonitor.view.publisher import PULSE, Message, Publisher
@@ -47,6 +48,8 @@ class Dashboard(anywidget.AnyWidget):
         self._name = publisher.history.name
         self._publisher: Publisher | None = publisher
         self.on_msg(self._on_question)
+        # marimo closes only the comm, and keeps the widget for good.
+        marimo_kernel.on_rerun(self.close)
         self.publish(force=True)
 
     def publish(self, *, force: bool = False) -> None:
@@ -59,13 +62,9 @@ class Dashboard(anywidget.AnyWidget):
         if self._publisher is not None:
             self._transmit(self._publisher.whole_state())
 
-    def let_go(self) -> None:
-        """Let go of the run. The views keep what they show."""
-        self._publisher = None
-
     def close(self) -> None:
         """Close the widget, and let go of the run."""
-        self.let_go()
+        self._publisher = None
         if self.comm is not None:
             # `layout` is a widget too, which ipywidgets would keep for the kernel's lifetime.
             self.layout.close()
