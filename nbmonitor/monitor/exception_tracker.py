@@ -105,11 +105,6 @@ class ExceptionTracker:
                 return None if isinstance(found, _USUAL_ENDS) else found
         return self._error[1] if self._error and self._error[0] == self._steps() else None
 
-    def has_stopped(self) -> bool:
-        """Whether no marked function is running. marimo keeps the frames of a cell that raised."""
-        ended = self._ended(sys._current_frames().values())
-        return bool(ended) and len(ended) == len(self._markers)
-
     def frame_died(self, marker: "_Marker", now: FrameType | None) -> None:
         """From a marker. `now` is the frame that is running."""
         since = self._markers.get(marker)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from nbmonitor import exits, signals
+from nbmonitor import exits, marimo_kernel, signals
 from nbmonitor.errors import NbmonitorError, warn
-from nbmonitor.hosts import ipython_shell
+from nbmonitor.hosts import ipython_shell, running_marimo
 from nbmonitor.monitor.recorder import Recorder
 from nbmonitor.monitor.run_options import RunOptions
 from nbmonitor.records import Entry
@@ -28,6 +28,7 @@ _EXIT_SECONDS = 10.0
 class _Open(NamedTuple):
     owner: Callable[[], object]
     earlier_error: BaseException | None
+    marimo_kernel: int | None
 
 
 class _Finished(NamedTuple):
@@ -53,9 +54,10 @@ def open_recorder(
             _close_superseded(options)
             recorder = make_recorder()
             owner = make_owner(recorder)
-            _open[recorder] = _Open(weakref.ref(owner), exits.uncaught_error())
+            kernel = marimo_kernel.kernel_id()
+            _open[recorder] = _Open(weakref.ref(owner), exits.uncaught_error(), kernel)
             _install_handlers()
-            recorder.start(options, in_shell=bool(_shells))
+            recorder.start(options, in_shell=bool(_shells or running_marimo()))
     except BaseException as error:
         if recorder is not None:
             close(recorder, error)
@@ -127,6 +129,7 @@ def _install_handlers() -> None:
         shell.events.register("pre_run_cell", _before_cell)
         shell.events.register("post_run_cell", _after_cell)
         _shells.append(shell)
+    marimo_kernel.follow_cells(_before_cell, _end_cell)
 
 
 def _close_superseded(options: RunOptions) -> None:
@@ -153,15 +156,23 @@ def _same_file(first: Path, second: Path | None) -> bool:
         return first == second
 
 
+def _of_this_notebook() -> list[tuple[Recorder[Any], _Open]]:
+    kernel = marimo_kernel.kernel_id()
+    return [item for item in list(_open.items()) if item[1].marimo_kernel == kernel]
+
+
 @signals.deferred()
 def _before_cell(_: object = None) -> None:
-    for recorder in _open:
+    for recorder, _entry in _of_this_notebook():
         if recorder.is_ours:
             recorder.resume()
 
 
 def _after_cell(result: Any = None) -> None:
-    error = getattr(result, "error_in_exec", None)
+    _end_cell(getattr(result, "error_in_exec", None))
+
+
+def _end_cell(error: BaseException | None) -> None:
     # A second press of the stop button has nothing left to stop.
     with contextlib.suppress(*[KeyboardInterrupt] * isinstance(error, KeyboardInterrupt)):
         _pause_all(error)
@@ -169,7 +180,7 @@ def _after_cell(result: Any = None) -> None:
 
 @signals.deferred()
 def _pause_all(error: BaseException | None) -> None:
-    for recorder, entry in list(_open.items()):
+    for recorder, entry in _of_this_notebook():
         try:
             if recorder.is_ours:
                 recorder.pause(error)

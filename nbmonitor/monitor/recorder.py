@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from nbmonitor import signals
-from nbmonitor.hosts import running_marimo
 from nbmonitor.incidents import Incident
 from nbmonitor.listener import Event, PhaseEndEvent
 from nbmonitor.monitor.loop import Loop
@@ -37,7 +36,7 @@ class Recorder(abc.ABC, Generic[ItsLoop]):
         self.session, self.loop, self.outcome = session, loop, Outcome()
         self._link, self._process_id = link, os.getpid()
         self._step_at_cell_start = self._work_at_poll = -1
-        self._closing = self._has_ended = self._in_marimo = False
+        self._closing = self._has_ended = False
 
     def __getstate__(self) -> dict[str, Any]:
         return self.resume_point()
@@ -65,7 +64,6 @@ class Recorder(abc.ABC, Generic[ItsLoop]):
         """Record the session, and get ready for the first step."""
         assert self.loop is not None
         session, loop, step = self.session, self.loop, self.session.start.step
-        self._in_marimo = running_marimo() is not None
         session.open(show=options.show)
         with session.guard("the machine's description"):
             if (described := self._describe(loop)) is not None:
@@ -206,12 +204,10 @@ class Recorder(abc.ABC, Generic[ItsLoop]):
         self.session.close()
 
     def _poll(self, *, in_shell: bool) -> None:
-        """On the writer's thread. No cell's end is told in a thread, a callback or marimo."""
-        if (loop := self.loop) is None or not (in_shell or self._in_marimo):
+        """On the writer's thread. No cell ends after training in a thread or a callback."""
+        if (loop := self.loop) is None or not in_shell:
             return
         before, self._work_at_poll = self._work_at_poll, loop.work_done()
-        if not self.session.running or before != self._work_at_poll:
-            return
-        exceptions = loop.exceptions
-        if exceptions.caller_has_left or (self._in_marimo and exceptions.has_stopped()):
-            self.session.set_ended(exceptions.error(), self._fingerprint(loop))
+        is_idle = before == self._work_at_poll
+        if self.session.running and loop.exceptions.caller_has_left and is_idle:
+            self.session.set_ended(loop.exceptions.error(), self._fingerprint(loop))

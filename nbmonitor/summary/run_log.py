@@ -15,7 +15,7 @@ from nbmonitor import signals
 from nbmonitor.diagnosis import RULES
 from nbmonitor.errors import NbmonitorError, RunLockedError, warn
 from nbmonitor.host_numbers import host_number, read_step
-from nbmonitor.hosts import draws_widgets, in_notebook
+from nbmonitor.hosts import draws_widgets
 from nbmonitor.media import Captured, capture
 from nbmonitor.monitor import lifetime
 from nbmonitor.monitor.loop import Loop
@@ -163,7 +163,7 @@ class RunLog:
         error = lifetime.unseen_error(recorder, in_flight=True)
         if not isinstance(self._holder, _Holder):
             recorder.session.flush_soon()
-        elif self._show and in_notebook() and recorder.session.running:
+        elif self._show and draws_widgets() and recorder.session.running:
             # The cell's end closes it. A writer for each epoch would make a dashboard for each.
             recorder.pause(error, settle=False)
         else:
