@@ -1,5 +1,6 @@
 # make demo    open the quickstart in JupyterLab
 # make test    run every check; lint, test-python and test-js are its parts
+# make test-hosts   test in marimo, code-server and Firefox, and with Colab's versions
 # make bench   measure the cost of watching, beside TensorBoard and W&B
 
 PYTHON ?= python3
@@ -11,10 +12,12 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadscope --no
 NOTEBOOKS := $(basename $(notdir $(wildcard notebooks/*.ipynb)))
 COPIES := build/notebooks
 
+HOSTS := build/hosts
+
 NO_NODE := the front end's checks (tsc, Biome, Vitest, bundle freshness) need Node 20 or newer. \
 Get it from https://nodejs.org
 
-.PHONY: demo test lint test-python test-js bench
+.PHONY: demo test lint test-python test-js test-hosts bench
 .NOTPARALLEL:
 
 # The server's root is the clone, so that the notebooks' links to docs/ open.
@@ -47,6 +50,21 @@ else
 test-js:
 	@echo "SKIPPED: $(NO_NODE)"
 endif
+
+test-hosts: $(VENV)/.has-hosts $(HOSTS)/colab/.installed $(HOSTS)/programs/.installed
+	$(BIN)/python -m pytest tests/hosts
+
+# These go in front of the environment's packages. Its torch serves: another would be gigabytes.
+$(HOSTS)/colab/.installed: tests/hosts/colab.txt | $(VENV)/pyvenv.cfg
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-warn-conflicts --target $(@D) $$(grep -v -e '^#' -e '^torch=' $<)
+	@touch $@
+
+$(HOSTS)/programs/.installed: tests/hosts/programs.txt
+	@command -v micromamba >/dev/null || { echo "FAILED: code-server and Firefox are installed with micromamba, which is not on PATH." >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge --file $<
+	@touch $@
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.overhead
