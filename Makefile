@@ -57,7 +57,7 @@ test-hosts: $(VENV)/.has-hosts $(HOSTS)/colab/.installed $(HOSTS)/programs/.inst
 # These go in front of the environment's packages. Its torch serves: another would be gigabytes.
 $(HOSTS)/colab/.installed: tests/hosts/colab.txt | $(VENV)/pyvenv.cfg
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --no-warn-conflicts --target $(@D) $$(grep -v -e '^#' -e '^torch=' $<)
+	$(BIN)/python -m pip install --no-compile --no-warn-conflicts --target $(@D) $$(grep -v -e '^#' -e '^torch=' $<)
 	@touch $@
 
 $(HOSTS)/programs/.installed: tests/hosts/programs.txt
