@@ -26,7 +26,11 @@ def set_up_of(reader: RunReader) -> dict[str, Any]:
         set_up[name] = optimizer.get("type")
         for group in groups:
             prefix = f"{name}.{group.get('name')}." if len(groups) > 1 else f"{name}."
-            set_up.update(_flat(Redactor().value(group.get("settings", {})), prefix))
+            settings = dict(Redactor().value(group.get("settings", {})))
+            # Under a scheduler, "lr" is only where the schedule stood.
+            if "initial_lr" in settings:
+                settings["lr"] = settings.pop("initial_lr")
+            set_up.update(_flat(settings, prefix))
     return set_up
 
 

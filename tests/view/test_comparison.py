@@ -114,9 +114,11 @@ def test_nested_config_keys_keep_their_order_and_an_empty_mapping_is_a_value():
     assert table["augment"].tolist() == [{}, None]
 
 
-def test_without_configs_the_optimizers_tell_runs_apart():
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_without_configs_the_optimizers_tell_runs_apart(warms_up):
     for name, lr in [("slow", 0.01), ("fast", 0.1)]:
-        groups = [{"name": "0", "settings": {"lr": lr, "momentum": 0}}]
+        rates = {"lr": 0, "initial_lr": lr} if warms_up else {"lr": lr}
+        groups = [{"name": "0", "settings": {**rates, "momentum": 0}}]
         model = {"class": "Net", "optimizers": [{"name": "", "type": "SGD", "groups": groups}]}
         make_run(f"{name}.h5", {}, [Entry(0, "model", model)], mine=STEPS)
     table = nbmonitor.compare("slow.h5", "fast.h5").to_pandas()

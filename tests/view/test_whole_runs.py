@@ -64,7 +64,7 @@ def test_a_small_run_has_every_step_and_digit(frames_of):
 
 def test_a_small_run_stays_whole_while_its_base_rests(monkeypatch):
     monkeypatch.setattr("nbmonitor.view.feed.monotonic", lambda: now)
-    history, frames = History("run"), {}
+    history, frames, now = History("run"), {}, 0.0
     feed = Feed(history)
     for steps in np.split(np.arange(1, 2_251), 45):
         now = steps[0] / 200
