@@ -8,7 +8,7 @@ import { Run } from "./data/run";
 import type { Source } from "./data/source";
 import { LiveDashboard } from "./live";
 import { hadWidget, standBy } from "./standby";
-import { listen } from "./transports/jupyter";
+import { expectCopy, listen } from "./transports/jupyter";
 import { mount } from "./ui/mount";
 import { decode, inflate } from "./wire";
 
@@ -31,6 +31,7 @@ export async function showCopy(
   const selector = `[data-nbmonitor-copy="${key}"]`;
   const own = script?.closest<HTMLElement>(selector);
   const containers = own ? [own] : [...document.querySelectorAll<HTMLElement>(selector)];
+  expectCopy();
   for (const container of containers) {
     const stop = new AbortController();
     const show = () => {
@@ -75,6 +76,7 @@ function drawRun(container: HTMLElement, about: RunHeader, frames: Frames, stop:
     viewId,
     cell,
     awaitsNews: () => live?.isActive ?? (run.summary.status === "running" && Date.now() < patience),
+    isLive: () => live?.isActive ?? false,
     follow: (transport, heard) => {
       if (stop.aborted || hadWidget(heard) || !container.isConnected) return;
       live?.close();

@@ -75,6 +75,36 @@ def test_an_older_copy_says_when_it_was_made_and_follows_its_own_cell(
     notebook.forgive(console_errors)
 
 
+SWEEP = """
+for name in "abc":
+    job = Job(name)
+    with job.watch() as monitor:
+        for _ in until_released():
+            job.train(monitor)
+"""
+
+
+def test_a_reloaded_sweep_keeps_its_finished_runs_and_goes_on_to_the_next(
+    open_notebook, console_errors
+):
+    notebook = open_notebook(SETUP, SWEEP)
+    notebook.run(0)
+    start_training(notebook)
+    (notebook.folder / "release").touch()
+    first, last = (Dashboard(notebook.output(1), index) for index in range(2))
+    last.expect(live="true", status="running")
+    notebook.save()
+    notebook.reload()
+    names = notebook.output(1).get_by_role("heading", level=2)
+    last.expect(live="true", status="running")
+    expect(names).to_have_text(["a", "b"])
+    (notebook.folder / "release").touch()
+    expect(names).to_have_text(["a", "c"])
+    last.await_steps()
+    first.expect(live="false", status="finished")
+    notebook.forgive(console_errors)
+
+
 def test_a_killed_kernel_is_told_and_the_saved_notebook_keeps_the_charts(
     open_notebook, open_page, jupyter, console_errors
 ):

@@ -16,6 +16,7 @@ export interface Listener {
   cell: string | null;
   /** Whether it shows a run that, for all it knows, is still going. */
   awaitsNews(): boolean;
+  isLive(): boolean;
   follow(transport: Transport, viewId: string): void;
   died(): void;
 }
@@ -30,7 +31,15 @@ interface KernelMessage {
 }
 
 const CHECK_MILLISECONDS = 3000;
+const UNCLAIMED = 8;
 const taps = new Map<string, Tap>();
+
+let copiesDue = 0;
+
+/** A copy is about to be drawn. Meanwhile no run is given to a copy that is not its own. */
+export function expectCopy(): void {
+  copiesDue = Date.now() + CHECK_MILLISECONDS;
+}
 
 /** Finds the kernel of the notebook that holds the listener, if there is one and it is busy. */
 export async function listen(listener: Listener): Promise<void> {
@@ -46,6 +55,7 @@ class Tap {
   listeners: Listener[] = [];
   /** By the view that each is following. */
   readonly #receivers = new Map<string, Receiver>();
+  #unclaimed = new Map<string, Frames>();
   #socket: WebSocket | undefined;
 
   constructor(private readonly kernelId: string) {
@@ -85,19 +95,29 @@ class Tap {
   #hear(frames: Frames): void {
     const { viewId, cell } = pulseOf(frames) ?? {};
     if (!viewId) return;
+    // The whole state comes once, perhaps before the copy that it is for has been drawn.
+    const all = new Map([...(this.#unclaimed.get(viewId) ?? []), ...frames]);
+    this.#unclaimed.delete(viewId);
     if (!this.#receivers.has(viewId)) {
-      // A cell that was run again after the last save has an older copy in the page.
-      const successor = (it: Listener) => !!cell && it.cell === cell && !it.awaitsNews();
-      const listener =
-        this.listeners.find((it) => it.viewId === viewId) ??
-        this.listeners.filter(successor).at(-1);
       const open = (receiver: Receiver) => {
         this.#receivers.set(viewId, receiver);
         return () => this.#receivers.delete(viewId);
       };
-      listener?.follow({ open }, viewId);
+      this.#listenerFor(viewId, cell)?.follow({ open }, viewId);
     }
-    this.#receivers.get(viewId)?.message(frames);
+    const receiver = this.#receivers.get(viewId);
+    if (receiver) receiver.message(all);
+    else this.#unclaimed = new Map([...this.#unclaimed, [viewId, all] as const].slice(-UNCLAIMED));
+  }
+
+  /** A run that began after the last save has no copy of its own, and gets its cell's last one. */
+  #listenerFor(viewId: string, cell: string | null | undefined): Listener | undefined {
+    const own = this.listeners.find((it) => it.viewId === viewId);
+    if (own || !cell || Date.now() < copiesDue) return own;
+    const follows = (a: Listener, b: Listener) =>
+      a.element.compareDocumentPosition(b.element) & Node.DOCUMENT_POSITION_FOLLOWING ? -1 : 1;
+    const free = this.listeners.filter((it) => it.cell === cell && !it.isLive());
+    return free.sort(follows).at(-1);
   }
 
   #died(): void {
