@@ -80,7 +80,7 @@ function drawRun(container: HTMLElement, about: RunHeader, frames: Frames, stop:
     follow: (transport, heard) => {
       if (stop.aborted || hadWidget(heard) || !container.isConnected) return;
       live?.close();
-      live = new LiveDashboard(container, transport, heard, heard === viewId ? path : null);
+      live = new LiveDashboard(container, transport, heard);
     },
     died: () => live?.died(),
   });

@@ -18,7 +18,7 @@ const POLL_SECONDS = { running: 0.9, ended: 3, unanswered: 3, longest: 30 };
 /** Fills `container` once there is enough to draw, and again whenever the run is replaced. */
 export class LiveDashboard implements Receiver {
   readonly #inbox = new Inbox();
-  readonly #source: Source;
+  readonly #source: Source = {};
   readonly #timer = setInterval(() => this.#tick(), 1000);
   readonly #close: () => void;
   #shown: { feed: string | undefined; run: Run; mounted: Mounted } | undefined;
@@ -29,9 +29,7 @@ export class LiveDashboard implements Receiver {
     private readonly container: HTMLElement,
     private readonly transport: Transport,
     private readonly viewId: string | null,
-    path?: string | null,
   ) {
-    this.#source = { path };
     this.#close = transport.open(this);
   }
 
@@ -48,7 +46,7 @@ export class LiveDashboard implements Receiver {
     this.#heardAt = now();
     const [shown, news, problem] = [this.#shown, inbox.take(), inbox.pulse?.problem];
     const hasChanged = news.size || this.#source.silence || problem !== this.#source.problem;
-    Object.assign(this.#source, { silence: undefined, problem });
+    Object.assign(this.#source, { silence: undefined, problem, path: inbox.pulse?.path });
     if (!shown || shown.feed !== inbox.pulse?.feed) {
       this.#show(news);
     } else if (hasChanged) {

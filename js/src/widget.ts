@@ -6,9 +6,9 @@ import { noteWidget } from "./standby";
 import { modelTransport, type Traits } from "./transports/model";
 
 export function showWidget({ model, el }: Pick<RenderProps<Traits>, "model" | "el">): () => void {
-  const { viewId, path } = model.get("_options");
+  const { viewId } = model.get("_options");
   el.style.width = "100%";
   noteWidget(viewId);
-  const live = new LiveDashboard(el, modelTransport(model), viewId, path);
+  const live = new LiveDashboard(el, modelTransport(model), viewId);
   return () => live.remove();
 }

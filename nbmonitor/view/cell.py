@@ -44,8 +44,8 @@ class _Live:
         from nbmonitor.view.widget import Dashboard
 
         self._origin, (view_id, cell, path) = origin, origin()
-        self._publisher = Publisher(history, about={"viewId": view_id, "cell": cell})
-        self.widget = Dashboard(self._publisher, view_id=view_id, path=path)
+        self._publisher = Publisher(history, about={"viewId": view_id, "cell": cell, "path": path})
+        self.widget = Dashboard(self._publisher, view_id=view_id)
         self.standby_id = f"{view_id}-standby"
         self._audience, self._is_wanted = Audience(), False
         self._began = self._joined = self._repeated = monotonic()

@@ -39,12 +39,10 @@ class Dashboard(anywidget.AnyWidget):
     _script = traitlets.Unicode(bundle().script).tag(sync=True)
     _options = traitlets.Dict().tag(sync=True)
 
-    def __init__(
-        self, publisher: Publisher, *, view_id: str | None = None, path: str | None = None
-    ) -> None:
+    def __init__(self, publisher: Publisher, *, view_id: str | None = None) -> None:
         self.add_traits(**{name: traitlets.Bytes().tag(sync=True) for name in _TRAITS})
         options = {"viewId": view_id or uuid.uuid4().hex, "answers": publisher.reader is not None}
-        super().__init__(_options={**options, "polls": publisher.is_polled, "path": path})
+        super().__init__(_options={**options, "polls": publisher.is_polled})
         self._name = publisher.history.name
         self._publisher: Publisher | None = publisher
         self.on_msg(self._on_question)

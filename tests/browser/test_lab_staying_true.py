@@ -122,7 +122,7 @@ def test_a_killed_kernel_is_told_and_the_saved_notebook_keeps_the_charts(
     os.kill(process, signal.SIGKILL)
     dashboard.expect(status="killed")
     expect(dashboard.root).not_to_contain_text(" left")
-    expect(dashboard.root.get_by_role("status")).to_contain_text('nbmonitor.open_run("run.h5")')
+    expect(dashboard.root.get_by_role("note")).to_contain_text('nbmonitor.open_run("run.h5")')
     notebook.save()
     notebook.page.close()
     jupyter.stop_kernels()
@@ -131,7 +131,7 @@ def test_a_killed_kernel_is_told_and_the_saved_notebook_keeps_the_charts(
     copy = Dashboard(reopened.output(1))
     copy.expect(live="false")
     expect(copy.root).to_contain_text("Saved while running")
-    expect(copy.root.get_by_role("status")).to_contain_text('nbmonitor.open_run("run.h5")')
+    expect(copy.root.get_by_role("note")).to_contain_text('nbmonitor.open_run("run.h5")')
     expect(reopened.output(1)).not_to_contain_text("widget", use_inner_text=True)
     losses, stored = copy.downloaded_losses(), open_run(notebook.folder / "run.h5")
     assert len(losses) >= 100

@@ -1,5 +1,6 @@
 """Runs without a model, series at their own steps, and media, in the self-contained page."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,9 @@ def test_a_log_without_a_model_has_sections_and_nothing_missing(page):
     config = Entry(0, "config", {"config": {"gamma": 0.99}})
     dashboard = show(page, [config, *(own(name, [10, 500], [2, 0.25]) for name in names)])
     expect(dashboard.root.get_by_role("tab")).to_have_text(["Overview", "Config"])
-    expect(dashboard.root.locator("header")).to_contain_text("Step 500Loss0.25")
+    expect(dashboard.root.locator("header")).to_contain_text(
+        re.compile("Step 500 · saved .*Loss0.25")
+    )
     expect(dashboard.root.locator("[data-chart]")).to_have_count(3)
     dashboard.root.get_by_role("button", name="norms").click()
     expect(dashboard.root.locator("[data-chart]")).to_have_count(63)

@@ -10,6 +10,7 @@ export interface Pulse {
   /** The number of each frame's latest version. */
   serials: Record<string, number>;
   problem?: string | null;
+  path?: string | null;
   viewId?: string;
   cell?: string | null;
 }

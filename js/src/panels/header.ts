@@ -27,7 +27,7 @@ export class Header implements Part {
   readonly #incidents: HTMLElement;
   readonly #gaps: HTMLElement;
   readonly #position = el("div", "position clip");
-  readonly #caveat = set(el("div", "caveat"), { role: "status" });
+  readonly #caveat = set(el("div", "caveat"), { role: "note" });
   readonly #tiles = el("div", "tiles");
   readonly #bar = set(el("div", "progress"), { role: "progressbar", "aria-label": "Progress" });
 

@@ -10,7 +10,6 @@ interface Options {
   /** Whether the kernel has a file to answer queries from. */
   answers: boolean;
   polls: boolean;
-  path: string | null;
 }
 
 const NAMES = [...FRAMES, "pulse"] as const;
