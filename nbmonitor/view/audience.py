@@ -1,14 +1,15 @@
 """Notices that a page has connected to this kernel, which no page can tell a busy kernel."""
 
 import contextlib
-from time import monotonic
+from time import monotonic, thread_time
 
 import psutil
 
 from nbmonitor.hosts import ipython_shell
 
-# Listing sockets takes a millisecond on a laptop, and far longer on a machine with many users.
-_TIME_SHARE = 0.005
+# Listing sockets takes milliseconds, or far longer on a machine with many users. It also waits for
+# the GIL after each file, which holds up the writer's thread.
+_CPU_SHARE, _WALL_SHARE = 0.002, 0.1
 
 
 class Audience:
@@ -24,10 +25,11 @@ class Audience:
         """Whether there is a connection that there was not at the last call."""
         if self._port is None or (began := monotonic()) < self._rests_until:
             return False
-        known, process = self._peers, psutil.Process()
+        known, process, used = self._peers, psutil.Process(), thread_time()
         # psutil 6 renamed it, and Colab has 5.9.
         listed = getattr(process, "net_connections", None) or process.connections
         with contextlib.suppress(psutil.Error, OSError):
             self._peers = {it.raddr for it in listed("tcp") if it.laddr[1:] == (self._port,)}
-        self._rests_until = began + (monotonic() - began) / _TIME_SHARE
+        rest = max((thread_time() - used) / _CPU_SHARE, (monotonic() - began) / _WALL_SHARE)
+        self._rests_until = began + rest
         return known is not None and not known.issuperset(self._peers or ())

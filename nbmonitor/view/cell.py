@@ -55,14 +55,15 @@ class _Live:
         display(self._standby(), raw=True, display_id=self.standby_id)
 
     def look_around(self) -> None:
-        self._is_wanted |= self._audience.has_grown()
+        if self._audience.has_grown():
+            self._is_wanted = True
 
     def publish(self, *, force: bool) -> None:
         from IPython.display import update_display
 
         publisher, now = self._publisher, monotonic()
-        is_wanted, self._is_wanted = self._is_wanted, False
-        self._joined = now if is_wanted else self._joined
+        if is_wanted := self._is_wanted:
+            self._is_wanted, self._joined = False, now
         slowdown = min(1 + (now - self._joined) / _SLOWER_EVERY_SECONDS, _SLOWEST)
         publisher.feed.slowdown = slowdown
         self.widget.publish(force=force)
@@ -117,12 +118,15 @@ class CellDisplay:
             self._view_id, self._cell = uuid.uuid4().hex, running_cell()
             self._live = _Live(self._history, self._origin)
 
-    def keep_up(self, *, is_paused: bool) -> None:
+    def look_around(self) -> None:
+        """Note whether a page has joined. This needs no lock."""
+        if (live := self._live) is not None:
+            live.look_around()
+
+    def keep_up(self) -> None:
         """From another thread, which must not open a display: it belongs to no cell."""
         if self._live is not None:
-            self._live.look_around()
-            if is_paused:
-                self._live.publish(force=not self._history.is_running)
+            self._live.publish(force=not self._history.is_running)
 
     def settle(self) -> None:
         """Replace the widget, which a reopened notebook could not draw, with the saved copy."""

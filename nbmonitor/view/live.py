@@ -77,14 +77,18 @@ class LiveView:
 
     def keep_up(self) -> None:
         """On the writer's thread: draw what a loop that has paused left undrawn."""
+        history, display = self._history, self._display
+        if isinstance(display, CellDisplay):
+            display.look_around()
+        # A bar's line could land in a prompt, and a fork could inherit tqdm's lock.
+        if history is None or isinstance(display, ProgressBar):
+            return
         with self._turn() as is_ours:
-            if not is_ours or self._history is None or isinstance(self._display, ProgressBar):
-                return
-            if is_paused := monotonic() > self._refreshed + _PAUSE_SECONDS:
+            if is_ours and monotonic() > self._refreshed + _PAUSE_SECONDS:
                 self.take_in()
-                self._update_widgets(force=not self._history.is_running)
-            if self._display is not None:
-                self._display.keep_up(is_paused=is_paused)
+                self._update_widgets(force=not history.is_running)
+                if display is not None:
+                    display.keep_up()
 
     def settle(self) -> None:
         """The cell has ended or the run has closed: leave a display that needs no process."""

@@ -39,9 +39,9 @@ class MarimoDisplay:
             self._is_live = True
             marimo_kernel.show(self._widget)
 
-    def keep_up(self, *, is_paused: bool) -> None:
+    def keep_up(self) -> None:
         """From another thread, which must not open a display: it belongs to no cell."""
-        if self._widget is not None and self._is_live and is_paused:
+        if self._widget is not None and self._is_live:
             self._widget.publish(force=not self._history.is_running)
 
     def settle(self) -> None:
