@@ -40,6 +40,8 @@ class _Finished(NamedTuple):
 _just_finished: _Finished | None = None
 _open: dict[Recorder[Any], _Open] = {}
 _shells: list[Any] = []
+# Each is called with a recorder that has just started.
+on_start: list[Callable[[Recorder[Any]], None]] = []
 
 
 def open_recorder(
@@ -58,6 +60,8 @@ def open_recorder(
             _open[recorder] = _Open(weakref.ref(owner), exits.uncaught_error(), kernel)
             _install_handlers()
             recorder.start(options, in_shell=bool(_shells or running_marimo()))
+            for hear in on_start:
+                hear(recorder)
     except BaseException as error:
         if recorder is not None:
             close(recorder, error)

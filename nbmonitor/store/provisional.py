@@ -58,6 +58,16 @@ class ProvisionalWriter:
         """The new run's, whether or not it has begun."""
         return self._writer.run_id if self._records is None else self._new_id
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether the disk has taken all that was written."""
+        return not self._held and self._writer.is_saved
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the records have turned out to be a new run's."""
+        return self._records is None
+
     def start(self, collect: Callable[[], None]) -> None:
         """The records so far describe the session. From here on they come from passes."""
         self._collect = collect

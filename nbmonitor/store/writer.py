@@ -157,6 +157,11 @@ class RunWriter:
         """Whether it has been closed, and still has records that the disk has not taken."""
         return self._closing and not self._finished and os.getpid() == self._process_id
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether the disk has taken all that was written."""
+        return not (len(self._backlog) or self._backlog.has_overflowed or self._refusal)
+
     def start(self, collect: Callable[[], None]) -> None:
         """Have the thread call `collect` before each of its own flushes."""
         self._collect = collect

@@ -31,9 +31,14 @@ from nbmonitor.session.logger import Logged
 from nbmonitor.session.series import TooManySeriesError, check_name
 from nbmonitor.session.session import Session
 from nbmonitor.store.names import settled
+from nbmonitor.store.provisional import ProvisionalWriter
+from nbmonitor.store.reader import RunReader
+from nbmonitor.summary import early_calls, trials
 from nbmonitor.text import FOLDER_FILE, OTHER_FOLDER_FILES
 
 _opening = threading.RLock()
+# By folder, the writer whose calls wait in a file of their own.
+_undecided: dict[Path, "RunLog"] = {}
 
 
 class _Holder:
@@ -67,10 +72,23 @@ class RunLog:
         # That of the last session, once there has been one.
         self._guard: Guard | None = None
         self._has_warned = False
+        # Where the calls go until it is known whose run they are for, and who may yet train here.
+        self._early_file: Path | None = None
+        self._monitor: Recorder[Any] | None = None
+        self._settle_earlier_writers()
+        if purge_step is None and (file := early_calls.file_beside(self.path)):
+            self._early_file, self._monitor = file, lifetime.recorder_at(self.path)
+            _undecided[self.folder] = self
+
+    @property
+    def own_file(self) -> Path:
+        """The file in the writer's folder that its calls would go to."""
+        return self._early_file or self.folder / FOLDER_FILE
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in the open file."""
-        return {**vars(self), **dict.fromkeys(("_holder", "_recorder", "_guard", "_held"))}
+        dropped = "_holder", "_recorder", "_guard", "_held", "_early_file", "_monitor"
+        return {**vars(self), **dict.fromkeys(dropped)}
 
     def scalar(
         self, name: str, value: Any, step: Any, time: Any = None, chart: str | None = None
@@ -145,8 +163,20 @@ class RunLog:
         held, self._held = self._held or [], None
         if path != self.path:
             self.path, self._holder, self._recorder = path, None, None
+            self.meet(lifetime.recorder_at(path))
         for call in held:
             call()
+
+    def meet(self, monitor: Recorder[Any] | None) -> None:
+        """Once a monitor records to this run, the calls so far are its run's."""
+        if self._early_file is None or monitor is None or not monitor.is_ours:
+            return
+        self._monitor, writer = monitor, monitor.session.writer
+        is_waiting = isinstance(writer, ProvisionalWriter) and not writer.has_begun
+        if writer is not None and monitor.session.running and not is_waiting:
+            with signals.deferred(), _opening:
+                if file := self._close_early_file():
+                    early_calls.move(file, monitor.session)
 
     def flush(self) -> None:
         """Have what was written committed shortly, and before this process reads it."""
@@ -157,6 +187,9 @@ class RunLog:
     def close(self) -> None:
         """Commit everything. A monitor's run stays open."""
         self.follow(self.path)
+        self.meet(self._monitor)
+        if file := self._close_early_file():
+            self._add_to_earlier_run(file)
         if self._guard is None and not self.path.exists():
             self._loop()
         recorder, self._recorder = self._recorder, None
@@ -172,7 +205,43 @@ class RunLog:
             lifetime.close(recorder, error)
         self._holder = None
 
+    def _settle_earlier_writers(self) -> None:
+        """No monitor followed them, so what they logged is for the run that is there."""
+        if earlier := _undecided.get(self.folder):
+            earlier.close()
+        for file in early_calls.left_in(self.folder):
+            self._add_to_earlier_run(file)
+
+    def _close_early_file(self) -> Path | None:
+        """Returns the file, if this process has written to it."""
+        file, self._early_file, self._monitor = self._early_file, None, None
+        if file is None:
+            return None
+        _undecided.pop(self.folder, None)
+        if (recorder := lifetime.recorder_at(file)) is None:
+            return None
+        lifetime.close(recorder, None)
+        self._holder = self._recorder = None
+        return file
+
+    def _add_to_earlier_run(self, file: Path) -> None:
+        """If that fails, the file stays a part of the folder's run."""
+        with contextlib.suppress(OSError, NbmonitorError):
+            if trials.differs(self.path, RunReader(file).config()):
+                (folder := trials.new_folder(self.folder)).mkdir()
+                file.rename(folder / FOLDER_FILE)
+            elif monitor := lifetime.recorder_at(self.path):
+                early_calls.move(file, monitor.session)
+            else:
+                recorder = _open_run(self.path, None, False).recorder
+                try:
+                    early_calls.move(file, recorder.session)
+                finally:
+                    lifetime.close(recorder, None)
+
     def _loop(self) -> Loop[Any] | None:
+        if self._monitor is not None:
+            self.meet(self._monitor)
         if (recorder := self._recorder) is not None and recorder.is_ours and recorder.loop:
             loop: Loop[Any] = recorder.loop
             return loop
@@ -195,18 +264,29 @@ class RunLog:
         process = f"{socket.gethostname()}-{os.getpid()}"
         other = self.folder / OTHER_FOLDER_FILES.replace("*", process)
         purge_step, self._purge_step = self._purge_step, None
-        for path in (self.path, other) if purge_step is None else ():
+        own = self._early_file or self.path
+        for path in (own, other) if purge_step is None else ():
             if recorder := lifetime.recorder_at(path):
                 is_shared = isinstance(recorder, PlainRecorder) and recorder.for_writer
                 self._holder = lifetime.hold(recorder, _Holder) if is_shared else None
                 return recorder
         try:
             # Outside a notebook, a changed import must not add a progress bar.
-            holder = _open_run(self.path, purge_step, self._show and draws_widgets())
+            holder = _open_run(own, purge_step, self._show and draws_widgets())
         except RunLockedError:
             holder = _open_run(other, purge_step, False)
         self._holder = holder
         return holder.recorder
+
+
+def _hear_of(recorder: Recorder[Any]) -> None:
+    if not (isinstance(recorder, PlainRecorder) and recorder.for_writer):
+        for log in list(_undecided.values()):
+            if log.path == recorder.session.path:
+                log.meet(recorder)
+
+
+lifetime.on_start.append(_hear_of)
 
 
 def _open_run(path: Path, purge_step: int | None, show: bool) -> _Holder:

@@ -10,7 +10,6 @@ from typing import Any
 from nbmonitor.errors import NbmonitorError
 from nbmonitor.json_values import to_json
 from nbmonitor.records import MAX_CONFIG_BYTES
-from nbmonitor.text import FOLDER_FILE
 
 
 class Trials:
@@ -19,8 +18,9 @@ class Trials:
     def __init__(self) -> None:
         self._folders: dict[str, Path] = {}
 
-    def folder(self, own: Path, settings: Mapping[str, Any], run_name: Any) -> Path | None:
-        """Where a trial goes, or None for the writer's `own` folder."""
+    def folder(self, run: Path, settings: Mapping[str, Any], run_name: Any) -> Path | None:
+        """Where a trial goes, or None for the folder of the writer's own `run`."""
+        own = run.parent
         named = Path(os.path.normpath(own / run_name)) if run_name else None
         try:
             plain = to_json(settings, MAX_CONFIG_BYTES)
@@ -30,14 +30,12 @@ class Trials:
             return None
         key = str(named) if named else json.dumps(plain, sort_keys=True)
         if key not in self._folders:
-            taken = (
-                self._folders or (named and named.exists()) or _differs(own / FOLDER_FILE, plain)
-            )
-            self._folders[key] = (named or _unused(own)) if taken else own
+            taken = self._folders or (named and named.exists()) or differs(run, plain)
+            self._folders[key] = (named or new_folder(own)) if taken else own
         return None if self._folders[key].resolve() == own.resolve() else self._folders[key]
 
 
-def _differs(run: Path, settings: Mapping[str, Any]) -> bool:
+def differs(run: Path, settings: Mapping[str, Any]) -> bool:
     """Whether an earlier writer of this folder gave one of the settings another value."""
     if not run.exists():
         return False
@@ -50,7 +48,7 @@ def _differs(run: Path, settings: Mapping[str, Any]) -> bool:
     return any(config.get(name, value) != value for name, value in settings.items())
 
 
-def _unused(parent: Path) -> Path:
+def new_folder(parent: Path) -> Path:
     """Named by the time, as in TensorBoard."""
     now = time.time()
     while (folder := parent / str(now)).exists():

@@ -123,7 +123,7 @@ class SummaryWriter:
             # tensorboardX's order: the name, and then the step.
             step = global_step if run_name is None else run_name
             run_name, global_step = hparam_domain_discrete, step
-        folder = self._trials.folder(self.run_log.folder, hparam_dict, run_name or name)
+        folder = self._trials.folder(self.run_log.own_file, hparam_dict, run_name or name)
         log = self.run_log if folder is None else RunLog(folder, show=False)
         try:
             log.config(hparam_dict)

@@ -1,0 +1,152 @@
+"""A writer's calls reach the right run in a folder where a model has been trained before."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import nbmonitor
+from nbmonitor import SummaryWriter, open_run
+from nbmonitor.monitor import lifetime
+
+NEW, OLD = "logs/nbmonitor.h5", "logs/nbmonitor.1.h5"
+
+
+def set_up(number):
+    writer = SummaryWriter("logs")
+    writer.add_text("args", f"run {number}")
+    writer.add_hparams({"number": number}, {})
+    writer.add_scalar("baseline", -number, 0)
+    writer.add_scalar("baseline", number, 0, walltime=1000 + number)
+    writer.add_scalars("sizes", {"train": number}, 0)
+    for step in range(3):
+        writer.add_image("batch", np.full((1, 2, 2), number + step, np.uint8), step)
+    return writer
+
+
+def train(monitor, model, writer=None, number=0):
+    for step in range(3):
+        loss = model(torch.ones(2)).sum()
+        with torch.no_grad():
+            model.weight += 1
+        monitor.step(loss)
+        if writer:
+            writer.add_scalar("own", number, step)
+
+
+def script(number, model=None, *, optimizer=True):
+    writer, model = set_up(number), model or torch.nn.Linear(2, 1)
+    sgd = torch.optim.SGD(model.parameters(), 0.1) if optimizer else None
+    with nbmonitor.watch(model, sgd, writer.log_dir, show=False) as monitor:
+        train(monitor, model, writer, number)
+    writer.close()
+    return model
+
+
+def assert_is_run(path, number):
+    run = open_run(path)
+    assert run.info["config"] == {"number": number}
+    assert dict(run.media("args")) == {0: f"run {number}"}
+    pixels = [int(np.asarray(image).max()) for image in run.media("batch").values()]
+    assert pixels == [number, number + 1, number + 2]
+    assert run.series("baseline").to_dict() == {0: number}
+    assert run.series("baseline", superseded=True).tolist() == [-number]
+    assert run._reader.times("baseline", np.array([0])).tolist() == [1000 + number]
+    assert run._reader.schema()["sizes/train"].title == "sizes"
+    assert run.series("own").tolist() == [number] * 3
+    assert (run.status, run.gaps) == ("finished", [])
+
+
+def files():
+    return sorted(path.as_posix() for path in Path("logs").rglob("*.h5"))
+
+
+@pytest.mark.parametrize("optimizer", [True, False])
+def test_each_run_keeps_what_was_logged_ahead_of_its_watch(optimizer):
+    script(1, optimizer=optimizer)
+    before = Path(NEW).read_bytes()
+    script(2, optimizer=optimizer)
+    assert files() == [OLD, NEW]
+    assert_is_run(OLD, 1)
+    assert_is_run(NEW, 2)
+    assert Path(OLD).read_bytes() == before or not optimizer
+
+
+def test_a_run_that_is_continued_gets_the_calls():
+    model = script(1)
+    with SummaryWriter("logs") as writer:
+        writer.add_text("note", "again")
+        with nbmonitor.watch(model, path="logs", show=False) as monitor:
+            assert monitor.run.media("note")[0] == "again"
+    assert files() == [NEW]
+
+
+def test_without_a_watch_the_calls_are_the_trained_models():
+    script(1)
+    with SummaryWriter("logs") as writer:
+        writer.add_scalar("test/accuracy", 0.5, 3)
+        writer.flush()
+        assert open_run("logs").series("test/accuracy").to_dict() == {3: 0.5}
+    assert files() == [NEW]
+    assert open_run(NEW).series("test/accuracy").to_dict() == {3: 0.5}
+    assert_is_run(NEW, 1)
+
+
+def test_without_a_watch_other_settings_make_a_run_of_their_own():
+    script(1)
+    set_up(2).close()
+    assert_is_run(NEW, 1)
+    (trial,) = set(files()) - {NEW}
+    assert open_run(trial).info["config"] == {"number": 2}
+    assert open_run(trial).series("baseline").tolist() == [2]
+
+
+KILLED = """
+import os, nbmonitor
+writer = nbmonitor.SummaryWriter("logs")
+writer.add_scalar("test/accuracy", 0.5, 3)
+writer.flush()
+nbmonitor.open_run("logs").names
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_a_writer_that_was_never_closed_stays_with_its_own_run(is_killed):
+    script(1)
+    if is_killed:
+        root = str(Path(nbmonitor.__file__).parents[1])
+        env = {**os.environ, "PYTHONPATH": root}
+        subprocess.run([sys.executable, "-c", KILLED], check=True, env=env)
+        assert open_run("logs").series("test/accuracy").tolist() == [0.5]
+    else:
+        SummaryWriter("logs").add_scalar("test/accuracy", 0.5, 3)
+    script(2)
+    assert files() == [OLD, NEW]
+    assert open_run(OLD).series("test/accuracy").tolist() == [0.5]
+    assert "test/accuracy" not in open_run("logs").names
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_monitor_that_a_cell_left_open(goes_on):
+    writer, model = set_up(1), torch.nn.Linear(2, 1)
+    monitor = nbmonitor.watch(model, path="logs", show=False)
+    train(monitor, model, writer, 1)
+    lifetime._after_cell()
+    lifetime._before_cell()
+    if goes_on:
+        later = SummaryWriter("logs")
+        later.add_text("note", "more")
+        train(monitor, model, later, 5)
+        assert monitor.run.series("own").tolist() == [5] * 3
+        assert monitor.run.media("note")[0] == "more"
+        assert files() == [NEW]
+        monitor.close()
+    else:
+        script(2)
+        assert_is_run(OLD, 1)
+        assert_is_run(NEW, 2)
