@@ -19,7 +19,7 @@ class PlainRecorder(Recorder[PlainLoop]):
     def __init__(self, options: RunOptions, *, for_writer: bool = False) -> None:
         destination, self.for_writer = options.destination, for_writer
         self._purge_step = destination.purge_step
-        writes = not (options.distributed and _rank())
+        writes = not (options.distributed and process_rank())
         writer = open_file(destination, ModelIdentity()) if writes else None
         try:
             if writer is not None:
@@ -68,7 +68,8 @@ class PlainRecorder(Recorder[PlainLoop]):
         super()._poll(in_shell=in_shell)
 
 
-def _rank() -> int:
+def process_rank() -> int:
+    """In the default process group, and 0 without one. It never imports torch."""
     distributed = sys.modules.get("torch.distributed")
     is_grouped = distributed and distributed.is_available() and distributed.is_initialized()
     return int(distributed.get_rank()) if distributed and is_grouped else 0

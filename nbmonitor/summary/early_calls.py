@@ -1,7 +1,7 @@
 """What a writer logs in the folder of a trained model, before it is known whose run that is for.
 
 `watch` may follow and start a new run, so those calls wait in a file of their own. It is read with
-the folder, so a kill loses nothing.
+the folder, and is as safe from a kill as any run.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from nbmonitor.errors import NbmonitorError
+from nbmonitor.records import Ints
 from nbmonitor.schema import SeriesInfo, own_series
 from nbmonitor.session.session import Session
 from nbmonitor.store.reader import RunReader
@@ -33,13 +34,31 @@ def file_beside(run: Path) -> Path | None:
 
 
 def left_in(folder: Path) -> Iterator[Path]:
-    """The files of writers that ended without a `close`."""
-    for file in sorted(folder.glob(_FILES)):
+    """The files that other processes, and writers without a `close`, have left."""
+    for file in sorted(folder.glob(OTHER_FOLDER_FILES)):
         try:
             LockedFile(file).release()
         except (OSError, NbmonitorError):
             continue
         yield file
+
+
+def would_replace(file: Path, run: Path) -> bool:
+    """Whether both have a value of one name at one step."""
+    first, second = _steps(RunReader(file)), _steps(RunReader(run))
+    return any(np.isin(first[key], second[key]).any() for key in first.keys() & second.keys())
+
+
+def purge_step(file: Path) -> int | None:
+    """The one that the file's writer was given."""
+    session = RunReader(file).latest("session")
+    return session.data.get("purge_step") if session else None
+
+
+def _steps(reader: RunReader) -> dict[tuple[str, str], Ints]:
+    own = [name for name, info in reader.schema().items() if info.own_steps]
+    series = {("series", name): reader.series(name).steps for name in own}
+    return series | {("media", name): index.steps for name, index in reader.media_index().items()}
 
 
 def move(file: Path, session: Session) -> None:

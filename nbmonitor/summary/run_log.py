@@ -20,7 +20,7 @@ from nbmonitor.hosts import draws_widgets
 from nbmonitor.media import Captured, LimitError, capture
 from nbmonitor.monitor import lifetime
 from nbmonitor.monitor.loop import Loop
-from nbmonitor.monitor.plain_recorder import PlainRecorder
+from nbmonitor.monitor.plain_recorder import PlainRecorder, process_rank
 from nbmonitor.monitor.recorder import Recorder
 from nbmonitor.monitor.run_options import RunOptions, read_config
 from nbmonitor.records import MAX_NAME_LENGTH, MAX_STEP
@@ -75,8 +75,15 @@ class RunLog:
         # Where the calls go until it is known whose run they are for, and who may yet train here.
         self._early_file: Path | None = None
         self._monitor: Recorder[Any] | None = None
-        self._settle_earlier_writers()
-        if purge_step is None and (file := early_calls.file_beside(self.path)):
+        if earlier := _undecided.get(self.folder):
+            earlier.follow(earlier.path)
+            earlier.close_early_file()
+        if purge_step:
+            # A resume, whose purge has to be done before a monitor holds the file.
+            self._loop()
+        elif file := early_calls.file_beside(self.path):
+            for left in () if process_rank() else early_calls.left_in(self.folder):
+                self._add_to_earlier_run(left, may_replace=False)
             self._early_file, self._monitor = file, lifetime.recorder_at(self.path)
             _undecided[self.folder] = self
 
@@ -175,7 +182,7 @@ class RunLog:
         is_waiting = isinstance(writer, ProvisionalWriter) and not writer.has_begun
         if writer is not None and monitor.session.running and not is_waiting:
             with signals.deferred(), _opening:
-                if file := self._close_early_file():
+                if file := self.close_early_file():
                     early_calls.move(file, monitor.session)
 
     def flush(self) -> None:
@@ -188,8 +195,8 @@ class RunLog:
         """Commit everything. A monitor's run stays open."""
         self.follow(self.path)
         self.meet(self._monitor)
-        if file := self._close_early_file():
-            self._add_to_earlier_run(file)
+        if (file := self.close_early_file()) and not process_rank():
+            self._add_to_earlier_run(file, may_replace=True)
         if self._guard is None and not self.path.exists():
             self._loop()
         recorder, self._recorder = self._recorder, None
@@ -205,14 +212,7 @@ class RunLog:
             lifetime.close(recorder, error)
         self._holder = None
 
-    def _settle_earlier_writers(self) -> None:
-        """No monitor followed them, so what they logged is for the run that is there."""
-        if earlier := _undecided.get(self.folder):
-            earlier.close()
-        for file in early_calls.left_in(self.folder):
-            self._add_to_earlier_run(file)
-
-    def _close_early_file(self) -> Path | None:
+    def close_early_file(self) -> Path | None:
         """Returns the file, if this process has written to it."""
         file, self._early_file, self._monitor = self._early_file, None, None
         if file is None:
@@ -224,16 +224,18 @@ class RunLog:
         self._holder = self._recorder = None
         return file
 
-    def _add_to_earlier_run(self, file: Path) -> None:
-        """If that fails, the file stays a part of the folder's run."""
+    def _add_to_earlier_run(self, file: Path, *, may_replace: bool) -> None:
+        """Or make it a run of its own. If that fails, the file is still read with the folder."""
         with contextlib.suppress(OSError, NbmonitorError):
-            if trials.differs(self.path, RunReader(file).config()):
+            purge_step = early_calls.purge_step(file) if may_replace else None
+            clashes = not may_replace and early_calls.would_replace(file, self.path)
+            if clashes or trials.differs(self.path, RunReader(file).config()):
                 (folder := trials.new_folder(self.folder)).mkdir()
                 file.rename(folder / FOLDER_FILE)
             elif monitor := lifetime.recorder_at(self.path):
                 early_calls.move(file, monitor.session)
             else:
-                recorder = _open_run(self.path, None, False).recorder
+                recorder = _open_run(self.path, purge_step, False).recorder
                 try:
                     early_calls.move(file, recorder.session)
                 finally:
@@ -264,10 +266,15 @@ class RunLog:
         process = f"{socket.gethostname()}-{os.getpid()}"
         other = self.folder / OTHER_FOLDER_FILES.replace("*", process)
         purge_step, self._purge_step = self._purge_step, None
-        own = self._early_file or self.path
-        for path in (own, other) if purge_step is None else ():
-            if recorder := lifetime.recorder_at(path):
+        # Rank 0's monitor will need the run's own file.
+        own = self._early_file or (other if process_rank() else self.path)
+        for path in (own, other):
+            if (recorder := lifetime.recorder_at(path)) and recorder.session.writer is not None:
                 is_shared = isinstance(recorder, PlainRecorder) and recorder.for_writer
+                has_ended = recorder.session.has_stepped and not recorder.session.running
+                # A purge opens the file anew, which must not end a monitor's training.
+                if purge_step is not None and (is_shared or has_ended):
+                    break
                 self._holder = lifetime.hold(recorder, _Holder) if is_shared else None
                 return recorder
         try:

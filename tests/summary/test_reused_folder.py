@@ -1,6 +1,5 @@
 """A writer's calls reach the right run in a folder where a model has been trained before."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +15,8 @@ from nbmonitor.monitor import lifetime
 NEW, OLD = "logs/nbmonitor.h5", "logs/nbmonitor.1.h5"
 
 
-def set_up(number):
-    writer = SummaryWriter("logs")
+def set_up(number, **options):
+    writer = SummaryWriter("logs", **options)
     writer.add_text("args", f"run {number}")
     writer.add_hparams({"number": number}, {})
     writer.add_scalar("baseline", -number, 0)
@@ -38,8 +37,8 @@ def train(monitor, model, writer=None, number=0):
             writer.add_scalar("own", number, step)
 
 
-def script(number, model=None, *, optimizer=True):
-    writer, model = set_up(number), model or torch.nn.Linear(2, 1)
+def script(number, model=None, *, optimizer=True, **options):
+    writer, model = set_up(number, **options), model or torch.nn.Linear(2, 1)
     sgd = torch.optim.SGD(model.parameters(), 0.1) if optimizer else None
     with nbmonitor.watch(model, sgd, writer.log_dir, show=False) as monitor:
         train(monitor, model, writer, number)
@@ -119,9 +118,7 @@ os._exit(0)
 def test_a_writer_that_was_never_closed_stays_with_its_own_run(is_killed):
     script(1)
     if is_killed:
-        root = str(Path(nbmonitor.__file__).parents[1])
-        env = {**os.environ, "PYTHONPATH": root}
-        subprocess.run([sys.executable, "-c", KILLED], check=True, env=env)
+        subprocess.run([sys.executable, "-c", KILLED], check=True)
         assert open_run("logs").series("test/accuracy").tolist() == [0.5]
     else:
         SummaryWriter("logs").add_scalar("test/accuracy", 0.5, 3)
@@ -150,3 +147,72 @@ def test_a_monitor_that_a_cell_left_open(goes_on):
         script(2)
         assert_is_run(OLD, 1)
         assert_is_run(NEW, 2)
+
+
+def test_a_set_up_that_never_trained_replaces_nothing():
+    script(1)
+    SummaryWriter("logs").add_text("args", "an attempt")
+    script(2)
+    assert_is_run(OLD, 1)
+    assert_is_run("logs", 2)
+    (attempt,) = set(files()) - {OLD, NEW}
+    assert open_run(attempt).media("args")[0] == "an attempt"
+
+
+def test_a_purge_from_step_0_spares_the_run_that_is_set_aside():
+    script(1, purge_step=0)
+    script(2, purge_step=0)
+    assert_is_run(OLD, 1)
+    assert_is_run(NEW, 2)
+
+
+@pytest.mark.parametrize(("purge_step", "kept"), [(0, {}), (1, {0: 1})])
+def test_a_purge_without_a_watch_is_of_the_models_run(purge_step, kept):
+    script(1)
+    with SummaryWriter("logs", purge_step=purge_step) as writer:
+        writer.add_scalar("own", 7, 1)
+    assert open_run(NEW).series("own").to_dict() == {**kept, 1: 7}
+
+
+def test_a_purge_leaves_the_monitor_of_a_resumed_run_open():
+    model = script(1)
+    writer = SummaryWriter("logs", purge_step=2)
+    with nbmonitor.watch(model, path="logs", show=False) as monitor:
+        writer.add_scalar("own", 7, 5)
+        train(monitor, model)
+    writer.close()
+    run = open_run(NEW)
+    assert run.series("own").to_dict() == {0: 1, 1: 1, 5: 7}
+    assert run.series("loss/total").index.tolist() == [1, 2, 3, 4, 5, 6]
+
+
+RANK = """
+import sys, torch, nbmonitor
+import torch.distributed as dist
+rank, job = map(int, sys.argv[1:])
+dist.init_process_group("gloo", store=dist.FileStore(f"store{job}", 2), rank=rank, world_size=2)
+for turn in (1, 0):
+    if rank == turn:
+        writer = nbmonitor.SummaryWriter("logs")
+        writer.add_scalar(f"job{job}/rank{rank}", 0, 0)
+    dist.barrier()
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with nbmonitor.watch(model, optimizer, "logs", show=False) as monitor:
+    for step in (1, 2):
+        model.weight.data += 1
+        monitor.step(1.0)
+        writer.add_scalar(f"job{job}/rank{rank}", step, step)
+writer.close()
+dist.destroy_process_group()
+"""
+
+
+def test_each_ranks_writer_stays_with_its_jobs_run():
+    for job in "12":
+        ranks = [subprocess.Popen([sys.executable, "-c", RANK, rank, job]) for rank in "01"]
+        assert [process.wait(120) for process in ranks] == [0, 0]
+    for path, job in ((OLD, 1), ("logs", 2)):
+        run = open_run(path)
+        logged = {name: run.series(name).tolist() for name in run.names if name.startswith("job")}
+        assert logged == {f"job{job}/rank{rank}": [0, 1, 2] for rank in (0, 1)}
