@@ -22,6 +22,7 @@ Topic = Literal[
     "gap",
     "label",
     "confusion",
+    "evaluation",
     "batch",
     "profile",
     "evidence",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbmonitor import signals
+from nbmonitor import pass_tables, signals
 from nbmonitor.errors import RunFileError, unknown_name
 from nbmonitor.incidents import Incident
 from nbmonitor.logged_media import LoggedMedia
@@ -28,7 +28,7 @@ from nbmonitor.redaction import without_home
 from nbmonitor.run_sources import open_reader, readers_at
 from nbmonitor.schema import CLIPPED, STATISTICS, Kind
 from nbmonitor.store.exports import destination, exporting
-from nbmonitor.store.reader import ConfusionLabel, Histograms, RunReader
+from nbmonitor.store.reader import Histograms, RunReader
 from nbmonitor.store.steps import all_steps
 
 if TYPE_CHECKING:
@@ -244,29 +244,23 @@ class Run:
 
         `phase` is a pass's name or "train_epoch". `head` is needed if there are several.
         """
-        with signals.deferred():
-            import pandas as pd
+        return pass_tables.confusion_matrix(self._reader, phase, step, head)
 
-        found = self._reader.confusion_labels()
-        if not found:
-            raise KeyError(
-                "This run has no confusion matrix. One is kept, for up to 100 classes, at the end "
-                "of each of monitor.epochs() and monitor.validation() that had outputs and targets."
-            )
-        found = _narrow(found, "phase", phase)
-        if head is not None or len({label.head for label in found}) > 1:
-            found = _narrow(found, "head", head)
-        label = (found if step is None else _narrow(found, "step", step))[-1]
-        entries = self._reader.confusions([label])
-        if not entries:
-            raise KeyError(f"The confusion matrix of step {label.step} has just been superseded.")
-        entry = entries[0].data
-        names = entry.get("class_names") or range(len(entry["counts"]))
-        table = pd.DataFrame(
-            entry["counts"], pd.Index(names, name="true"), pd.Index(names, name="predicted")
-        )
-        table.attrs["step"] = label.step
-        return table
+    def per_class(
+        self, phase: str = "validation", step: int | None = None, head: str | None = None
+    ) -> pd.DataFrame:
+        """Each class's `precision`, `recall`, `f1` and `support`, by default in the latest pass."""
+        return pass_tables.per_class(self._reader, phase, step, head)
+
+    def hardest(
+        self, phase: str = "validation", step: int | None = None, head: str | None = None
+    ) -> pd.DataFrame:
+        """A pass's worst examples, worst first, by default those of the latest pass.
+
+        Each has its `position` in the pass, `target`, `prediction`, `confidence`, `loss`,
+        `metadata`, and `always_wrong`: whether it was wrong in every pass up to this one.
+        """
+        return pass_tables.hardest(self._reader, phase, step, head)
 
     def batch_metadata(self, step: int) -> Any:
         """The `metadata` passed at `step`: a list if several batches had it, None if none did."""
@@ -367,13 +361,6 @@ def _layer_changes(blocks: Iterable[LayerNorms]) -> Iterator[tuple[int, str, str
 
 def _unused(name: str, taken: Iterable[str]) -> str:
     return _unused(f"_{name}", taken) if name in taken else name
-
-
-def _narrow(labels: list[ConfusionLabel], key: str, wanted: object) -> list[ConfusionLabel]:
-    if matching := [label for label in labels if getattr(label, key) == wanted]:
-        return matching
-    known = dict.fromkeys(str(getattr(label, key)) for label in labels)
-    raise KeyError(unknown_name(f"{key} of a confusion matrix", wanted, known))
 
 
 RunSource = Run | PathArgument

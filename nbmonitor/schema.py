@@ -4,6 +4,7 @@ A series is described once, when it is first recorded, and the description is st
 Whatever reads a run asks that description, and not the series' name.
 """
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -49,10 +50,29 @@ METRICS: Mapping[str, Metric] = {
     "recall": Metric("Recall", "max", "classification"),
     "g_measure": Metric("G-measure", "max", "classification"),
     "mcc": Metric("MCC", "max", "classification"),
+    "iou": Metric("IoU", "max", "classification"),
+    "auroc": Metric("AUROC", "max", "classification"),
+    "average_precision": Metric("Average precision", "max", "classification"),
+    "perplexity": Metric("Perplexity", "min", "classification"),
     "mae": Metric("MAE", "min", "regression"),
     "rmse": Metric("RMSE", "min", "regression"),
     "r2": Metric("R²", "max", "regression"),
 }
+# These need all the scores in order, and not only counts.
+RANKING_METRICS = ("auroc", "average_precision")
+
+
+def top_k(name: object) -> int | None:
+    """The k of a metric that is named as "top_5"."""
+    found = re.fullmatch(r"top_([1-9][0-9]{0,8})", name) if isinstance(name, str) else None
+    return int(found[1]) if found else None
+
+
+def metric_named(name: str) -> Metric | None:
+    """One of `METRICS`, or a top-k accuracy."""
+    k = top_k(name)
+    return Metric(f"Top-{k} accuracy", "max", "classification") if k else METRICS.get(name)
+
 
 Role = Literal["loss", "metric", "learning_rate", "gradient_norm", "loss_scale", "system", "other"]
 
@@ -75,7 +95,7 @@ RESERVED_PREFIXES = (TRAIN, TRAIN_EPOCH, "loss", "learning_rate", "system", "amp
 
 # What people call a pass when they log its results themselves.
 _USUAL_PASSES = (VALIDATION, "val", "valid", "eval", "evaluation", "dev", "test")
-_LOWER_IS_BETTER = ("mse", "error", "perplexity")
+_LOWER_IS_BETTER = ("mse", "error")
 _GROUPS: Mapping[Role, str] = {"learning_rate": "Learning rate", "gradient_norm": "Gradient norm"}
 _AMP_TITLES = {LOSS_SCALE: "Loss scale", SKIPPED_STEPS: "Skipped steps"}
 
@@ -125,7 +145,7 @@ def loss_series(phase: str, part: str = "total") -> SeriesInfo:
 
 def metric_series(phase: str, metric: str, head: str = "") -> SeriesInfo:
     """A metric of a phase, and of one output head if there are several."""
-    title, direction, _ = METRICS[metric]
+    title, direction, _ = metric_named(metric) or METRICS[metric]
     quantity, title = (f"{head}/{metric}", f"{title} · {head}") if head else (metric, title)
     return SeriesInfo(f"{phase}/{quantity}", "metric", quantity, title, phase, direction)
 
@@ -242,12 +262,13 @@ def _by_convention(name: str, passes: Collection[str]) -> SeriesInfo:
     phase = _phase_in(name, passes)
     quantity = name if phase is None else name[len(phase) + 1 :]
     head, _, last = quantity.rpartition("/")
+    metric = metric_named(last)
     if quantity.partition("/")[0] == "loss":
         info = loss_series(phase or TRAIN, quantity.partition("/")[2] or "total")
-    elif last in METRICS and (phase or not head):
+    elif metric and (phase or not head):
         info = metric_series(phase or TRAIN, last, head)
     else:
         is_cost = last in _LOWER_IS_BETTER or "loss" in name.split("/")
-        direction = "min" if is_cost else METRICS[last].direction if last in METRICS else None
+        direction = "min" if is_cost else metric.direction if metric else None
         info = SeriesInfo(name, "other", quantity, quantity, phase, direction)
     return info._replace(name=name)

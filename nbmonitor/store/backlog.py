@@ -34,7 +34,7 @@ MAX_BACKLOG_BYTES = 256_000_000
 # How full the backlog may be when a record joins it. Tensors, layer norms and media are large, and
 # give way first. What says how the run went is rare, and gives way last.
 _TENSOR_SHARE, _STEP_SHARE, _RARE_SHARE = 0.6, 0.95, 1.0
-_FREQUENT_TOPICS = ("batch", "confusion", "profile", "progress", "evidence")
+_FREQUENT_TOPICS = ("batch", "confusion", "evaluation", "profile", "progress", "evidence")
 _OBJECT_BYTES = 250
 
 

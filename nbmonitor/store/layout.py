@@ -29,7 +29,7 @@ _INDEX = TableType([("step", "<i8"), ("end", "<i8")], (256,))
 
 # These can come at every step, so they are kept in step order and found by bisection. The other
 # topics stay in the order in which they were written.
-_SORTED_TOPICS = ("batch", "confusion", "profile", "evidence")
+_SORTED_TOPICS = ("batch", "confusion", "evaluation", "profile", "evidence")
 
 
 class EntryLine(NamedTuple):

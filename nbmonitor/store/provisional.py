@@ -15,7 +15,7 @@ from nbmonitor.records import NO_EPOCH, Entry, Finding, Media, Points, Record, S
 from nbmonitor.schema import SeriesInfo
 from nbmonitor.store.writer import RunWriter
 
-_PASS_TOPICS = ("confusion", "gap", "label")
+_PASS_TOPICS = ("confusion", "evaluation", "gap", "label")
 
 
 class ProvisionalWriter:

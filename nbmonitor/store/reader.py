@@ -45,9 +45,9 @@ from nbmonitor.store.tensors import Histograms
 from nbmonitor.text import run_name
 
 __all__ = [
-    "ConfusionLabel",
     "Histograms",
     "MediaIndex",
+    "PassLabel",
     "RunReader",
     "SeriesChange",
     "SeriesCursor",
@@ -60,14 +60,15 @@ _SAMPLES_PER_PART = 512
 _SERIES_PER_PART = 128
 # Rows of statistics in memory at once, about 20 MB.
 _ROWS_PER_PART = 200_000
-# A confusion matrix's line says whose it is within this many bytes, ahead of these keys.
+# A pass's entry says whose it is within this many bytes, ahead of these keys.
 _LABEL_BYTES = 256
-_MATRIX_START = re.compile(rb',"(?:class_names|counts)":')
+_CONTENT_START = re.compile(rb',"(?:task|class_names|counts)":')
 
 
-class ConfusionLabel(NamedTuple):
-    """Whose a confusion matrix is, and its row among the entries."""
+class PassLabel(NamedTuple):
+    """Whose a "confusion" or an "evaluation" entry is, and its row among those of its topic."""
 
+    topic: Topic
     step: int
     phase: str | None
     head: str | None
@@ -344,32 +345,32 @@ class RunReader:
         line = self._read(lambda file: Section(file).entries(layout.escape(topic)).latest())
         return None if line is None else Entry(line.step, topic, self._decode(line))
 
-    def confusion_labels(self, *, first: int | None = None) -> list[ConfusionLabel]:
-        """Of each confusion matrix from step `first` on, without reading the matrices."""
+    def pass_labels(self, topic: Topic, *, first: int | None = None) -> list[PassLabel]:
+        """Of each of a topic's entries from step `first` on, without reading their content."""
 
-        def read(file: File) -> list[ConfusionLabel]:
-            tables, labels = Section(file).entries("confusion"), []
+        def read(file: File) -> list[PassLabel]:
+            tables, labels = Section(file).entries(topic), []
             for row, line in tables.beginnings(first, _LABEL_BYTES):
-                matrix = _MATRIX_START.search(line.text)
-                data = json.loads(line.text[: matrix.start()] + b"}") if matrix else {}
+                content = _CONTENT_START.search(line.text)
+                data = json.loads(line.text[: content.start()] + b"}") if content else {}
                 if not data.keys() >= {"phase", "head"}:
                     data = self._decode(tables.line(row))
-                labels.append(ConfusionLabel(line.step, data.get("phase"), data.get("head"), row))
+                labels.append(PassLabel(topic, line.step, data.get("phase"), data.get("head"), row))
             return labels
 
         return self._read(read)
 
-    def confusions(self, labels: Sequence[ConfusionLabel]) -> list[Entry]:
-        """The matrices with these labels, but for any that a resume has moved meanwhile."""
+    def pass_entries(self, labels: Sequence[PassLabel]) -> list[Entry]:
+        """The entries with these labels, but for any that a resume has moved meanwhile."""
 
         def read(file: File) -> list[Entry]:
-            tables, entries = Section(file).entries("confusion"), []
-            for label in labels:
-                if label.row < len(tables):
-                    line = tables.line(label.row)
-                    data = self._decode(line)
-                    if (line.step, data.get("phase"), data.get("head"), label.row) == label:
-                        entries.append(Entry(line.step, "confusion", data))
+            topics = {topic: Section(file).entries(topic) for topic in {at.topic for at in labels}}
+            entries = []
+            for topic, step, phase, head, row in labels:
+                if row < len(topics[topic]):
+                    data = self._decode(line := topics[topic].line(row))
+                    if (line.step, data.get("phase"), data.get("head")) == (step, phase, head):
+                        entries.append(Entry(step, topic, data))
             return entries
 
         return self._read(read)

@@ -97,10 +97,10 @@ class Replay:
 
     def _confusions(self) -> list[Entry]:
         """The latest of each phase and head, in the order in which those first appeared."""
-        labels = self._reader.confusion_labels(first=self._entry_steps.get("confusion"))
+        labels = self._reader.pass_labels("confusion", first=self._entry_steps.get("confusion"))
         latest = {(label.phase, label.head): label for label in labels}.values()
         recent = sorted(label.row for label in latest)[-MAX_CONFUSIONS:]
-        return self._reader.confusions([label for label in latest if label.row in recent])
+        return self._reader.pass_entries([label for label in latest if label.row in recent])
 
     def _profiles(self) -> list[Entry]:
         steps = self._reader.entry_steps("profile")[-MAX_PROFILES:].tolist()

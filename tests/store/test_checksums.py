@@ -151,7 +151,7 @@ def test_blocks_that_are_read_whole_are_not_kept(path):
     writer.close()
     reader = RunReader(path)
     tracemalloc.start()
-    labels = reader.confusion_labels()
+    labels = reader.pass_labels("confusion")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(labels) == 400
