@@ -41,10 +41,11 @@ from nbmonitor.records import (
 
 if TYPE_CHECKING:
     from nbmonitor.checks import GradientReport, check_gradients, check_model
+    from nbmonitor.comparison import compare
     from nbmonitor.media import Audio, Histogram, Image, Video
     from nbmonitor.metrics.evaluation import Evaluation
     from nbmonitor.monitor import Monitor, watch
-    from nbmonitor.run import Run, compare, open_run
+    from nbmonitor.run import Run, open_run
     from nbmonitor.schedule import Every
     from nbmonitor.summary import SummaryWriter
     from nbmonitor.text_log import TextLog
@@ -66,7 +67,7 @@ _HOMES = {
     "Video": "media",
     "check_gradients": "checks",
     "check_model": "checks",
-    "compare": "run",
+    "compare": "comparison",
     "open_run": "run",
     "watch": "monitor",
 }

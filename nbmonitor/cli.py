@@ -17,10 +17,11 @@ from typing import TextIO
 import numpy as np
 
 from nbmonitor._version import __version__
+from nbmonitor.comparison import compare
 from nbmonitor.errors import NbmonitorError, unknown_name
 from nbmonitor.json_values import to_json
 from nbmonitor.records import NO_EPOCH
-from nbmonitor.run import Run, compare
+from nbmonitor.run import Run
 from nbmonitor.run_sources import SeveralRunsError, open_reader
 from nbmonitor.schema import KINDS, STATISTICS, Kind
 from nbmonitor.store.exports import STANDARD_OUTPUT, destination, exporting

@@ -25,7 +25,7 @@ from nbmonitor.records import (
     Topic,
 )
 from nbmonitor.redaction import without_home
-from nbmonitor.run_sources import open_reader, readers_at
+from nbmonitor.run_sources import open_reader
 from nbmonitor.schema import CLIPPED, STATISTICS, Kind
 from nbmonitor.store.exports import destination, exporting
 from nbmonitor.store.reader import Histograms, RunReader
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from nbmonitor.view.comparison import Comparison
     from nbmonitor.view.widget import Dashboard
 
 PathArgument = str | os.PathLike[str]
@@ -361,33 +360,3 @@ def _layer_changes(blocks: Iterable[LayerNorms]) -> Iterator[tuple[int, str, str
 
 def _unused(name: str, taken: Iterable[str]) -> str:
     return _unused(f"_{name}", taken) if name in taken else name
-
-
-RunSource = Run | PathArgument
-
-
-def compare(*runs: RunSource | Iterable[RunSource], group_by: str | None = None) -> Comparison:
-    """Several runs side by side. Each argument is a `Run`, a path, a glob pattern or a folder.
-
-    `group_by` names a config key: runs that share its value are drawn as one group.
-    """
-    from nbmonitor.view.comparison import Comparison
-
-    if not runs:
-        raise ValueError('compare needs runs, as in compare("runs/") or compare("a.h5", "b.h5").')
-    readers = {os.path.realpath(reader.path): reader for reader in _readers(runs)}
-    return Comparison(list(readers.values()), group_by=group_by)
-
-
-def _readers(source: object) -> Iterator[RunReader]:
-    if isinstance(source, Run):
-        yield source._reader
-    elif isinstance(source, str | os.PathLike):
-        yield from readers_at(Path(source).expanduser())
-    elif isinstance(source, Iterable) and not isinstance(source, bytes):
-        for item in source:
-            yield from _readers(item)
-    else:
-        raise TypeError(
-            f"compare takes Runs, paths, glob patterns and folders, not {type(source).__name__}."
-        )
