@@ -195,6 +195,11 @@ def restored_name(phase: str, number: int = 1) -> str:
     return f"{phase}_restored" + (f"_{number}" if number > 1 else "")
 
 
+def is_restored(info: SeriesInfo) -> bool:
+    """Whether it is a result of a pass with a `restored_name`."""
+    return bool(re.search(r"_restored(_[0-9]+)?$", info.phase or ""))
+
+
 def to_entry(series: Iterable[SeriesInfo]) -> dict[str, Any]:
     """The data of a "series" entry."""
     return {info.name: dict(zip(info._fields[1:], info[1:], strict=True)) for info in series}

@@ -1,0 +1,121 @@
+"""The series that a run is judged by: the user's, or else the validation loss."""
+
+import re
+from typing import NamedTuple, get_args
+
+from nbmonitor.errors import unknown_name, wrong_type
+from nbmonitor.schema import METRICS, TRAIN, Direction, Schema, SeriesInfo, metric_named
+
+# In the order of preference.
+_VALIDATION = ("validation", "val", "valid", "dev", "eval", "evaluation", "holdout", "heldout")
+_NOT_VALIDATION = re.compile(r"(train|test).*|tr|trn|tst|restored")
+# These words do not change what a name measures.
+_QUALIFIERS = {
+    *("total", "mean", "avg", "average", "epoch", "logged"),
+    *("score", "macro", "micro", "weighted"),
+}
+_OTHER_MEASURES: dict[str, Direction] = {
+    **dict.fromkeys(("loss", "mse", "error", "err", "nll", "ppl", "wer", "cer"), "min"),
+    **dict.fromkeys(("acc", "acc1", "acc5", "auc", "miou", "bleu"), "max"),
+}
+
+
+class Goal(NamedTuple):
+    """A series, and which way is better. Without a direction, the series' own holds."""
+
+    series: str
+    direction: Direction | None = None
+
+    @property
+    def counts_last(self) -> bool:
+        """Whether its last value counts, and not its best: the lowest loss of a batch is luck."""
+        words = _words(self.series)
+        is_training = set(_essence(words)) - {TRAIN, "training", "step"} == {"loss"}
+        return is_training and "epoch" not in words
+
+
+def read_goal(value: object) -> Goal | None:
+    """The user's argument, checked."""
+    if value is None:
+        return None
+    pair = (value, None) if isinstance(value, str) else value
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+        expected = 'a series, as "validation/f1", or one with its direction, as ("return", "max")'
+        raise wrong_type("goal", value, expected)
+    series, direction = pair
+    if not series:
+        raise ValueError('goal must name a series, such as "validation/f1".')
+    if direction not in (None, *get_args(Direction)):
+        raise ValueError(f"goal: {unknown_name('direction', direction, get_args(Direction))}")
+    return Goal(series, direction)
+
+
+def resolve(goal: Goal, schema: Schema) -> Goal:
+    """`goal` with its direction. Raises `ValueError` if that or its series is unknown."""
+    if goal.series not in schema:
+        raise ValueError(unknown_name("goal", goal.series, schema))
+    return with_direction(goal, schema[goal.series])
+
+
+def with_direction(goal: Goal, info: SeriesInfo) -> Goal:
+    """`resolve`, for a series that is known to be `info`."""
+    if direction := goal.direction or direction_of(info):
+        return Goal(goal.series, direction)
+    raise ValueError(
+        f"It is not known whether a higher {goal.series!r} is better. "
+        f'Pass goal=({goal.series!r}, "max") or goal=({goal.series!r}, "min").'
+    )
+
+
+def direction_of(info: SeriesInfo) -> Direction | None:
+    """The described one, or that of a usual name such as "val_loss" or "Accuracy/test"."""
+    if info.direction or info.role != "other":
+        return info.direction
+    words = [word for word in _essence(_words(info.name)) if not _is_place(word)]
+    measure = words[-1] if words else ""
+    metric = metric_named(measure)
+    return metric.direction if metric else _OTHER_MEASURES.get(measure)
+
+
+def default_goal(schema: Schema) -> Goal | None:
+    """The validation loss, or a validation metric if there is none, or the training loss."""
+    ranked = [(rank, info.name) for info in schema.values() if (rank := _rank(info))]
+    return resolve(Goal(min(ranked)[1]), schema) if ranked else None
+
+
+def _rank(info: SeriesInfo) -> tuple[int, ...] | None:
+    """How fit a series is to be the default goal, the lowest being the best. None if it is not."""
+    if not (info.is_total_loss or info.role == "metric" or info.logged) or not direction_of(info):
+        return None
+    own = _essence(_words(info.quantity if info.is_pass and not info.logged else info.name))
+    in_pass = _words(info.phase or "") if info.is_pass else []
+    places = in_pass + [word for word in own if _is_place(word)]
+    measure = [word for word in own if word not in places]
+    is_loss = measure == ["loss"]
+    if places and not any(map(_NOT_VALIDATION.fullmatch, places)):
+        usual = [_VALIDATION.index(word) for word in places if word in _VALIDATION]
+        metrics = [*METRICS, "_".join(measure)]
+        return (
+            0 if is_loss else 1,
+            len(set(places) - set(_VALIDATION)) if usual else len(_VALIDATION),
+            min(usual, default=0),
+            metrics.index(metrics[-1]),
+            info.logged,
+            len(info.name),
+        )
+    if not info.is_pass and set(own) - {TRAIN, "training", "step"} == {"loss"}:
+        return 2, Goal(info.name).counts_last, info.logged, len(info.name)
+    return None
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
+
+
+def _essence(words: list[str]) -> list[str]:
+    return [word for word in words if word not in _QUALIFIERS]
+
+
+def _is_place(word: str) -> bool:
+    """Whether it says on which data a value was measured."""
+    return word in _VALIDATION or bool(_NOT_VALIDATION.fullmatch(word))
