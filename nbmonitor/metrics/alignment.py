@@ -1,8 +1,9 @@
 """Gives a batch's outputs, targets and mask the same axes, and cuts a large batch into pieces."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from nbmonitor.metrics.layout import Layout, holds_indices, same_but_for_ones, shape_error
@@ -19,6 +20,11 @@ class Aligned(NamedTuple):
     outputs: Tensor
     targets: Tensor
     mask: Tensor | None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Aligned":
+        """With each part changed."""
+        mask = None if self.mask is None else change(self.mask)
+        return Aligned(change(self.outputs), change(self.targets), mask)
 
 
 def align(layout: Layout, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Aligned:
@@ -56,21 +62,44 @@ def example_shape(layout: Layout, outputs: Tensor) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def pieces(batch: Aligned, axis: int | None) -> Iterator[Aligned]:
-    """Parts with few enough targets, never cut across the class axis. Their masks are boolean."""
+def pieces(batch: Aligned, axis: int | None, *, by_scores: bool = False) -> Iterator[Aligned]:
+    """Parts with few enough targets, or scores, in order and never cut across the class axis.
+
+    Their masks are boolean.
+    """
     outputs, targets, mask = batch
     most = _HOST_PIECE if devices.on_host(targets) else _DEVICE_PIECE
-    whole = None if axis is None else axis % targets.ndim
-    along = next((dim for dim, n in enumerate(targets.shape) if n > 1 and dim != whole), None)
-    if along is None or targets.numel() <= most:
+    if (cut := _cut(outputs if by_scores else targets, axis, most)) is None:
         yield batch if mask is None else Aligned(outputs, targets, mask.bool())
         return
-    length = targets.shape[along]
-    stride = max(most * length // targets.numel(), 1)
-    for start in range(0, length, stride):
+    along, stride = cut
+    for start in range(0, length := targets.shape[along], stride):
         where = along, start, min(stride, length - start)
         part_mask = None if mask is None else mask.narrow(*where)
-        yield from pieces(Aligned(outputs.narrow(*where), targets.narrow(*where), part_mask), axis)
+        part = Aligned(outputs.narrow(*where), targets.narrow(*where), part_mask)
+        yield from pieces(part, axis, by_scores=by_scores)
+
+
+def by_rows(reduce: Callable[..., Tensor], axis: int, scores: Tensor, *others: Tensor) -> Tensor:
+    """`reduce` of a few rows at a time, for work whose scratch is as large as the scores.
+
+    Its result and the `others` have a class axis of 1.
+    """
+    most = _HOST_PIECE if devices.on_host(scores) else 4 * _DEVICE_PIECE
+    if (cut := _cut(scores, axis, most)) is None:
+        return reduce(scores, *others)
+    along, stride = cut
+    parts = zip(*(each.split(stride, along) for each in (scores, *others)), strict=True)
+    return torch.cat([by_rows(reduce, axis, *part) for part in parts], along)
+
+
+def _cut(tensor: Tensor, axis: int | None, most: int) -> tuple[int, int] | None:
+    """The axis and the stride at which to cut a tensor with too many elements."""
+    if tensor.numel() <= most:
+        return None
+    whole = None if axis is None else axis % tensor.ndim
+    along = next((dim for dim, n in enumerate(tensor.shape) if n > 1 and dim != whole), None)
+    return None if along is None else (along, max(most * tensor.shape[along] // tensor.numel(), 1))
 
 
 def _unsqueezed(layout: Layout, outputs: Tensor) -> Tensor:

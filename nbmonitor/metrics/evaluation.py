@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from nbmonitor.errors import unknown_name
-from nbmonitor.schema import METRICS
+from nbmonitor.schema import METRICS, RANKING_METRICS, top_k
 
 Task = Literal["multiclass", "binary", "multilabel", "regression"]
 
@@ -29,7 +29,8 @@ class Evaluation:
     """How `outputs` and `targets` are scored.
 
     Integer class indices need no `task`. `metrics` defaults to accuracy and F1, or to MAE and
-    RMSE. `threshold` is a probability, whether or not the outputs are logits, which the run's
+    RMSE, and "top_5" is a top-k accuracy, for any k.
+    `threshold` is a probability, whether or not the outputs are logits, which the run's
     outputs show unless `from_logits` says. `class_dim` is needed only where the shapes leave the
     class axis ambiguous, and `batch_dim` only to count the examples of time-first batches.
     A regression has no `ignore_index` unless one is passed.
@@ -79,6 +80,11 @@ class Evaluation:
         return self._known_metrics()[:2] if self.metrics is None else tuple(self.metrics)
 
     @property
+    def ranking_metrics(self) -> tuple[str, ...]:
+        """Those of the chosen metrics that counts cannot give."""
+        return tuple(name for name in self.metric_names if name in RANKING_METRICS)
+
+    @property
     def ignored_target(self) -> float | None:
         """`ignore_index`, except that -100 is as good a target as any for a regression."""
         if isinstance(self.ignore_index, _UsualIndex):
@@ -89,8 +95,14 @@ class Evaluation:
         return REGRESSION_METRICS if self.task == "regression" else CLASSIFICATION_METRICS
 
     def _check_metrics(self, names: Sequence[str]) -> None:
+        known, has_classes = self._known_metrics(), self.task != "regression"
         for name in names:
-            if name not in self._known_metrics():
-                problem = unknown_name("metric", name, self._known_metrics())
+            if self.task == "multilabel" and (top_k(name) or name == "perplexity"):
+                raise ValueError(
+                    f"Evaluation(metrics=...): {name!r} needs one class for each example, which a "
+                    'multilabel task lacks. Choose another, such as "average_precision".'
+                )
+            if name not in known and not (has_classes and top_k(name)):
+                problem = unknown_name("metric", name, [*known, *["top_5"] * has_classes])
                 hint = ' It needs task="regression".' if name in REGRESSION_METRICS else ""
                 raise ValueError(f"Evaluation(metrics=...): {problem}{hint}")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nbmonitor.errors import unknown_name
-from nbmonitor.metrics.alignment import align, example_shape
-from nbmonitor.metrics.classification import ClassScorer, LabelScorer
+from nbmonitor.metrics.alignment import Aligned, align, example_shape
+from nbmonitor.metrics.classification import Classifier, ClassScorer, LabelScorer
 from nbmonitor.metrics.evaluation import Evaluation, Task
 from nbmonitor.metrics.layout import Layout, infer_layout
 from nbmonitor.metrics.readings import EitherScorer, Reading
@@ -53,6 +53,7 @@ class Heads:
         given = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
         axes = (each.batch_dim for each in given if each.batch_dim is not None)
         self.examples = ExampleCounter(next(axes, None))
+        self.has_ranking_metrics = any(each.ranking_metrics for each in given)
 
     def count(
         self, outputs: Any, targets: Any, mask: Any, *, check: bool, phase: str = TRAIN
@@ -132,6 +133,12 @@ class Heads:
                 if phase == TRAIN:
                     reading.pos_weights.append(sums.pos_weight(value))
                 reading.add(sums.give(value, [] if phase == TRAIN else trained.pos_weights))
+
+    def aligned(self, outputs: Any, targets: Any, mask: Any) -> Iterator[tuple[str, Aligned]]:
+        """Each head's part of a batch that has been scored."""
+        for head, scorer, scores, true, kept in self._heads_of(outputs, targets, mask):
+            scores = devices.local_part(scores)
+            yield head, align(scorer.layout, scores, *_on(scores.device, true, kept))
 
     def targets_by_head(self, outputs: Any, targets: Any, mask: Any) -> list[tuple[str, Tensor]]:
         """Each head's targets, as a tensor."""
@@ -243,8 +250,11 @@ class Heads:
 def new_scorer(options: Evaluation, layout: Layout) -> Scorer:
     """The scorer for outputs of this layout."""
     kind = _SCORERS[layout.task]
-    is_open = options.from_logits is None and layout.task in ("binary", "multilabel")
-    return EitherScorer(kind, options, layout) if is_open else kind(options, layout)
+    # The highest score is the same under both readings.
+    matters = layout.task != "multiclass" or "perplexity" in options.metric_names
+    if issubclass(kind, Classifier) and matters and options.from_logits is None:
+        return EitherScorer(kind, options, layout)
+    return kind(options, layout)
 
 
 def confusion_data(head: str, scorer: Scorer, counts: Tensor) -> dict[str, Any] | None:

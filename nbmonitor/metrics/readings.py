@@ -13,15 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nbmonitor.metrics.alignment import Aligned, align, pieces
+from nbmonitor.metrics.classification import Classifier
 from nbmonitor.metrics.evaluation import Evaluation
 from nbmonitor.metrics.layout import Layout
-from nbmonitor.metrics.scorer import Scorer
+from nbmonitor.metrics.scorer import Baseline, Judged, Scorer
 from nbmonitor.records import Floats, Ints
 
-# Room for rounding, and for the epsilon that some add.
-_LOWEST, _HIGHEST = -1e-6, 1.001
-# How far from 1 the sum of two probabilities in bfloat16 may be.
-_SUM_TOLERANCE = 0.01
 # Outputs that have looked like probabilities for this many points hardly turn out otherwise.
 _MAX_CORRECTIONS = 1000
 # Two float32 means of the same losses differ by less.
@@ -63,7 +60,7 @@ class EitherScorer(Scorer):
     The evidence is a count, so that it travels with the others, from a device and between ranks.
     """
 
-    def __init__(self, kind: type[Scorer], options: Evaluation, layout: Layout) -> None:
+    def __init__(self, kind: type[Classifier], options: Evaluation, layout: Layout) -> None:
         super().__init__(options, layout)
         self.logit_scorer = kind(dataclasses.replace(options, from_logits=True), layout)
         self._probability_scorer = kind(dataclasses.replace(options, from_logits=False), layout)
@@ -99,30 +96,26 @@ class EitherScorer(Scorer):
     def counted(self, piece: Aligned) -> Tensor:
         return self.logit_scorer.counted(piece)
 
+    def judge(self, piece: Aligned) -> Judged:
+        return self.logit_scorer.judge(piece)
+
+    def baseline(self, state: dict[str, Floats]) -> Baseline:
+        return self.logit_scorer.baseline(state)
+
     def count_piece(self, piece: Aligned) -> Tensor:
         scorers = self._probability_scorer, self.logit_scorer
-        evidence = self._no_probabilities(piece).sum()[None]
+        evidence = self.logit_scorer.shows_logits(piece)[None]
         return torch.cat([evidence, *(scorer.count_piece(piece) for scorer in scorers)])
 
     def metrics(self, counts: Tensor) -> dict[str, float]:
-        scorer, part = self._reading(counts)
+        scorer, part = self.resolved(counts)
         return scorer.metrics(part)
 
     def confusion(self, counts: Tensor) -> Ints | None:
-        scorer, part = self._reading(counts)
+        scorer, part = self.resolved(counts)
         return scorer.confusion(part)
 
-    def _no_probabilities(self, piece: Aligned) -> Tensor:
-        scores, axis = piece.outputs, self.layout.axis
-        outside = (scores < _LOWEST) | (scores > _HIGHEST)
-        if self.layout.task == "binary" and axis is not None:
-            off = (scores.sum(axis, dtype=torch.float32) - 1).abs() > _SUM_TOLERANCE
-            outside = outside.any(axis) | off
-        # Padding may hold anything.
-        return outside & self.counted(piece)
-
-    def _reading(self, counts: Tensor) -> tuple[Scorer, Tensor]:
-        """The scorer that the evidence calls for, and its part of counts on the host."""
+    def resolved(self, counts: Tensor) -> tuple[Scorer, Tensor]:
         if counts.numpy()[0]:
             return self.logit_scorer, self.logit_counts(counts)
         return self._probability_scorer, counts[1 : 1 + len(counts) // 2]

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from nbmonitor.metrics.alignment import Aligned
-from nbmonitor.metrics.scorer import Scorer
+from nbmonitor.metrics.scorer import Baseline, Judged, Scorer
 from nbmonitor.records import Floats
 from nbmonitor.torch_utils import devices
 
@@ -34,6 +34,16 @@ class RegressionScorer(Scorer):
         spread = torch.where(keep, targets - mean, 0).square().sum(0)
         sums = [count, mean, spread, errors.abs().sum(0), errors.square().sum(0)]
         return torch.cat([*sums, count.new_zeros(1), invalid[None]])
+
+    def judge(self, piece: Aligned) -> Judged:
+        outputs, targets = (devices.float64_capable(each).double() for each in piece[:2])
+        return Judged(targets, outputs, torch.zeros_like(outputs), (outputs - targets).abs())
+
+    def baseline(self, state: dict[str, Floats]) -> Baseline:
+        """Without the MAE, which needs the targets themselves."""
+        results = self.compute({**state, "squared_error": state["spread"]})
+        del results["mae"]
+        return Baseline(state["mean"].item() if self.layout.width == 1 else None, results)
 
     def merge(self, first: Tensor, second: Tensor) -> Tensor:
         """Means and spreads combine by Chan's formula, and the rest adds up."""

@@ -7,7 +7,7 @@ scorer names its parts in `state_shapes`.
 import functools
 import math
 from abc import ABC, abstractmethod
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,22 @@ from nbmonitor.torch_utils import devices
 NAN_SCORES, INVALID_TARGETS = -2, -1
 
 _Array = TypeVar("_Array", Tensor, Floats)
+
+
+class Judged(NamedTuple):
+    """A value for each target. `loss` is its cross-entropy, or a regression's absolute error."""
+
+    target: Tensor
+    prediction: Tensor
+    confidence: Tensor
+    loss: Tensor
+
+
+class Baseline(NamedTuple):
+    """The commonest class or the mean, if there is one, and the metrics of always guessing it."""
+
+    guess: float | None
+    results: dict[str, float]
 
 
 class Scorer(ABC):
@@ -46,6 +62,18 @@ class Scorer(ABC):
     @abstractmethod
     def compute(self, state: dict[str, Floats]) -> dict[str, float]:
         """Every metric of the family; none if nothing was counted."""
+
+    @abstractmethod
+    def judge(self, piece: Aligned) -> Judged:
+        """In the shape of `counted`. What does not count may have any value."""
+
+    @abstractmethod
+    def baseline(self, state: dict[str, Floats]) -> Baseline:
+        """That of a state in which something was counted."""
+
+    def resolved(self, counts: Tensor) -> tuple["Scorer", Tensor]:
+        """The scorer that reads these counts on the host, and its part of them."""
+        return self, counts
 
     def count(self, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
         """One batch's counts."""

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbmonitor.metrics.classification import MAX_CONFUSION_CLASSES
 from nbmonitor.metrics.scorer import NAN_SCORES, Scorer
 from nbmonitor.torch_utils import devices
 
@@ -37,8 +36,7 @@ class UsualBatches:
     @classmethod
     def like(cls, scorer: Scorer, outputs: Any, targets: Any) -> "UsualBatches | None":
         """Those like this batch, which has been scored, if it is a usual one."""
-        task, axis, width, _ = scorer.layout
-        if task != "multiclass" or axis != 1 or width > MAX_CONFUSION_CLASSES:
+        if scorer.layout[:2] != ("multiclass", 1) or [*scorer.state_shapes()] != ["confusion"]:
             return None
         if type(targets) is not Tensor or not 1 < targets.numel() <= _MOST_EXAMPLES:
             return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from nbmonitor.host_numbers import host_number, read_batch_size, read_losses
@@ -52,6 +52,9 @@ class BatchLosses:
         """The metrics' counts up to a step since the last `restart`. Losses have none."""
         return {}
 
+    def begin_epoch(self) -> None:
+        """Forget what is kept for an epoch besides its counts."""
+
     def record_results(
         self,
         phase: str,
@@ -59,10 +62,15 @@ class BatchLosses:
         losses: Mapping[str, float],
         counts: Counts,
         logged: Mapping[str, SupportsFloat],
+        further: Callable[[Counts], Mapping[str, float]] | None = None,
     ) -> dict[str, float]:
-        """Record an epoch's or a pass's point. Returns its values without the phase's prefix."""
+        """Record an epoch's or a pass's point. Returns its values without the phase's prefix.
+
+        `further` gives the metrics that need more than the counts.
+        """
         results = {loss_series(phase, part).name: value for part, value in losses.items()}
         results |= self._record_scores(phase, step, counts)
+        results |= further(counts) if further else {}
         for name in logged.keys() & results.keys():
             advice = f"The monitor records {name!r} itself. Log under another name."
             self._guard.failed("logged values", ValueError(advice))

@@ -12,8 +12,9 @@ from nbmonitor.metrics.accumulator import MetricAccumulator
 from nbmonitor.metrics.heads import Counts, Heads, confusion_data
 from nbmonitor.metrics.readings import EitherScorer
 from nbmonitor.monitor.batch_losses import BatchLosses
+from nbmonitor.monitor.evaluations import BatchDetails
 from nbmonitor.records import Entry
-from nbmonitor.schema import TRAIN, TRAIN_EPOCH, metric_series
+from nbmonitor.schema import RANKING_METRICS, TRAIN, TRAIN_EPOCH, metric_series
 from nbmonitor.session.losses import Batch, Size
 from nbmonitor.session.rows import MetricsRow, ValuesRow
 from nbmonitor.session.series import quota_of
@@ -46,6 +47,8 @@ class BatchMetrics(BatchLosses):
         )
         self._known_heads: set[str] = set()
         self._wants_loss = True
+        self.details = BatchDetails(session, heads, phase)
+        self._wants_details = phase != TRAIN or heads.has_ranking_metrics
         if phase == TRAIN:
             heads.correct, heads.on_logits = self._correct, self._record_logits
             for key in session.start.logits:
@@ -84,8 +87,8 @@ class BatchMetrics(BatchLosses):
             self._weigh_loss(loss, outputs, targets, mask)
         return losses, size
 
-    def score(self, outputs: Any, targets: Any, mask: Any) -> None:
-        """Count a batch's outputs, under the open step."""
+    def score(self, outputs: Any, targets: Any, mask: Any, metadata: Any, batch: Any) -> None:
+        """Count a batch's outputs, under the open step. `batch` is the loader's."""
         step, strict = self._position.open_step, self._guard.is_strict
         try:
             if strict or not self._accumulator.defer(step, outputs, targets, mask):
@@ -98,6 +101,13 @@ class BatchMetrics(BatchLosses):
                     self._guard.failed("metrics", invalid)
         except Exception as error:
             self._guard.bad_input("metrics", error)
+            self.details.skip(targets)
+            return
+        if self._wants_details:
+            self.details.add(outputs, targets, mask, metadata, batch)
+
+    def begin_epoch(self) -> None:
+        self.details = BatchDetails(self._session, self._heads, self._phase)
 
     def read_number(self, argument: str, value: Any) -> Value:
         """A number, without a wait for its device."""
@@ -123,6 +133,7 @@ class BatchMetrics(BatchLosses):
     def drop_open_step(self) -> None:
         """Forget the counts of a step that will not end."""
         self._accumulator.keep_only(self._position.step.__ge__)
+        self.details.drop_open_step()
 
     def claim(self, losses: Iterable[str], heads: Iterable[str]) -> None:
         """Describe the series of losses and heads that perhaps only another rank has seen."""
@@ -184,7 +195,12 @@ class BatchMetrics(BatchLosses):
 
     def _claim_metrics(self, head: str) -> None:
         names = self._heads.scorers[head].options.metric_names
-        series = [metric_series(phase, name, head) for phase in self._phases for name in names]
+        series = [
+            metric_series(phase, name, head)
+            for phase in self._phases
+            for name in names
+            if phase != TRAIN or name not in RANKING_METRICS
+        ]
         quota = "named losses and heads" if head else quota_of(self._phase)
         self._session.series.claim(series, quota)
         self._known_heads.add(head)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from nbmonitor.listener import EpochEndEvent
@@ -33,6 +33,7 @@ class EpochResults:
     def begin(self, now: float) -> None:
         """The sums start again."""
         self._take_counts()
+        self._metrics.begin_epoch()
         self._session.queue.put(EpochRow())
         self._first_step, self._began = self._position.step, now
 
@@ -41,7 +42,11 @@ class EpochResults:
         self._take_counts()
 
     def end(
-        self, epoch: int, now: float, over_ranks: Callable[[str, Counts], Counts]
+        self,
+        epoch: int,
+        now: float,
+        over_ranks: Callable[[str, Counts], Counts],
+        further: Callable[[Counts], Mapping[str, float]],
     ) -> EpochEndEvent | None:
         """Record the epoch. Returns the event, if any listener wants it."""
         session, step, seconds = self._session, self._position.step, now - self._began
@@ -51,7 +56,9 @@ class EpochResults:
             session.queue.drain(wait=True)
             if step > self._first_step:
                 losses = means_of(session.queue.totals.epoch_losses)
-                results = self._metrics.record_results(TRAIN_EPOCH, step, losses, counts, {})
+                results = self._metrics.record_results(
+                    TRAIN_EPOCH, step, losses, counts, {}, further
+                )
                 self._record_system({"system/epoch_seconds": seconds})
                 for name, value in losses.items():
                     self._loss_curve.setdefault(name, []).append(value)

@@ -68,6 +68,11 @@ class Padding:
         """Which shards were observed, each by itself."""
         return () if self._gathered else tuple(each.shard.rank for each in self._readings.values())
 
+    @property
+    def shard(self) -> Shard | None:
+        """The shard that was observed, if that is all that the pass has read."""
+        return next(iter(self._readings.values())).shard if len(self.shards) == 1 else None
+
     def fetched(
         self, index_sampler: Any, count: int, batch: Any, collate: Any, samples: Any
     ) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nbmonitor.metrics.details import Details, merged_by_head
 from nbmonitor.metrics.evaluation import Evaluation
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.metrics.layout import Layout
@@ -26,6 +27,7 @@ class Part(NamedTuple):
 
     batches: list[Batch]
     counts: Counts
+    details: dict[str, Details | None]
     logged: dict[str, list[float]]
     layouts: dict[str, tuple[Evaluation, Layout]]
     checksum: float = 0.0
@@ -54,7 +56,9 @@ def merged(parts: Sequence[Part], heads: Heads) -> Part:
         is_shared = each.count(each[0]) == len(each)
         logged[name] = each[0] if is_shared else [value for values in each for value in values]
     batches = [batch for part in parts for batch in part.batches]
-    return Part(batches, heads.merged(part.counts for part in _distinct(parts, heads)), logged, {})
+    distinct = _distinct(parts, heads)
+    counts = heads.merged(part.counts for part in distinct)
+    return Part(batches, counts, merged_by_head([part.details for part in distinct]), logged, {})
 
 
 def _distinct(parts: Sequence[Part], heads: Heads) -> Sequence[Part]:

@@ -14,6 +14,7 @@ from nbmonitor import signals
 from nbmonitor.listener import PhaseEndEvent
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.monitor.batch_metrics import BatchMetrics
+from nbmonitor.monitor.evaluations import Evaluations, Rereadings
 from nbmonitor.monitor.logged_values import means
 from nbmonitor.monitor.padding import Observed, Padding
 from nbmonitor.monitor.pass_parts import Part, checksums, merged
@@ -56,11 +57,12 @@ class Passes:
         weights: WeightsTracker,
         probes: Probes,
         system: SystemSampler,
+        evaluations: Evaluations,
         shared: RankPasses,
         ranks: Ranks,
     ) -> None:
         self._session, self._guard, self._position = session, session.guard, session.position
-        self._ranks = ranks
+        self._ranks, self._evaluations = ranks, evaluations
         self._heads, self._transfers, self._weights = heads, transfers, weights
         self._probes, self._system, self._shared = probes, system, shared
         self._open: list[_OpenPass] = []
@@ -129,9 +131,10 @@ class Passes:
         name, is_wanted = current.phase.name, bool(self._session.listeners.wanting("on_phase_end"))
         shared, results = None, {}
         with signals.deferred(), self._guard(f"the {name} pass"):
+            rereadings = current.phase.metrics.details.rereadings()
             part = self._part(current)
             if (shared := self._share(current, part)) is None:
-                results = self._record(name, position.step, part)
+                results = self._record(name, position.step, part, rereadings)
                 if self._shared.size > 1:
                     self._guard.label(name, "rank 0 only")
         with self._guard(f"the {name} pass"):
@@ -181,10 +184,14 @@ class Passes:
     def _part(self, current: _OpenPass) -> Part:
         phase, scorers = current.phase, self._heads.scorers
         counts = phase.metrics.counts(self._position.step)
+        details = phase.metrics.details.finish(to_send=current.id is not None)
+        for each in filter(None, details.values()):
+            each.place(self._shared.rank, current.padding.shard)
         self._session.queue.drain(wait=True)
         return Part(
             as_floats(phase.batches),
             {head: each.cpu() for head, each in counts.items()},
+            details,
             {k.removeprefix(f"{phase.name}/"): [*map(float, v)] for k, v in phase.logged.items()},
             {head: (scorers[head].options, scorers[head].layout) for head in counts},
             sum(map(float, current.checksums)),
@@ -216,15 +223,20 @@ class Passes:
             self._metrics(shared.name).claim(mean_losses(total.batches), total.counts)
             for name in total.logged.keys() - (own.logged if own else {}).keys():
                 self._session.series.claim_logged(f"{shared.name}/{name}", shared.name)
-        shared.results = self._record(shared.name, shared.step, total)
+        shared.results = self._record(shared.name, shared.step, total, {})
 
-    def _record(self, name: str, step: int, part: Part) -> dict[str, float]:
+    def _record(self, name: str, step: int, part: Part, rereadings: Rereadings) -> dict[str, float]:
         logged = {f"{name}/{key}": values for key, values in part.logged.items()}
         for series, values in logged.items():
             for value in values if len(values) > 1 else ():
                 self._session.queue.put(ValuesRow(step, {series: value}))
         losses, metrics = mean_losses(part.batches), self._metrics(name)
-        results = metrics.record_results(name, step, losses, part.counts, dict(means(logged)))
+
+        def further(counts: Counts) -> dict[str, float]:
+            return self._evaluations.record(name, step, counts, part.details, rereadings)
+
+        own = dict(means(logged))
+        results = metrics.record_results(name, step, losses, part.counts, own, further)
         if self._session.writer is not None:
             self._session.writer.note_pass()
         return results

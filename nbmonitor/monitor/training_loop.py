@@ -11,13 +11,15 @@ from torch.optim import Optimizer
 
 from nbmonitor import signals
 from nbmonitor.listener import Event
+from nbmonitor.metrics.details import merged_by_head
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.monitor.batch_metrics import BatchMetrics, training_metrics
+from nbmonitor.monitor.evaluations import Evaluations
 from nbmonitor.monitor.loop import FetchTimer, Loop
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.padding import Observed
 from nbmonitor.monitor.passes import Passes
-from nbmonitor.monitor.phase import Phase
+from nbmonitor.monitor.phase import Phase, plain_metadata
 from nbmonitor.monitor.rank_buffer import RankStep
 from nbmonitor.monitor.rank_passes import RankPasses
 from nbmonitor.monitor.rank_sync import RankSync
@@ -30,7 +32,7 @@ from nbmonitor.monitor.trained_weights import TrainedWeights
 from nbmonitor.monitor.weights import WeightsTracker
 from nbmonitor.records import NO_EPOCH, Entry
 from nbmonitor.schedule import is_due, next_multiple
-from nbmonitor.schema import TRAIN
+from nbmonitor.schema import TRAIN, TRAIN_EPOCH
 from nbmonitor.session.logger import Logged
 from nbmonitor.session.losses import Batch
 from nbmonitor.session.session import Session
@@ -75,7 +77,8 @@ class TrainingLoop(Loop[BatchMetrics]):
         self.trained_weights = TrainedWeights(session, options, self.weights)
         shared = RankPasses(self.position, ranks, reads=ranks.writes or bool(options.listeners))
         helpers = self.heads, self.transfers, self.weights, self.sampler.probes, self.system
-        self.passes = Passes(session, *helpers, shared, ranks)
+        self._evaluations, self._ranks = Evaluations(session, self.heads), ranks
+        self.passes = Passes(session, *helpers, self._evaluations, shared, ranks)
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:
             parts = self.heads, self.clock, schedule, self.system, shared
@@ -131,7 +134,7 @@ class TrainingLoop(Loop[BatchMetrics]):
         if not (metadata is outputs is targets is None):
             labels = self._read_metadata(metadata)
             if outputs is not None or targets is not None:
-                self.score(outputs, targets, mask)
+                self.score(outputs, targets, mask, None if phase is self.training else metadata)
             phase.metadata += labels
         phase.batches.append(batch)
         if phase is not self.training:
@@ -146,11 +149,18 @@ class TrainingLoop(Loop[BatchMetrics]):
             with self._guard("findings"):
                 self.sampler.probes.batch_observed(loss, outputs)
 
-    def score(self, outputs: Any, targets: Any, mask: Any) -> None:
-        """Count a batch's outputs for the metrics. A prediction pass has no targets."""
+    def score(self, outputs: Any, targets: Any, mask: Any, metadata: Any = None) -> None:
+        """Count a batch's outputs for the metrics. A prediction pass has no targets.
+
+        `metadata` goes with a pass's hardest examples.
+        """
         if self.options.every.metrics if self.phase is self.training else targets is not None:
             with (self._guard.annotation or contextlib.nullcontext)():
-                self.phase.metrics.score(outputs, targets, mask)
+                plain = None
+                if metadata is not None:
+                    with self._guard("batch metadata"):
+                        plain = plain_metadata(metadata)
+                self.phase.metrics.score(outputs, targets, mask, plain, self.phase.batch)
                 if self.phase is not self.training:
                     self.passes.scored(outputs)
             if not self._has_scored:
@@ -300,6 +310,12 @@ class TrainingLoop(Loop[BatchMetrics]):
         if self.progress.is_complete and not self.step_has_begun:
             # The best weights may be restored before the run is closed.
             self.trained_weights.record(updated=False)
+
+    def _epoch_details(self, counts: Counts) -> dict[str, float]:
+        details = self.training.metrics.details.finish(to_send=False)
+        if self.heads.has_ranking_metrics:
+            details = merged_by_head(self._ranks.exchange("an epoch's scores", details))
+        return self._evaluations.record(TRAIN_EPOCH, self.position.step, counts, details, {})
 
     # Passes
 

@@ -62,6 +62,8 @@ class Start:
     weights: dict[int, str] = field(default_factory=dict)
     # The phases and heads whose outputs have turned out to be logits.
     logits: list[tuple[str, str]] = field(default_factory=list)
+    # By pass and head, what the latest "evaluation" entry remembers of its mistakes.
+    mistakes: dict[tuple[str, str], Mapping[str, Any]] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -141,6 +143,10 @@ def read_start(writer: Writer, destination: Destination) -> Start:
     start.weights = {e.step: digest for e in noted if (digest := e.data.get("fingerprint"))}
     noted = reader.entries("logits")
     start.logits = [(str(e.data.get("phase")), str(e.data.get("head") or "")) for e in noted]
+    latest = {(label.phase, label.head): label for label in reader.pass_labels("evaluation")}
+    for data in (entry.data for entry in reader.pass_entries([*latest.values()])):
+        if hardest := data.get("hardest"):
+            start.mistakes[data["phase"], data["head"] or ""] = hardest["memory"]
     start.first_epoch = int(reader.clock(last=1).epochs.max(initial=NO_EPOCH))
     start.schema, start.findings = reader.schema(), reader.findings()
 

@@ -100,6 +100,14 @@ class ExampleCounter:
         found = {self._along(axis, *given) for axis in self._axes} - {None}
         return math.nan if len(found) > 1 else next(iter(found), None)
 
+    def axis(self, shape: Shape, batch: Any) -> int:
+        """The axis of examples, in outputs of this shape without their class axis."""
+        if len(shape) < 2:
+            return 0
+        if self.batch_dim is not None or self._axes == {1}:
+            return min(self.batch_dim if self.batch_dim is not None else 1, len(shape) - 1)
+        return int(shape[0] != examples_among(shape, batch) == shape[1])
+
     def _along(
         self, axis: int, shapes: Sequence[Shape], outputs: Any, targets: Any, batch: Any
     ) -> int | None:

@@ -2,11 +2,17 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler
+
+from nbmonitor.records import Ints
 
 
 class Shard(NamedTuple):
-    """One of `replicas` parts of `total` examples. Its last batch ends with the `padding`."""
+    """One of `replicas` parts of `total` examples. Its last batch ends with the `padding`.
+
+    The ranks are `dealt` so many examples in turn, if the sampler is of a kind that says.
+    """
 
     rank: int
     replicas: int
@@ -15,6 +21,7 @@ class Shard(NamedTuple):
     batch_size: int
     last_size: int
     padding: int
+    dealt: int | None
 
     @property
     def examples(self) -> int:
@@ -24,6 +31,11 @@ class Shard(NamedTuple):
     def size_of(self, index: int) -> int:
         """The examples in a batch."""
         return self.last_size if index >= self.batches - 1 else self.batch_size
+
+    def place(self, positions: Ints) -> Ints:
+        """Where these examples of the shard would come if one process read them all."""
+        turns, offsets = np.divmod(positions, dealt := self.dealt or 1)
+        return np.asarray((turns * self.replicas + self.rank) * dealt + offsets)
 
     def gathered_sizes(self, index: int) -> tuple[int, int]:
         """The examples in all ranks' batches at this index: with the padding, and without."""
@@ -46,10 +58,12 @@ def shard_of(index_sampler: Any) -> Shard | None:
     padding = max(drawn - len(range(sampler.rank, total, sampler.num_replicas)), 0)
     # A subclass with an order of its own may put its repeats anywhere.
     is_usual = type(sampler).__iter__ is DistributedSampler.__iter__
-    if not (is_usual or type(sampler).__name__ == "DistributedSamplerWrapper"):
-        padding = 0
+    is_known = is_usual or type(sampler).__name__ == "DistributedSamplerWrapper"
     last_size = drawn - (batches - 1) * batch_size
-    return Shard(sampler.rank, sampler.num_replicas, total, batches, batch_size, last_size, padding)
+    sizes = total, batches, batch_size, last_size
+    return Shard(
+        sampler.rank, sampler.num_replicas, *sizes, padding * is_known, 1 if is_known else None
+    )
 
 
 def _accelerates(sampler: Any) -> Shard | None:
@@ -61,8 +75,8 @@ def _accelerates(sampler: Any) -> Shard | None:
     total = len(whole.sampler)  # type: ignore[arg-type]
     rounds, rest = divmod(total, size * replicas)
     if sampler.drop_last or not rest:
-        return Shard(rank, replicas, total, rounds, size, size, 0)
+        return Shard(rank, replicas, total, rounds, size, size, 0, size)
     real = min(max(rest - rank * size, 0), size)
     if sampler.even_batches:
-        return Shard(rank, replicas, total, rounds + 1, size, size, size - real)
-    return Shard(rank, replicas, total, rounds + bool(real), size, real or size, 0)
+        return Shard(rank, replicas, total, rounds + 1, size, size, size - real, size)
+    return Shard(rank, replicas, total, rounds + bool(real), size, real or size, 0, size)
