@@ -40,6 +40,7 @@ from nbmonitor.records import (
 )
 
 if TYPE_CHECKING:
+    from nbmonitor.best import Best
     from nbmonitor.checks import GradientReport, check_gradients, check_model
     from nbmonitor.comparison import compare
     from nbmonitor.media import Audio, Histogram, Image, Video
@@ -55,6 +56,7 @@ exits.raise_whole_exits()
 # Loaded on first use, so that reading a run never imports torch.
 _HOMES = {
     "Audio": "media",
+    "Best": "best",
     "Evaluation": "metrics.evaluation",
     "Every": "schedule",
     "GradientReport": "checks",
@@ -76,6 +78,7 @@ __all__ = [
     "STOP",
     "ActivationEvent",
     "Audio",
+    "Best",
     "Clock",
     "Entry",
     "EpochEndEvent",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbmonitor.goal import Goal, default_goal, read_goal, resolve
+from nbmonitor.goal import Goal, default_goal, recorded_goal, resolve
 from nbmonitor.records import NO_EPOCH, Points
 from nbmonitor.schema import CLIPPED, TRAINING_LOSS, SeriesInfo, is_restored
 
@@ -52,13 +52,15 @@ class Best:
 
 def stored_goal(reader: RunReader) -> Goal | None:
     """The goal that `watch` was last given."""
-    for entry in reversed(reader.entries("session")):
-        try:
-            if goal := read_goal(entry.data.get("goal")):
-                return goal
-        except (TypeError, ValueError):
-            continue
-    return None
+    goals = (recorded_goal(entry.data) for entry in reversed(reader.entries("session")))
+    return next(filter(None, goals), None)
+
+
+def check_goal(reader: RunReader) -> None:
+    """Raise `ValueError` if the run has finished without a series of its goal's name."""
+    # A metric that was undefined is described, though it may have no points.
+    if (goal := stored_goal(reader)) and reader.status() == "finished":
+        resolve(goal, reader.stored_schema() | reader.schema())
 
 
 def best_of(reader: RunReader, goal: Goal | None = None) -> Best | None:

@@ -1,10 +1,22 @@
 """The series that a run is judged by: the user's, or else the validation loss."""
 
 import re
-from typing import NamedTuple, get_args
+from collections.abc import Mapping
+from typing import Any, NamedTuple, get_args
 
 from nbmonitor.errors import unknown_name, wrong_type
-from nbmonitor.schema import METRICS, TRAIN, Direction, Schema, SeriesInfo, metric_named
+from nbmonitor.schema import (
+    METRICS,
+    TRAIN,
+    TRAIN_EPOCH,
+    TRAINING_LOSS,
+    VALIDATION,
+    Direction,
+    Schema,
+    SeriesInfo,
+    logged_series,
+    metric_named,
+)
 
 # In the order of preference.
 _VALIDATION = ("validation", "val", "valid", "dev", "eval", "evaluation", "holdout", "heldout")
@@ -50,20 +62,36 @@ def read_goal(value: object) -> Goal | None:
     return Goal(series, direction)
 
 
+def read_watched_goal(value: object) -> Goal | None:
+    """`read_goal` ahead of training. Any series may yet be logged, but it needs a direction."""
+    if (goal := read_goal(value)) is None:
+        return None
+    if direction := goal.direction or direction_of(logged_series(goal.series)):
+        return Goal(goal.series, direction)
+    phases = dict.fromkeys([goal.series.rpartition("/")[0] or VALIDATION, VALIDATION, TRAIN_EPOCH])
+    usual = [f"{phase}/{quantity}" for phase in phases for quantity in ("loss", *METRICS)]
+    raise ValueError(
+        f"{unknown_name('goal', goal.series, [*usual, TRAINING_LOSS])} "
+        f"For a series that you log, say which way is better. {_with_direction(goal)}"
+    )
+
+
+def recorded_goal(session: Mapping[str, Any]) -> Goal | None:
+    """The goal in a "session" entry, if it has one that this version can read."""
+    try:
+        return read_goal(session.get("goal"))
+    except (TypeError, ValueError):
+        return None
+
+
 def resolve(goal: Goal, schema: Schema) -> Goal:
     """`goal` with its direction. Raises `ValueError` if that or its series is unknown."""
     if goal.series not in schema:
         raise ValueError(unknown_name("goal", goal.series, schema))
-    return with_direction(goal, schema[goal.series])
-
-
-def with_direction(goal: Goal, info: SeriesInfo) -> Goal:
-    """`resolve`, for a series that is known to be `info`."""
-    if direction := goal.direction or direction_of(info):
+    if direction := goal.direction or direction_of(schema[goal.series]):
         return Goal(goal.series, direction)
     raise ValueError(
-        f"It is not known whether a higher {goal.series!r} is better. "
-        f'Pass goal=({goal.series!r}, "max") or goal=({goal.series!r}, "min").'
+        f"It is not known whether a higher {goal.series!r} is better. {_with_direction(goal)}"
     )
 
 
@@ -106,6 +134,10 @@ def _rank(info: SeriesInfo) -> tuple[int, ...] | None:
     if not info.is_pass and set(own) - {TRAIN, "training", "step"} == {"loss"}:
         return 2, Goal(info.name).counts_last, info.logged, len(info.name)
     return None
+
+
+def _with_direction(goal: Goal) -> str:
+    return f"Pass goal={(goal.series, 'max')} or goal={(goal.series, 'min')}."
 
 
 def _words(name: str) -> list[str]:

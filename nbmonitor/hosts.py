@@ -28,6 +28,12 @@ def running_cell() -> str | None:
     return str(request.get("metadata", {}).get("cellId") or "") or None
 
 
+def running_request() -> str | None:
+    """What tells apart each execution of a cell, and each message from a widget."""
+    request = getattr(ipython_shell(), "parent_header", None) or {}
+    return str(request.get("header", {}).get("msg_id") or "") or None
+
+
 def running_marimo() -> Any:
     """The marimo module if this thread runs a cell of its notebook, or None."""
     marimo = sys.modules.get("marimo")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbmonitor import pass_tables, signals
+from nbmonitor.best import Best, best_of, check_goal
 from nbmonitor.errors import RunFileError, unknown_name
 from nbmonitor.incidents import Incident
 from nbmonitor.logged_media import LoggedMedia
@@ -83,6 +84,16 @@ class Run:
             "sessions": sessions,
             "model": dict(model.data) if model else None,
         }
+
+    @property
+    def best(self) -> Best | None:
+        """The `step` and `epoch` at which the goal was best, and all `results` at that step.
+
+        None if there is nothing to judge by. A run that finished without its goal raises.
+        """
+        if (best := best_of(self._reader)) is None:
+            check_goal(self._reader)
+        return best
 
     @property
     def names(self) -> list[str]:

@@ -23,7 +23,7 @@ from nbmonitor.monitor.run_options import read_run_options
 from nbmonitor.records import Finding
 from nbmonitor.redaction import without_home
 from nbmonitor.run import Run, open_run
-from nbmonitor.schema import KINDS, Kind
+from nbmonitor.schema import KINDS, Direction, Kind
 from nbmonitor.session.series import check_pass_name
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def watch(
     bins: int = 64,
     update_ratio: Literal["mean_magnitude", "l2"] = "mean_magnitude",
     evaluation: Evaluation | Mapping[str, Evaluation] | None = None,
+    goal: str | tuple[str, Direction] | None = None,
     scaler: GradScaler | None = None,
     config: Any = None,
     listeners: Iterable[Listener] = (),
@@ -83,6 +84,8 @@ def watch(
         bins: Histogram bins; 0 keeps the statistics only.
         update_ratio: Which size of an update is divided by the parameter's.
         evaluation: How outputs and targets are scored, or a dict of that by output name.
+        goal: The series that says which step and run are best, as "validation/f1", or a series and
+            its direction, as ("return", "max"). By default the validation loss.
         scaler: The `GradScaler`, if there is one.
         config: Hyperparameters: a mapping, a sequence or an object with attributes.
         listeners: `Listener`s of your own.

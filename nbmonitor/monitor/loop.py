@@ -274,6 +274,7 @@ class Loop(abc.ABC, Generic[Metrics]):
     def _announce_results(self, method: str, event: Event) -> None:
         self._queue.drain(wait=True)
         self.session.deliver()
+        self.session.goal_check.after_pass(event.phase)
         self._stop_requested |= self._listeners.notify(method, event)
 
     # All phases

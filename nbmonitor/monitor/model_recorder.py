@@ -34,6 +34,7 @@ class ModelRecorder(Recorder[TrainingLoop]):
         self._ranks = Ranks(options.distributed)
         session, self._processes, intervals = open_session(options, self._ranks)
         try:
+            options = options.aiming_at(session.goal)
             loop = TrainingLoop(session, options, self._ranks, intervals)
             if variables is not None:
                 self.rebuilds = RebuildDetector(options.models, variables)

@@ -49,6 +49,7 @@ def open_session(options: Options, ranks: Ranks) -> tuple[Session, Processes, fr
             listeners=options.listeners,
             silenced=options.silenced,
             loss_every=options.every.loss,
+            goal=options.goal,
         )
         return session, [{"rank": n, **who} for n, (_, who, _) in enumerate(answers)], intervals
     except BaseException:

@@ -1,9 +1,10 @@
 """The arguments of `watch` with a model, checked before anything is touched."""
 
+import contextlib
 import numbers
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -11,6 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from nbmonitor.errors import unknown_name, wrong_type
+from nbmonitor.goal import Goal
 from nbmonitor.metrics.evaluation import Evaluation
 from nbmonitor.monitor.run_options import RunOptions, optional, read_run_options, texts
 from nbmonitor.records import MAX_BINS
@@ -40,6 +42,19 @@ class Options(RunOptions):
     @property
     def model_ids(self) -> set[int]:
         return set(map(id, self.models.roots.values()))
+
+    def aiming_at(self, goal: Goal | None) -> "Options":
+        """With this goal, and with its metric among the computed ones where that fits the task."""
+        place, _, metric = goal.series.rpartition("/") if goal else ("", "", "")
+        evaluation = self.evaluation
+        if isinstance(evaluation, Mapping):
+            evaluation = {
+                head: _with_metric(each, metric) if place.endswith(f"/{head}") else each
+                for head, each in evaluation.items()
+            }
+        elif place:
+            evaluation = _with_metric(evaluation, metric)
+        return replace(self, goal=goal, evaluation=evaluation)
 
 
 def read_options(model: Any, optimizer: Any, path: Any, **given: Any) -> Options:
@@ -71,6 +86,14 @@ def read_options(model: Any, optimizer: Any, path: Any, **given: Any) -> Options
         scaler=scaler if scaler is not None and scaler.is_enabled() else None,
         **vars(read_run_options(path, **given)),
     )
+
+
+def _with_metric(evaluation: Evaluation, metric: str) -> Evaluation:
+    if metric not in evaluation.metric_names:
+        # What is no metric of the task may be a name that the user logs.
+        with contextlib.suppress(ValueError):
+            return replace(evaluation, metrics=(*evaluation.metric_names, metric))
+    return evaluation
 
 
 def _by_key(argument: str, value: Any, kind: type[T], expected: str) -> dict[str, T]:

@@ -34,6 +34,7 @@ class PlainRecorder(Recorder[PlainLoop]):
                 listeners=options.listeners,
                 silenced=options.silenced,
                 loss_every=options.every.loss,
+                goal=options.goal,
             )
             super().__init__(session, PlainLoop(session), destination.link)
         except BaseException:

@@ -67,7 +67,8 @@ class Recorder(abc.ABC, Generic[ItsLoop]):
         session.open(show=options.show)
         with session.guard("the machine's description"):
             if (described := self._describe(loop)) is not None:
-                about = {"run_id": session.start.run_id, "started": time.time()}
+                about: dict[str, Any] = {"run_id": session.start.run_id, "started": time.time()}
+                about |= {"goal": list(session.goal)} if session.goal else {}
                 session.emit(Entry(step, "session", about | described | {"config": options.config}))
         session.listeners.notify("on_phase_start", Event(step, None, TRAIN))
         self._prepare(loop)

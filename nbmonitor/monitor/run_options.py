@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from nbmonitor.diagnosis import RULES
 from nbmonitor.errors import unknown_name, wrong_type
+from nbmonitor.goal import Goal, read_watched_goal
 from nbmonitor.json_values import TooLargeError, config_to_json
 from nbmonitor.listener import Listener
 from nbmonitor.records import MAX_CONFIG_BYTES
@@ -26,6 +27,7 @@ class RunOptions:
     silenced: frozenset[str]
     distributed: bool
     show: bool | None
+    goal: Goal | None
 
     @property
     def model_ids(self) -> set[int]:
@@ -44,6 +46,7 @@ def read_run_options(path: Any, **given: Any) -> RunOptions:
         silenced=_silenced(given["silence"]),
         distributed=bool(given["distributed"]),
         show=optional("show", given["show"], bool, "True or False"),
+        goal=read_watched_goal(given["goal"]),
     )
 
 

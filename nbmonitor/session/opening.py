@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nbmonitor.best import stored_goal
 from nbmonitor.errors import NbmonitorError
+from nbmonitor.goal import Goal
 from nbmonitor.records import NO_EPOCH, Finding
 from nbmonitor.schema import TRAIN_EPOCH, Schema
 from nbmonitor.session.destination import Destination
@@ -54,6 +56,7 @@ class Start:
     # Which process recorded its last session.
     process: Mapping[str, Any] = field(default_factory=dict)
     schema: Schema = field(default_factory=dict)
+    goal: Goal | None = None
     totals: Totals = field(default_factory=Totals)
     totals_step: int = 0
     seconds: float = 0.0
@@ -149,6 +152,7 @@ def read_start(writer: Writer, destination: Destination) -> Start:
             start.mistakes[data["phase"], data["head"] or ""] = hardest["memory"]
     start.first_epoch = int(reader.clock(last=1).epochs.max(initial=NO_EPOCH))
     start.schema, start.findings = reader.schema(), reader.findings()
+    start.goal = stored_goal(reader)
 
     def last_point(name: str) -> tuple[int, float]:
         if name in start.schema and len((points := reader.series(name)).steps):

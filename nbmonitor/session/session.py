@@ -9,9 +9,11 @@ from typing import Any
 from nbmonitor import exits, signals
 from nbmonitor.diagnosis import RULES, Diagnosis
 from nbmonitor.errors import warn
+from nbmonitor.goal import Goal
 from nbmonitor.listener import Listener
 from nbmonitor.records import Entry, Finding, Record, Status
 from nbmonitor.redaction import Redactor
+from nbmonitor.session.goal_check import GoalCheck
 from nbmonitor.session.guard import Guard
 from nbmonitor.session.listeners import Listeners
 from nbmonitor.session.logger import Logger
@@ -40,12 +42,15 @@ class Session:
         listeners: Sequence[Listener] = (),
         silenced: Collection[str] = (),
         loss_every: int = 1,
+        goal: Goal | None = None,
     ) -> None:
         self.writer, self.start, self._silenced = writer, start, frozenset(silenced)
         self.position, self.redactor = Position(start.step), Redactor(config)
         self.queue = RecordQueue(self._write, start.totals, loss_every)
         self.guard = Guard(self.emit, self.position, self.redactor)
         self.series = SeriesRegistry(start.schema, self.emit)
+        self.goal = goal or start.goal
+        self.goal_check = GoalCheck(goal if writer else None, self.series)
         self._encoder = MediaEncoder(self.queue, self.commit, self.redactor)
         encoder = self._encoder if writer else None
         self.logger = Logger(self.queue, self.guard, self.series, encoder)
@@ -133,6 +138,8 @@ class Session:
             data |= {key: self.start.ending.get(key, data[key]) for key in ("status", "error")}
         self.emit(Entry(self.position.step, "status", data))
         self.running = False
+        if error is None and self.has_worked:
+            self.goal_check.conclude()
 
     def repeat_ending(self, entries: Sequence[Entry]) -> None:
         """Leave the run described by an earlier session's entries, which include its status."""

@@ -54,8 +54,13 @@ def temporary_beside(path: Path) -> Path:
     return path.with_name(f".nbmonitor-{uuid.uuid4().hex}.tmp")
 
 
-def location_hint(path: Path, run_id: str) -> str:
-    """A sentence that says where the run once at `path` was set aside, or nothing."""
+def moved_to(path: Path, run_id: str) -> Path | None:
+    """Where the run once at `path` was set aside, if it was."""
     earlier = list(itertools.takewhile(Path.exists, numbered_paths(path.resolve())))
-    moved = next((other for other in reversed(earlier) if holds_run(other, run_id)), None)
+    return next((other for other in reversed(earlier) if holds_run(other, run_id)), None)
+
+
+def location_hint(path: Path, run_id: str) -> str:
+    """The same in a sentence, or nothing."""
+    moved = moved_to(path, run_id)
     return "" if moved is None else f" That run is now in {moved}."

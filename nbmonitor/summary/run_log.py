@@ -300,7 +300,7 @@ def _open_run(path: Path, purge_step: int | None, show: bool) -> _Holder:
     first = None if purge_step is None else _whole(purge_step)
     destination = Destination(path, "create_append_nocheck", None, None, purge_step=first)
     options = RunOptions(
-        destination, Every(), {}, (), frozenset(RULES), False, None if show else False
+        destination, Every(), {}, (), frozenset(RULES), False, None if show else False, None
     )
     return lifetime.open_recorder(options, lambda: PlainRecorder(options, for_writer=True), _Holder)
 

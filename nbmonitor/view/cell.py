@@ -7,16 +7,20 @@ listens to the widget's messages (js/src/transports/jupyter.ts), and sends none.
 
 from __future__ import annotations
 
+import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from nbmonitor.errors import RunFileError
 from nbmonitor.hosts import running_cell
 from nbmonitor.records import Entry, Record
 from nbmonitor.redaction import short_path
+from nbmonitor.store.reader import RunReader
 from nbmonitor.view.bundle import bundle
+from nbmonitor.view.cell_outputs import NOTHING, CellOutputs, Slot, current_outputs
 
 if TYPE_CHECKING:
     from nbmonitor.view.history import History
@@ -28,16 +32,14 @@ _FAST_RATE, _SLOW_RATE = 40_000, 10_000
 # A Jupyter server keeps every message in memory while no page is open. So the longer since a page
 # last connected, the slower the updates.
 _SLOWER_EVERY_SECONDS, _SLOWEST = 600.0, 10.0
-# No type would make nbconvert warn, and text would be a change to tools that compare outputs.
-_NOTHING = {"text/html": ""}
+# One run's display may make way for another's, whose thread is not its own.
+_lock = threading.RLock()
 
 
 class _Live:
     """A cell's widget and its standby copy."""
 
-    def __init__(self, history: History, origin: Callable[[], Origin]) -> None:
-        from IPython.display import display
-
+    def __init__(self, history: History, origin: Callable[[], Origin], slot: Slot) -> None:
         from nbmonitor.view.audience import Audience
         from nbmonitor.view.publisher import Publisher
         from nbmonitor.view.saved import PLAIN_TEXT
@@ -46,21 +48,19 @@ class _Live:
         self._origin, (view_id, cell, path) = origin, origin()
         self._publisher = Publisher(history, about={"viewId": view_id, "cell": cell, "path": path})
         self.widget = Dashboard(self._publisher, view_id=view_id)
-        self.standby_id = f"{view_id}-standby"
+        self._slot = slot
         self._audience, self._is_wanted = Audience(), False
         self._began = self._joined = self._repeated = monotonic()
         data, metadata = self.widget._repr_mimebundle_() or ({}, {})
         # The widget's own text holds its address, which would differ in every run.
-        display({**data, "text/plain": PLAIN_TEXT}, raw=True, metadata=metadata, display_id=view_id)
-        display(self._standby(), raw=True, display_id=self.standby_id)
+        slot.main.fill({**data, "text/plain": PLAIN_TEXT}, metadata)
+        slot.standby.fill(self._standby())
 
     def look_around(self) -> None:
         if self._audience.has_grown():
             self._is_wanted = True
 
     def publish(self, *, force: bool) -> None:
-        from IPython.display import update_display
-
         publisher, now = self._publisher, monotonic()
         if is_wanted := self._is_wanted:
             self._is_wanted, self._joined = False, now
@@ -74,7 +74,7 @@ class _Live:
             self._repeated = now
             self.widget.repeat()
         if publisher.frames != self._copied and (force or now >= self._next_copy):
-            update_display(self._standby(), raw=True, display_id=self.standby_id)
+            self._slot.standby.fill(self._standby())
 
     def _standby(self) -> dict[str, str]:
         from nbmonitor.view.page import standby
@@ -90,12 +90,18 @@ class _Live:
 
 
 class CellDisplay:
-    """One dashboard for each cell that trains."""
+    """One dashboard for each cell that trains, as far as `CellOutputs` has room for it."""
 
     def __init__(self, history: History, locate: Callable[[], Path]) -> None:
         self._history, self._locate = history, locate
         self._live: _Live | None = None
-        # Names the output to the notebook, and the user's tab and zoom to the page.
+        self._outputs: CellOutputs | None = None
+        self._slot: Slot | None = None
+        self._run_id = ""
+        # Since when it has been training in the cell, and when the widget was last refreshed.
+        self._joined_at: float | None = None
+        self.drawn_at: float | None = None
+        # Names the user's tab and zoom to the page.
         self._view_id: str | None = None
         self._cell: str | None = None
         self._status: object = None
@@ -112,11 +118,17 @@ class CellDisplay:
 
     def refresh(self) -> None:
         """Display the widget in the running cell, or send it what is new."""
-        if self._live is not None:
-            self._live.publish(force=False)
-        else:
-            self._view_id, self._cell = uuid.uuid4().hex, running_cell()
-            self._live = _Live(self._history, self._origin)
+        if not _lock.acquire(blocking=self._joined_at is None):
+            return
+        try:
+            if self._live is not None:
+                self._live.publish(force=False)
+            else:
+                self._open()
+            self.drawn_at = monotonic() if self._live else None
+            self._note(force=False)
+        finally:
+            _lock.release()
 
     def look_around(self) -> None:
         """Note whether a page has joined. This needs no lock."""
@@ -125,40 +137,80 @@ class CellDisplay:
 
     def keep_up(self) -> None:
         """From another thread, which must not open a display: it belongs to no cell."""
-        if self._live is not None:
-            self._live.publish(force=not self._history.is_running)
+        if _lock.acquire(blocking=False):
+            try:
+                if self._live is not None:
+                    self._live.publish(force=not self._history.is_running)
+            finally:
+                _lock.release()
 
     def settle(self) -> None:
         """Replace the widget, which a reopened notebook could not draw, with the saved copy."""
-        if self._view_id is None or (self._live is None and not self._outdated):
-            return
-        from IPython.display import update_display
+        with _lock:
+            # Detached first: whatever happens below, the next cell gets a display of its own.
+            live, self._live, self._joined_at, self.drawn_at = self._live, None, None, None
+            if live is None and not self._outdated:
+                return
+            if self._slot is None:
+                self._outdated = False
+            else:
+                self._save(self._slot, live)
+            self._note(force=True)
 
-        # Detached first: whatever happens below, the next cell gets a display of its own.
-        live, self._live = self._live, None
+    def leave(self) -> None:
+        """Give up the dashboard's outputs to another run."""
+        live, self._live, self._slot, self.drawn_at = self._live, None, None, None
+        if live is not None:
+            live.widget.close()
+
+    def save_in(self, slot: Slot) -> None:
+        """Leave the saved copy in these outputs."""
+        with _lock:
+            self._slot = slot
+            self._save(slot, None)
+
+    def _open(self) -> None:
+        outputs = current_outputs()
+        if self._joined_at is None or outputs is not self._outputs:
+            self._view_id, self._cell = uuid.uuid4().hex, running_cell()
+            self._outputs, self._slot, self._joined_at = outputs, None, monotonic()
+            self._run_id = self._identify()
+            outputs.join(self, self._run_id, self._locate(), self._history)
+        if slot := outputs.claim(self, self._joined_at):
+            self._slot, self._live = slot, _Live(self._history, self._origin, slot)
+
+    def _identify(self) -> str:
         try:
-            if live is not None:
-                live.widget.publish(force=True)
-            self._replace(with_image=True)
-        except KeyboardInterrupt:
-            # An impatient second interrupt lands in the slow part, which is drawing the image.
-            self._replace(with_image=False)
-            raise
-        finally:
-            if live is not None and not self._outdated:
-                update_display(_NOTHING, raw=True, display_id=live.standby_id)
-                live.widget.close()
+            return RunReader(self._locate()).run_id
+        except (OSError, RunFileError):
+            # A full disk, or a file that was deleted, is no reason to show nothing.
+            return uuid.uuid4().hex
+
+    def _note(self, *, force: bool) -> None:
+        if self._outputs is not None:
+            self._outputs.note(self._run_id, self._locate(), self._history, force=force)
 
     def _origin(self) -> Origin:
         from nbmonitor.view.page import Origin
 
         return Origin(self._view_id, self._cell, short_path(self._locate()))
 
-    def _replace(self, *, with_image: bool) -> None:
-        from IPython.display import update_display
+    def _save(self, slot: Slot, live: _Live | None) -> None:
+        try:
+            if live is not None:
+                live.widget.publish(force=True)
+            self._replace(slot, with_image=True)
+        except KeyboardInterrupt:
+            # An impatient second interrupt lands in the slow part, which is drawing the image.
+            self._replace(slot, with_image=False)
+            raise
+        finally:
+            if live is not None and not self._outdated:
+                slot.standby.fill(NOTHING)
+                live.widget.close()
 
+    def _replace(self, slot: Slot, *, with_image: bool) -> None:
         from nbmonitor.view.saved import history_bundle
 
-        copy = history_bundle(self._history, self._origin(), with_image=with_image)
-        update_display(copy, raw=True, display_id=self._view_id)
+        slot.main.fill(history_bundle(self._history, self._origin(), with_image=with_image))
         self._outdated = False

@@ -26,7 +26,7 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     lines = []
     for number, row in enumerate(rows):
         cell = "<td>{}</td>" if number else "<td><b>{}</b></td>"
-        lines.append(f"<tr>{''.join(cell.format(_text(value)) for value in row)}</tr>")
+        lines.append(f"<tr>{''.join(cell.format(as_html(value)) for value in row)}</tr>")
     return f"<table>{''.join(lines)}</table>"
 
 
@@ -35,15 +35,19 @@ def digest(history: History, made: float, path: str | None) -> str:
     summary = history.summary()
     status = "still running" if history.is_running else summary["status"]
     when = f"{datetime.fromtimestamp(made).astimezone():%Y-%m-%d %H:%M %Z}"
-    lines = [f"<b>{_text(history.name)}</b>: {status} at step {summary['step']:,}, as of {when}."]
+    lines = [f"<b>{as_html(history.name)}</b>: {status} at step {summary['step']:,}, as of {when}."]
+    if standing := history.goal.leading():
+        lines.append(as_html(f"{'Default goal' if standing.by_default else 'Goal'}: {standing}."))
     if rows := _series_rows(history):
         lines.append(table([("Series", "Course", "Latest", "At step"), *rows]))
     findings = history.info.notes()["findings"][:_MAX_FINDINGS]
-    lines += [_text(f"{it['severity']} at step {it['step']:,}: {it['message']}") for it in findings]
+    lines += [
+        as_html(f"{it['severity']} at step {it['step']:,}: {it['message']}") for it in findings
+    ]
     ending = "The dashboard needs JavaScript, and a trusted notebook."
     if path is not None:
         call = f"nbmonitor.open_run({json.dumps(path, ensure_ascii=False)})"
-        ending += f" The whole run: <code>{_text(call)}</code>"
+        ending += f" The whole run: <code>{as_html(call)}</code>"
     return "".join(f"<div>{line}</div>" for line in [*lines, ending])
 
 
@@ -70,7 +74,8 @@ def _sparkline(values: Floats) -> str:
     return "".join(bar if ok else "x" for bar, ok in zip(bars, np.isfinite(means), strict=True))
 
 
-def _text(value: object) -> str:
+def as_html(value: object) -> str:
+    """The user's text, which stays text."""
     # MathJax, which an exported notebook loads, skips `code`.
     text = html.escape(printable(value))
     return f"<code>{text}</code>" if "$" in text or "\\" in text else text

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import (
     Clock,
@@ -20,6 +22,7 @@ from nbmonitor.records import (
 )
 from nbmonitor.schema import TRAINING_LOSS, Kind, SeriesInfo, from_entry
 from nbmonitor.view import wire
+from nbmonitor.view.goal_tracker import GoalTracker
 from nbmonitor.view.layer_history import LayerHistory
 from nbmonitor.view.media_history import MediaHistory
 from nbmonitor.view.replay import Replay
@@ -41,6 +44,7 @@ class History:
         self.media = MediaHistory()
         self.info = RunInfo()
         self.layers = LayerHistory(self.info.incidents)
+        self.goal = GoalTracker(self.series.points)
 
     @classmethod
     def load(cls, reader: RunReader) -> History:
@@ -61,6 +65,7 @@ class History:
                 self.add(entry)
 
     def add(self, record: Record) -> None:
+        self.goal.add(record)
         match record:
             case Scalars():
                 self.series.add(record.series, record.times)
@@ -94,6 +99,13 @@ class History:
     def is_running(self) -> bool:
         return bool(self.info.summary()["status"] == "running")
 
+    @property
+    def ends_in_nan(self) -> bool:
+        """Whether the last value of the goal, or of the training loss, is not finite."""
+        standing = self.goal.standing()
+        names = {TRAINING_LOSS, standing.goal.series if standing else ""} & self.series.numbers.keys()
+        return not all(np.isfinite(self.points(name).values[-1:]).all() for name in names)
+
     def series_names(self) -> list[str]:
         return list(self.series.numbers)
 
@@ -120,6 +132,8 @@ class History:
             at for at in (self.series.highest_step, self.media.highest_step) if at is not None
         ]
         summary = {"step": self.series.last_step or max(logged, default=0), **self.info.summary()}
+        if standing := self.goal.leading():
+            summary["goal"] = standing.to_json()
         # Media at steps of their own are tied to the loop's charts by when they were logged.
         return summary | ({"clock": list(self.series.clock_offsets)} if self.media.names else {})
 

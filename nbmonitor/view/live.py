@@ -54,7 +54,7 @@ class LiveView:
             self._history = self._kept_history() if continued else History(run_name(locate()))
             self._display = kind(self._history, locate)
         else:
-            self._display = ProgressBar(locate)
+            self._display = ProgressBar(locate, continued=continued)
 
     def take_in(self) -> None:
         """Empty the inbox, unless another thread is at it. An error loses one record."""

@@ -13,7 +13,9 @@ from tqdm import tqdm
 from nbmonitor.records import Clock, Entry, Finding, Media, Record, Scalars
 from nbmonitor.redaction import short_path, without_home
 from nbmonitor.schema import TRAIN, TRAINING_LOSS, VALIDATION, SeriesInfo, from_entry
+from nbmonitor.store.reader import RunReader
 from nbmonitor.text import printable, run_name
+from nbmonitor.view.goal_tracker import GoalTracker
 
 # Often enough to see that a job is alive, and under 3,000 lines a day.
 LOG_INTERVAL_SECONDS = 30.0
@@ -29,8 +31,9 @@ _PHASES: Mapping[str | None, str] = {TRAIN: "", VALIDATION: "val ", "val": "val 
 class ProgressBar:
     """Writes nothing but findings until the first `refresh`."""
 
-    def __init__(self, locate: Callable[[], Path]) -> None:
+    def __init__(self, locate: Callable[[], Path], *, continued: bool = False) -> None:
         self._locate = locate
+        self._goal = GoalTracker.load(RunReader(locate())) if continued else GoalTracker()
         self._bar: tqdm[Any] | None = None
         self._started: float | None = None
         self._next_line = 0.0
@@ -45,6 +48,7 @@ class ProgressBar:
 
     def add(self, record: Record) -> None:
         """Remember what the next line needs, and print a finding at once."""
+        self._goal.add(record)
         if isinstance(record, Clock) and len(record.steps):
             self._clock_step = int(record.steps[-1])
         elif isinstance(record, Scalars):
@@ -94,7 +98,7 @@ class ProgressBar:
         ending = (
             f"{short_path(self._locate())}: {self._status} at step {self._step:,} after {elapsed}"
         )
-        print_line(_SEPARATOR.join([ending, *self._values()]))
+        print_line(_SEPARATOR.join([ending, *self._values(at_end=True)]))
 
     def _draw_bar(self) -> None:
         fraction = self._progress.get("fraction")
@@ -134,16 +138,25 @@ class ProgressBar:
         if is_wanted and step >= self._latest.get(name, (step,))[0]:
             self._latest[name] = step, value
 
-    def _values(self) -> list[str]:
-        """The loss and the phases' results, or else the first values that were logged."""
+    def _values(self, *, at_end: bool = False) -> list[str]:
+        """The goal, and then the latest of the other results."""
+        names, leading = self._results(), []
+        if (standing := self._goal.leading()) and standing.latest is not None:
+            series = standing.goal.series
+            label = next((label for label, name in names.items() if name == series), series)
+            leading = [standing.text(label, with_step=at_end)]
+            names.pop(label, None)
+        return leading + [f"{label} {self._latest[name][1]:.4g}" for label, name in names.items()]
+
+    def _results(self) -> dict[str, str]:
+        """By label: the loss and the phases' results, or else the first values that were logged."""
         names = {"loss": TRAINING_LOSS} if TRAINING_LOSS in self._latest else {}
         for phase, short in _PHASES.items():
             shown = (self._shown[name] for name in self._latest if name in self._shown)
             for info in sorted(shown, key=lambda info: phase == TRAIN and not info.is_total_loss):
                 if info.phase == phase:
                     names.setdefault(f"{short}{info.quantity}", info.name)
-        names = names or {name: name for name in self._logged if name in self._latest}
-        return [f"{label} {self._latest[name][1]:.4g}" for label, name in names.items()]
+        return names or {name: name for name in self._logged if name in self._latest}
 
 
 def _is_shown(info: SeriesInfo) -> bool:

@@ -143,6 +143,9 @@ def _draw_header(figure: Figure, history: History) -> None:
     main = [name for name in MAIN_SERIES if name in schema]
     if TRAINING_LOSS not in schema:
         main = [name for name, info in schema.items() if info.is_total_loss or name in main][:3]
+    if standing := history.goal.leading():
+        fields.append(standing.text(_clipped(standing.goal.series.replace("/", " "))))
+        main = [name for name in main if name != standing.goal.series][:1]
     for name in main:
         if len(values := history.points(name).values):
             caption = "loss" if name == TRAINING_LOSS else _clipped(name.replace("/", " "))

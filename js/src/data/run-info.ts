@@ -150,7 +150,17 @@ export interface Notes {
   batches: Batch[];
 }
 
+/** nbmonitor/view/goal_tracker.py finds the best among all points, of which a page may lack some. */
+export interface Goal {
+  series: string;
+  direction: "min" | "max" | null;
+  by_default: boolean;
+  /** The epoch is the loop's number. A step's training loss has no best. */
+  best: { value: number; step: number; epoch: number | null } | null;
+}
+
 export interface Summary {
+  goal?: Goal;
   step: number;
   status: Status;
   error: string | null;

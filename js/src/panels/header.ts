@@ -3,7 +3,7 @@
 import { groupSeries, isTotalLoss } from "../data/grouping";
 import type { Run } from "../data/run";
 import type { Severity } from "../data/run-info";
-import { isPass, shortPhase } from "../data/schema";
+import { isPass } from "../data/schema";
 import type { Source } from "../data/source";
 import { integer, number, plural } from "../format";
 import { last } from "../numbers";
@@ -12,10 +12,11 @@ import { el, refill, set, setText } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import type { Stage } from "../ui/stage";
 import { tile } from "../ui/table";
+import { captionOf, goalTiles } from "./goal-tiles";
 import { severityOf } from "./incident-facts";
 import { madeAt, roughly, standing } from "./standing";
 
-const MAX_TILES = 6;
+const MAX_TILES = 7;
 const MAX_OTHER_TILES = 3;
 export const SEVERITIES: Severity[] = ["error", "warning", "note"];
 
@@ -68,7 +69,7 @@ export class Header implements Part {
 
     const position = this.#describePosition(isCurrent);
     setText(set(this.#position, { title: position }), position);
-    refill(this.#tiles, ...this.#latestValues());
+    refill(this.#tiles, ...this.#values());
     const done = isCurrent ? Math.round((summary.progress.fraction ?? 0) * 1000) / 10 : 0;
     set(this.#bar, { "aria-valuenow": done, hidden: done ? undefined : "" });
     this.#bar.style.transform = `scaleX(${done / 100})`;
@@ -116,8 +117,14 @@ export class Header implements Part {
       .join(" · ");
   }
 
+  #values(): HTMLElement[] {
+    const goal = goalTiles(this.run);
+    const others = this.#latestValues(goal.length ? this.run.summary.goal?.series : undefined);
+    return [...goal, ...others].slice(0, MAX_TILES);
+  }
+
   /** Both losses, and each metric and named loss from the first pass that has it, or else from training. */
-  #latestValues(): HTMLElement[] {
+  #latestValues(except: string | undefined): HTMLElement[] {
     const { series, seriesInfo } = this.run;
     const groups = groupSeries(seriesInfo).filter(
       ({ role }) => role === "loss" || role === "metric",
@@ -134,9 +141,10 @@ export class Header implements Part {
       const logged = seriesInfo.filter(({ role }) => role === "other").slice(0, MAX_OTHER_TILES);
       shown.push(...logged.map(({ name }) => ({ name, label: name, title: name })));
     }
-    return shown.slice(0, MAX_TILES).map(({ title, name, phase }) => {
+    const others = shown.filter(({ name }) => name !== except).slice(0, MAX_TILES);
+    return others.map(({ title, name, phase }) => {
       const value = last(series.get(name)?.values ?? []);
-      const caption = isPass(phase) ? `${title}, ${shortPhase(phase)}` : title;
+      const caption = captionOf(title, phase);
       return set(tile(caption, number(value), !Number.isFinite(value)), { title: name });
     });
   }
