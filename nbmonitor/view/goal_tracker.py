@@ -40,13 +40,12 @@ class Standing(NamedTuple):
         """As in "validation/f1 0.91 (best 0.93 at step 120)"."""
         return self.text(self.goal.series)
 
-    def text(self, label: str, *, with_step: bool = True) -> str:
+    def text(self, label: str) -> str:
         if self.latest is None:
             return f"no {label} yet"
         if self.best is None:
             return f"{label} {self.latest:.4g}"
-        where = f" at step {self.best.step:,}" if with_step else ""
-        return f"{label} {self.latest:.4g} (best {self.best.value:.4g}{where})"
+        return f"{label} {self.latest:.4g} (best {self.best.value:.4g} at step {self.best.step:,})"
 
     def to_json(self) -> dict[str, object]:
         """js/src/data/run-info.ts types it. The page has the latest value itself."""

@@ -141,10 +141,14 @@ class ProgressBar:
     def _values(self, *, at_end: bool = False) -> list[str]:
         """The goal, and then the latest of the other results."""
         names, leading = self._results(), []
-        if (standing := self._goal.leading()) and standing.latest is not None:
+        standing = self._goal.standing()
+        # A default goal would push the training loss, which alone moves, off a narrow terminal.
+        if standing and not standing.by_default and standing.latest is not None:
             series = standing.goal.series
             label = next((label for label, name in names.items() if name == series), series)
-            leading = [standing.text(label, with_step=at_end)]
+            leading = [f"{label} {standing.latest:.4g}"]
+            if best := standing.best:
+                leading.append(f"best {best.value:.4g}" + f" at step {best.step:,}" * at_end)
             names.pop(label, None)
         return leading + [f"{label} {self._latest[name][1]:.4g}" for label, name in names.items()]
 

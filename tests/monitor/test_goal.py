@@ -152,8 +152,8 @@ def test_a_goal_may_be_logged_after_its_pass():
 
 
 def test_the_goal_leads_the_last_line_with_the_best_of_all_sessions(capsys):
-    epochs_with([0.5, 0.25, 0.75])
+    epochs_with([0.5, 0.25, 0.75], goal="validation/loss")
     with nbmonitor.watch(path="run.h5", mode="append") as monitor:
         monitor.step(2.0)
         validate(monitor, 0.625)
-    assert capsys.readouterr().err.endswith("  val loss 0.625 (best 0.25 at step 4)  loss 2\n")
+    assert capsys.readouterr().err.endswith("  val loss 0.625  best 0.25 at step 4  loss 2\n")
