@@ -103,7 +103,8 @@ class History:
     def ends_in_nan(self) -> bool:
         """Whether the last value of the goal, or of the training loss, is not finite."""
         standing = self.goal.standing()
-        names = {TRAINING_LOSS, standing.goal.series if standing else ""} & self.series.numbers.keys()
+        names = {TRAINING_LOSS, standing.goal.series if standing else TRAINING_LOSS}
+        names &= self.series.numbers.keys()
         return not all(np.isfinite(self.points(name).values[-1:]).all() for name in names)
 
     def series_names(self) -> list[str]:
