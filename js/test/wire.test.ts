@@ -48,7 +48,7 @@ test("training and every pass share a chart, by the latest description of each s
     ["Loss · kl", "train", "validation"],
     ["Learning rate", "group 0", "head"],
     ...["saw", "odd", "mine/x"].map((name) => [name, name]),
-    ["perplexity", "train", "validation"],
+    ["throughput", "train", "validation"],
     ...["__proto__", "regulariser/loss"].map((name) => [name, name]),
     ["Gradient norm", "total"],
     ["Skipped steps", "amp/skipped"],

@@ -16,7 +16,7 @@ PATH = Path(__file__).parents[2] / "js/test/frames.bin"
 DESCRIBED = (
     *("mine/x", "validation/f1", "test/loss", "loss/total", "validation/loss", "train/accuracy"),
     *("gradient_norm/total", "loss/kl", "validation/loss/kl", "learning_rate/0"),
-    *("learning_rate/head", "system/gc/0", "amp/skipped", "perplexity", "validation/perplexity"),
+    *("learning_rate/head", "system/gc/0", "amp/skipped", "throughput", "validation/throughput"),
     *("accuracy", "validation/age/rmse", "__proto__", "regulariser/loss"),
 )
 
