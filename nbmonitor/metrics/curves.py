@@ -1,5 +1,6 @@
 """A class's ROC and precision-recall curves, as exact counts at a few thresholds."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,22 +8,25 @@ import numpy as np
 from nbmonitor.metrics.ranking import Area, Ranked
 from nbmonitor.records import Floats
 
-_ALL_POINTS, _MOST_POINTS, _FEWEST_POINTS = 600, 200, 12
+_ALL_POINTS, _MOST_POINTS, _FEWEST_POINTS = 600, 196, 12
 _DIGITS = 10.0 ** np.arange(1, 13)[:, None]
 
 
 def curve(ranked: Ranked, areas: dict[str, Area], threshold: float, among: int) -> dict[str, Any]:
     """One of `among` items of an entry's `curves`. It has a point at `threshold`."""
-    true, false = ranked.positives.cumsum(), ranked.negatives.cumsum()
-    points = min(max(_ALL_POINTS // among, _FEWEST_POINTS), _MOST_POINTS)
-    # Evenly along both curves. With rare positives, the precision falls long before the ROC moves.
-    way = true / true[-1] + false / max(false[-1], 1) / 2 + false / (false + true[-1]) / 2
-    spread = np.searchsorted(way, np.linspace(0, way[-1], points - 1)).clip(max=len(way) - 1)
-    usual = np.count_nonzero(ranked.lowest > np.log(threshold / (1 - threshold))) - 1
-    kept = (
-        np.unique([*spread.tolist(), max(usual, 0)]) if len(way) > points else np.arange(len(way))
-    )
-    above, below = _sigmoid(ranked.lowest[kept[:-1]]), _sigmoid(ranked.highest[kept[:-1] + 1])
+    true, false = ranked.true, ranked.false
+    if len(true) > (points := min(max(_ALL_POINTS // among, _FEWEST_POINTS), _MOST_POINTS)):
+        # Even steps in recall, in false positives, and in precision, which with rare positives
+        # falls long before the ROC curve moves.
+        halves, quarters = (np.arange(1, points // n) / (points // n) for n in (2, 4))
+        alarms = np.append(quarters * false[-1], quarters / (1 - quarters) * true[-1])
+        usual = max(ranked.above(math.log(threshold / (1 - threshold))) - 1, 0)
+        by_true = true.searchsorted(np.ceil([*halves * true[-1], true[-1]]).astype(np.int64))
+        by_false = false.searchsorted(alarms.astype(np.int64)).clip(max=len(true) - 1)
+        kept = np.array(sorted({0, usual, len(true) - 1, *by_true.tolist(), *by_false.tolist()}))
+    else:
+        kept = np.arange(len(true))
+    above, below = _sigmoid(ranked.lowest(kept[:-1])), _sigmoid(ranked.highest(kept[:-1] + 1))
     return {
         "class": ranked.column,
         "positives": int(true[-1]),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbmonitor.metrics.example_metadata import BatchMetadata
-from nbmonitor.records import Ints
+from nbmonitor.records import Floats, Ints
 
 WORST = 100
 # So that each cell of a confusion matrix has examples to show.
@@ -75,36 +75,24 @@ class Hardest:
         are_named = self.names is not None and other.names is not None
         self.names = ((self.names or 0) + (other.names or 0)) % 2**64 if are_named else None
 
-    def shown(self) -> Ints:
-        """The rows to record: the worst, then the worst of as many cells as there is room for."""
-        further = np.argsort(self._places_in_cells(self.rows)[WORST:], kind="stable")[:_FURTHER]
-        return np.append(np.arange(min(WORST, len(self.rows))), np.sort(further) + WORST)
-
     def _keep(self, new: Rows, metadata_of: Callable[[int], Any]) -> None:
+        """The worst, and then the worst of as many cells as there is room for."""
         rows, known = np.concatenate([self.rows, new]), len(self.rows)
-        losses = rows["loss"]
-        order = np.lexsort(
-            [rows["position"], -np.where(np.isnan(losses), 0, losses), ~np.isnan(losses)]
-        )
-        wanted = np.arange(len(order)) < WORST
+        order = _roughly_worst_first(rows["loss"])
+        kept = order[:WORST]
         if self.classes:
+            cells = (rows["target"] * self.classes + rows["prediction"]).astype(np.int16)
+            places = _places_among_equals(cells[order])[WORST:]
             each = min(max(_FURTHER // self.classes**2, _FEWEST_IN_A_CELL), _MOST_IN_A_CELL)
-            wanted |= self._places_in_cells(rows[["target", "prediction"]][order]) < each
-        kept = order[wanted]
+            further = np.flatnonzero(places < each)
+            further = further[np.argsort(places[further], kind="stable")[:_FURTHER]]
+            kept = np.append(kept, order[WORST + further])
+        losses = rows["loss"][kept]
+        kept = kept[np.lexsort([rows["position"][kept], -losses, ~np.isnan(losses)])]
         self.rows = rows[kept]
         self.metadata = [
             self.metadata[at] if at < known else metadata_of(at - known) for at in kept.tolist()
         ]
-
-    def _places_in_cells(self, rows: Rows) -> Ints:
-        """How many earlier rows have the same target and prediction."""
-        if not self.classes:
-            return np.zeros(len(rows), np.int64)
-        cells = (rows["target"] * self.classes + rows["prediction"]).astype(np.int16)
-        order = np.argsort(cells, kind="stable")
-        places = np.empty(len(rows), np.int64)
-        places[order] = np.arange(len(rows)) - np.searchsorted(cells[order], cells[order])
-        return places
 
     def _follow(self, rows: Rows, batches: Sequence[BatchMetadata]) -> None:
         followed = np.zeros(len(rows), _FOLLOWED)
@@ -122,3 +110,18 @@ class Hardest:
         # With the targets: in a shuffled pass, a name that is only a counter goes to any example.
         mixed = (followed["name"] ^ targets.view(np.uint64)) * _MIXER
         self.names = (self.names + int((mixed ^ (mixed >> np.uint64(32))).sum())) % 2**64
+
+
+@np.errstate(over="ignore")
+def _roughly_worst_first(losses: Floats) -> Ints:
+    """In float32's order, NaN first. Sorting one integer for each is several times the quicker."""
+    bits = np.abs(losses.clip(0).astype(np.float32)).view(np.int32).astype(np.int64)
+    return np.asarray(np.sort((-bits << 32) + np.arange(len(losses))) & 0xFFFFFFFF)
+
+
+def _places_among_equals(values: NDArray[np.int16]) -> Ints:
+    """For each value, how many earlier ones equal it."""
+    order, counts = np.argsort(values, kind="stable"), np.bincount(values)
+    places = np.empty(len(values), np.int64)
+    places[order] = np.arange(len(values)) - np.repeat(counts.cumsum() - counts, counts)
+    return places

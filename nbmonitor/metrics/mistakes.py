@@ -19,8 +19,13 @@ _MOST_STORED = 1_000
 
 
 class _Streak(NamedTuple):
+    """The keys, in order, of the examples that were wrong in so many passes."""
+
     passes: int
     wrong: _Keys
+
+    def holds(self, keys: _Keys) -> NDArray[np.bool_]:
+        return np.asarray(self.wrong.searchsorted(keys, "right") > self.wrong.searchsorted(keys))
 
 
 class Marks(NamedTuple):
@@ -71,15 +76,15 @@ class Mistakes:
         rows = order[np.searchsorted(followed["position"][order], hardest.rows["position"])]
         wrong = rows[: min(WORST, max(hardest.counted // 10, 1))] if by_loss else followed["wrong"]
         ways = {f"order {hardest.order}": followed["position"]}
-        if hardest.names is not None and len(np.unique(followed["name"])) == len(followed):
+        if hardest.names is not None and np.diff(np.sort(followed["name"])).all():
             ways = {f"names {hardest.names}": followed["name"], **ways}
         marks = []
         for fingerprint, identities in ways.items():
             keys = identities.astype(np.uint32)
-            streak = _Streak(1, keys[wrong])
+            streak = _Streak(1, np.sort(keys[wrong]))
             if before := (earlier or {}).get(fingerprint):
-                streak = _Streak(before.passes + 1, np.intersect1d(before.wrong, streak.wrong))
+                streak = _Streak(before.passes + 1, streak.wrong[before.holds(streak.wrong)])
             streaks[fingerprint] = streak
-            marks.append(Marks(np.isin(keys[rows], streak.wrong), streak.passes))
+            marks.append(Marks(streak.holds(keys[rows]), streak.passes))
         longest = max(marks, key=lambda each: each.passes)
         return longest if earlier is None or longest.passes > 1 else Marks(None, 1)

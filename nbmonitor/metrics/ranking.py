@@ -21,17 +21,30 @@ _ONE = np.uint64(1)
 
 
 class Ranked(NamedTuple):
-    """One class against the rest: its cells, from the highest log-odds down.
+    """One class against the rest: its cells, from the highest down, as keys without the class.
 
-    A cell has the scores from its `lowest` to its `highest`, which differ unless it `is_exact`.
+    `true` and `false` count the positives and the negatives down to each cell. The scores in a
+    cell differ in their `lost_bits`, which matters unless it `is_exact`.
     """
 
     column: int
-    lowest: Floats
-    highest: Floats
-    positives: Ints
-    negatives: Ints
+    cells: Keys
+    true: Ints
+    false: Ints
+    lost_bits: int
     is_exact: bool
+
+    def lowest(self, cells: Ints) -> Floats:
+        """The log-odds at which these cells begin."""
+        return _log_odds(self.cells[cells])
+
+    def highest(self, cells: Ints) -> Floats:
+        """The log-odds at which they end."""
+        return _log_odds(self.cells[cells] | np.uint64((1 << self.lost_bits) - 1))
+
+    def above(self, log_odds: float) -> int:
+        """The number of cells above a score."""
+        return int(np.count_nonzero(self.cells > _keys(np.array([log_odds]))[0]))
 
 
 class Area(NamedTuple):
@@ -57,9 +70,7 @@ class Ranking:
         self, log_odds: Floats, positive: NDArray[np.bool_], counted: NDArray[np.bool_]
     ) -> None:
         """Arrays of (examples, columns). NaN scores are left out."""
-        # Adding 0 makes -0.0 equal to 0.0 in its bits too.
-        bits = (log_odds + 0.0).view(np.uint64)
-        keys = bits ^ ((bits.view(np.int64) >> 63).view(np.uint64) | _SIGN)
+        keys = _keys(log_odds)
         if self._class_bits:
             keys >>= np.uint64(self._class_bits)
             keys |= np.arange(self._columns, dtype=np.uint64) << np.uint64(64 - self._class_bits)
@@ -100,10 +111,9 @@ class Ranking:
             cells = slice(bounds[column], bounds[column + 1])
             negatives, positives = self.counts[:, cells][:, ::-1]
             if positives.any():
-                bits = self.cells[cells][::-1] << np.uint64(self._class_bits)
-                lost = np.uint64((1 << (self.lost_bits + self._class_bits)) - 1)
-                edges = _log_odds(bits), _log_odds(bits | lost)
-                yield Ranked(column, *edges, positives, negatives, self.lost_bits == 1)
+                keys = self.cells[cells][::-1] << np.uint64(self._class_bits)
+                counts, lost = (positives.cumsum(), negatives.cumsum()), self.lost_bits
+                yield Ranked(column, keys, *counts, lost + self._class_bits, lost == 1)
 
     def _join(self, cells: Keys, counts: Ints) -> None:
         """With more cells, which are in order."""
@@ -122,10 +132,10 @@ class Ranking:
 
 def areas(ranked: Ranked) -> dict[str, Area]:
     """By the metric's name. Without a negative there is no AUROC."""
-    held = np.flatnonzero(ranked.positives)
-    positives, negatives = ranked.positives[held].astype(np.float64), ranked.negatives[held]
-    alarms = ranked.negatives.cumsum()
-    true, false, all_false = positives.cumsum(), alarms[held], int(alarms[-1])
+    held = np.flatnonzero(np.append(ranked.true[0] > 0, ranked.true[1:] != ranked.true[:-1]))
+    true, false = ranked.true[held].astype(np.float64), ranked.false[held]
+    positives, all_false = true - np.append(0, true[:-1]), int(ranked.false[-1])
+    negatives = false - np.where(held, ranked.false[held - 1], 0)
     precision = true / (true + false)
     # Within a cell, the positives may have come first or last.
     first = true - positives + 1
@@ -143,6 +153,12 @@ def areas(ranked: Ranked) -> dict[str, Area]:
         below = float((positives * (all_false - false)).sum() / true[-1]) / all_false
         found["auroc"] = Area(below + tied, tied * is_rough)
     return found
+
+
+def _keys(log_odds: Floats) -> Keys:
+    """Integers in the same order. Adding 0 makes -0.0 equal to 0.0 in its bits too."""
+    bits = (log_odds + 0.0).view(np.int64)
+    return np.asarray((bits ^ (bits >> 63 | _SIGN.view(np.int64))).view(np.uint64))
 
 
 def _log_odds(keys: Keys) -> Floats:

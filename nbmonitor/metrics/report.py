@@ -128,7 +128,7 @@ def _hardest(
     labels = width if task == "multilabel" else 1
     has_many = details.elements > labels
     marks = mistakes.mark(step, hardest, by_loss=has_many or task == "regression")
-    rows = hardest.rows[shown := hardest.shown()]
+    rows = hardest.rows
     columns: dict[str, Any] = {"position": rows["position"].tolist()}
     if task == "regression":
         columns |= {name: _numbers(rows[name]) for name in ("target", "prediction", "loss")}
@@ -142,9 +142,9 @@ def _hardest(
         }
         columns |= {name: _numbers(rows[name], short=True) for name in ("confidence", "loss")}
     unknown = [None] * len(rows)
-    columns["always_wrong"] = unknown if marks.wrong is None else marks.wrong[shown].tolist()
-    if (metadata := [hardest.metadata[at] for at in shown]) != unknown:
-        columns["metadata"] = metadata
+    columns["always_wrong"] = unknown if marks.wrong is None else marks.wrong.tolist()
+    if hardest.metadata != unknown:
+        columns["metadata"] = hardest.metadata
     if task == "multilabel":
         columns["label"] = (rows["element"] % labels).tolist()
     if has_many:

@@ -219,6 +219,20 @@ def every_pass():
                     run(monitor, name, loader())
 
 
+RANKED = ["auroc", "average_precision", "top_2", "perplexity"]
+
+
+def ranked():
+    """The shards' examples come in another order in each epoch, and are known by their outputs."""
+    with watch("ranked.h5", evaluation=Evaluation(metrics=RANKED)) as monitor:
+        for epoch in monitor.epochs(2):
+            for outputs, targets in sharded(60, 5):
+                monitor.step(1.0, outputs=outputs, targets=targets)
+            with monitor.validation():
+                for outputs, targets in sharded(40, 4, shuffle=True, seed=epoch):
+                    monitor.observe(outputs=outputs, targets=targets, metadata=outputs[:, 0])
+
+
 def dropped():
     with watch("dropped.h5") as monitor:
         within(plain)(monitor, "by_sampler", sharded(13, 3, drop_last=True))
@@ -346,7 +360,7 @@ def in_pieces():
 def main():
     dist.init_process_group("gloo")
     cases = {
-        **{case.__name__: case for case in (every_pass, dropped, regression, never_waits)},
+        **{case.__name__: case for case in (every_pass, ranked, dropped, regression, never_waits)},
         **{
             case.__name__: case
             for case in (other_outputs, listeners, far_behind, uneven, in_pieces)

@@ -55,6 +55,45 @@ def test_each_example_counts_once(folder, name):
     assert_scores(open_run(folder / "passes.h5"), name, [1, 2], *job.examples(*job.PASSES[name][2]))
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["plain", "joined", "in_parts", "softmax", "gathered", "shard_late", "fewer_than_ranks"]
+    + [name for name in job.PASSES if name.startswith("accelerate")],
+)
+def test_the_hardest_examples_have_their_positions_in_the_data_set(folder, name):
+    outputs, targets = job.examples(*job.PASSES[name][2])
+    losses = -np.log(softmax(outputs.numpy(), 1))[np.arange(len(targets)), targets]
+    table = open_run(folder / "passes.h5").hardest(name)
+    assert table.position.tolist() == np.argsort(-losses).tolist()
+    assert table.attrs == {"step": 2, "examples": len(targets), "passes": 2}
+
+
+def test_shards_made_by_hand_follow_each_other(folder):
+    table = open_run(folder / "passes.h5").hardest("by_hand").sort_values("position")
+    order = [at for rank in range(job.RANKS) for at in range(rank, 13, job.RANKS)]
+    assert table.position.tolist() == [*range(13)]
+    assert table.target.tolist() == job.examples(13)[1][order].tolist()
+    assert table["rank"].tolist() == [at % job.RANKS for at in order]
+
+
+@pytest.mark.parametrize(("phase", "count"), [("validation", 40), ("train_epoch", 60)])
+def test_ranking_metrics_are_over_all_ranks(folder, phase, count):
+    run, (outputs, targets) = open_run(folder / "ranked.h5"), job.examples(count)
+    shares = softmax(outputs.numpy(), 1)
+    expected = [
+        metrics.roc_auc_score(targets, shares, multi_class="ovr"),
+        metrics.average_precision_score(np.eye(3)[targets], shares),
+        metrics.top_k_accuracy_score(targets, shares, k=2),
+        np.exp(log_loss(outputs, targets)),
+    ]
+    for name, value in zip(job.RANKED, expected, strict=True):
+        assert run.series(f"{phase}/{name}").tolist() == pytest.approx([value] * 2), name
+    table = run.hardest()
+    assert sorted(table.metadata) == sorted(job.examples(40)[0][:, 0].tolist())
+    assert table.always_wrong.tolist() == (table.target != table.prediction).tolist()
+    assert (table.attrs["passes"], run.gaps) == (2, [])
+
+
 def test_only_a_pass_that_some_ranks_skip_is_labelled(folder, results):
     run = open_run(folder / "passes.h5")
     assert sorted(labels(run)) == [

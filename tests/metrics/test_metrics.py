@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from nbmonitor import Evaluation
-from nbmonitor.metrics.evaluation import CLASSIFICATION_METRICS, REGRESSION_METRICS
+from nbmonitor.metrics.evaluation import REGRESSION_METRICS
 from nbmonitor.metrics.heads import Heads
 from nbmonitor.torch_utils import devices
 
@@ -15,9 +15,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
 
 seeds = st.integers(0, 10_000)
 
+FROM_CLASSES = ("accuracy", "f1", "precision", "recall", "g_measure", "mcc")
+
 
 def score(batches, **options):
-    names = REGRESSION_METRICS if options.get("task") == "regression" else CLASSIFICATION_METRICS
+    names = REGRESSION_METRICS if options.get("task") == "regression" else FROM_CLASSES
     heads = Heads(Evaluation(metrics=names, **options))
     total = heads.merged(
         heads.count(outputs, targets, mask[0] if mask else None, check=True)
@@ -34,7 +36,7 @@ def expected(true, predicted, classes):
     )
     values = (sk.accuracy_score(true, predicted), f1, precision, recall)
     values += (np.sqrt(precision * recall), sk.matthews_corrcoef(true, predicted))
-    return pytest.approx(dict(zip(CLASSIFICATION_METRICS, values, strict=True)), abs=1e-12)
+    return pytest.approx(dict(zip(FROM_CLASSES, values, strict=True)), abs=1e-12)
 
 
 def in_batches(*tensors):
