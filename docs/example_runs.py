@@ -54,8 +54,10 @@ class RowTransformer(nn.Module):
         return self.head(self.norm(self.blocks(self.embed(images[:, 0]) + self.position)).mean(1))
 
 
-def fit(model, optimizer, path, epochs, *, scheduler=None, before_epoch=None, **options):
-    train, validation = digits()
+def fit(
+    model, optimizer, path, epochs, *, loaders=None, scheduler=None, before_epoch=None, **options
+):
+    train, validation = loaders or digits()
     with nbmonitor.watch(model, optimizer, path, show=False, **options) as monitor:
         for epoch in monitor.epochs(epochs):
             if before_epoch:
@@ -72,9 +74,10 @@ def fit(model, optimizer, path, epochs, *, scheduler=None, before_epoch=None, **
                 scheduler.step()
             model.eval()
             with monitor.validation(), torch.no_grad():
-                for images, labels, _ in validation:
+                for images, labels, ids in validation:
                     logits = model(images)
-                    monitor.observe(F.cross_entropy(logits, labels), outputs=logits, targets=labels)
+                    loss, files = F.cross_entropy(logits, labels), [f"scan_{n}.png" for n in ids]
+                    monitor.observe(loss, outputs=logits, targets=labels, metadata=files)
 
 
 def cnn(folder: Path) -> Path:
@@ -90,6 +93,19 @@ def cnn(folder: Path) -> Path:
         before_epoch=lambda epoch, monitor: epoch == 3 and monitor.profile_next_step(),
         config={"lr": 2e-3, "batch_size": 32, "dropout": 0.3, "schedule": "cosine"},
     )
+    return folder / "digits.h5"
+
+
+def mislabelled(folder: Path) -> Path:
+    """Five of the validation images have a wrong label."""
+    torch.manual_seed(0)
+    train, validation = digits()
+    labels = validation.dataset.tensors[1]
+    wrong = [30, 111, 187, 254, 342]
+    labels[wrong] = (labels[wrong] + 4) % 10
+    model = Cnn()
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
+    fit(model, optimizer, folder / "digits.h5", 12, loaders=(train, validation))
     return folder / "digits.h5"
 
 

@@ -78,6 +78,14 @@ def overview(browser: Browser, folder: Path) -> None:
         page.close()
 
 
+def evaluation(browser: Browser, folder: Path) -> None:
+    html = exported(example_runs.mislabelled(Path(tempfile.mkdtemp(dir=folder))))
+    view = open_view(browser, html, height=796)
+    view.open("Evaluation")
+    view.page.mouse.move(0, 0)
+    save(view.page, "evaluation")
+
+
 def media(browser: Browser, folder: Path) -> None:
     """The run of the notebook of samples, with the pointer on its loss."""
     notebook = nbformat.read(REPOSITORY / "notebooks/samples.ipynb", 4)
@@ -131,7 +139,7 @@ def compare(browser: Browser, folder: Path) -> None:
 
 
 def main() -> None:
-    everything = (overview, media, layers, samples, findings, system, compare)
+    everything = (overview, evaluation, media, layers, samples, findings, system, compare)
     makers = {maker.__name__: maker for maker in everything}
     IMAGES.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:

@@ -10,9 +10,10 @@ from nbmonitor import open_run
 from nbmonitor.cli import main
 from nbmonitor.records import Entry
 from nbmonitor.store import reader
+from nbmonitor.view.feed import Feed
 from nbmonitor.view.history import History
 from tests.store.helpers import sample, write_steps, writer_at
-from tests.view.frames import clock, scalars, write_run
+from tests.view.frames import clock, scalars, shown_passes, write_run
 
 
 def test_to_pandas_joins_series_with_any_steps():
@@ -43,16 +44,21 @@ def test_the_latest_matrix_of_each_phase_is_found_among_many(early):
     assert run.confusion_matrix("other").iloc[0, 0] == 2
     assert run.confusion_matrix(head="a").iloc[0, 0] == 39
     assert run.confusion_matrix(head="b", step=20).iloc[0, 0] == 20
-    shown = History.load(stored).info.notes()["confusions"]
-    assert shown == [{**entry.data, "step": entry.step} for entry in (*entries[:2], *entries[-2:])]
+    shown = shown_passes(Feed(History.load(stored)).frames(force=True))
+    assert {
+        (*subject, step): part["counts"]
+        for subject in shown
+        for step, part in shown[subject].items()
+    } == {("confusion", e.data["phase"], e.data["head"], e.step): e.data["counts"] for e in entries}
 
 
 def test_the_page_has_the_most_recent_matrices_and_every_profile():
-    entries = [matrix(step, name) for step in range(1, 30) for name in ("validation", f"p{step}")]
+    entries = [matrix(step, name) for step in range(1, 60) for name in ("validation", f"p{step}")]
     entries += [Entry(step, "profile", {"operators": []}) for step in range(1, 30)]
-    notes = History.load(write_run("run.h5", entries)).info.notes()
-    phases = [each["phase"] for each in notes["confusions"]]
-    assert phases == ["validation", *(f"p{step}" for step in range(23, 30))]
+    history = History.load(write_run("run.h5", entries))
+    phases = {phase for _, phase, _ in shown_passes(Feed(history).frames(force=True))}
+    assert phases == {"validation", *(f"p{step}" for step in range(13, 60))}
+    notes = history.info.notes()
     assert [each["step"] for each in notes["profiles"]] == list(range(1, 30))
 
 

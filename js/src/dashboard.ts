@@ -2,6 +2,7 @@
 
 import type { Run } from "./data/run";
 import type { Source } from "./data/source";
+import { Evaluation } from "./panels/evaluation/evaluation";
 import { Findings } from "./panels/findings";
 import { Header } from "./panels/header";
 import { Incidents } from "./panels/incidents";
@@ -15,6 +16,7 @@ import { recall } from "./ui/state";
 
 export function dashboard(run: Run, viewId: string | null, source: Source): View {
   const hasModel = () => run.hasModel;
+  const hasPasses = () => run.passes.subjects.length > 0;
   const hasConfig = () =>
     !run.hasModel && Object.keys(run.structure.session.config ?? {}).length > 0;
   const hasSystem = () =>
@@ -43,6 +45,7 @@ export function dashboard(run: Run, viewId: string | null, source: Source): View
         header: new Header(run, source, stage, root),
         tabs: [
           tab("Overview", "all", new Overview(run, stage)),
+          tab("Evaluation", "none", new Evaluation(run, stage), hasPasses),
           tab("Media", "all", new MediaPanel(run, stage), () => run.media.tracks.length > 0),
           tab("Layers", "axis", new Layers(run, stage), hasModel),
           tab("Incidents", "axis", new Incidents(run, stage), () => run.notes.incidents.length > 0),

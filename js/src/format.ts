@@ -99,6 +99,13 @@ export function share(part: number, whole: number): string {
   return percent === 100 && part < whole ? "over 99.9%" : `${percent}%`;
 }
 
+/** A number from 0 to 1, which reads as 1 only if it is. */
+export function score(value: number, decimals = 3): string {
+  if (Number.isNaN(value)) return MISSING;
+  const text = value.toFixed(decimals);
+  return Number(text) === 1 && value < 1 - 1e-12 ? `>0.${"9".repeat(decimals)}` : text;
+}
+
 /** A factor, to two digits. */
 export function times(factor: number): string {
   return `${number(Number(factor.toPrecision(2)))}×`;

@@ -3,13 +3,15 @@
 Each frame replaces the one before it under its name, so the latest frames are the whole state and
 a view that opens late misses nothing. Series travel as a `base`, which is seldom sent, and a small
 `tail` of the points since. The base describes the series, and the tail those that have changed.
-The layer norms have a base and a tail of their own, and media_feed.py has the media's frames.
+The layer norms have a base and a tail of their own, and media_feed.py and evaluation_feed.py
+have the frames of media and of passes.
 """
 
 from collections.abc import Callable
 from time import monotonic
 
 from nbmonitor.view import wire, wire_schema
+from nbmonitor.view.evaluation_feed import PASS_FRAMES, EvaluationFeed
 from nbmonitor.view.history import History
 from nbmonitor.view.layer_columns import NO_COLUMNS, join, pack_columns
 from nbmonitor.view.layer_history import LayerHistory
@@ -28,7 +30,7 @@ _RATES = {
     "notes": 15_000,
     "structure": 15_000,
 }
-FRAMES = (*_RATES, *MEDIA_FRAMES)
+FRAMES = (*_RATES, *PASS_FRAMES, *MEDIA_FRAMES)
 # Tensors take longer to pack than their size suggests, and change slowly to the eye.
 _LEAST_REST = {"norms": 3.0, "past": 3.0, "latest": 0.9, "norms_tail": 0.45}
 _TAIL_POINTS = 800
@@ -82,16 +84,18 @@ class Feed:
         self._tail, self._tail_room = EMPTY, _TAIL_POINTS
         self._norms = _NormsFeed(history.layers)
         self._media = MediaFeed(history.media)
+        self._passes = EvaluationFeed(history.passes)
         self._schema_revision = 0
         self._schema: dict[str, wire_schema.Fields] = {}
         self._base_schema: dict[str, wire_schema.Fields] = {}
 
     def frames(self, *, force: bool = False) -> dict[str, bytes]:
         """The frames that have changed and are due; with `force`, all that have changed."""
-        return self.numbers(force=force) | self._media.frames(self._now(), force=force)
+        frames, now = self.numbers(force=force), self._now()
+        return frames | self._passes.frames(now, force=force) | self._media.frames(now, force=force)
 
     def numbers(self, *, force: bool) -> dict[str, bytes]:
-        """The same, without the media."""
+        """The same, without the media and the passes."""
         history, now = self._history, self._now()
         due = {name for name, until in self._rests_until.items() if force or now >= until}
         # Show must find an incident's sample, which a later one has replaced as the latest.

@@ -22,6 +22,7 @@ from nbmonitor.records import (
 )
 from nbmonitor.schema import TRAINING_LOSS, Kind, SeriesInfo, from_entry
 from nbmonitor.view import wire
+from nbmonitor.view.evaluation_history import EvaluationHistory
 from nbmonitor.view.goal_tracker import GoalTracker
 from nbmonitor.view.layer_history import LayerHistory
 from nbmonitor.view.media_history import MediaHistory
@@ -45,6 +46,7 @@ class History:
         self.info = RunInfo()
         self.layers = LayerHistory(self.info.incidents)
         self.goal = GoalTracker(self.series.points)
+        self.passes = EvaluationHistory(self.info.redactor, self.goal)
 
     @classmethod
     def load(cls, reader: RunReader) -> History:
@@ -60,6 +62,7 @@ class History:
             self.add(record)
         self.tensors.note_skipped(replay.skipped)
         self.media.catch_up(reader)
+        self.passes.catch_up(reader)
         for step in set(self.info.spikes.unexplained()) - known:
             for entry in reader.entries("batch", first=step, last=step):
                 self.add(entry)
@@ -83,6 +86,8 @@ class History:
                 self.info.add(record)
                 self.series.keep_around(self.info.incidents.steps)
                 self.tensors.pin(record.step, urgent=record.data.get("kind") == "non_finite")
+            case Entry(topic="confusion" | "evaluation"):
+                self.passes.add(record)
             case Entry(topic="series"):
                 self.series.describe(from_entry(record.data))
             case Entry():

@@ -1,17 +1,13 @@
-"""The frames of a view's media: an index, and shelves of previews.
+"""The frames of a view's media: an index, and shelves of previews."""
 
-A new preview goes on the emptiest shelf, and only that one is sent again. So the latest frames are
-still the whole state, and a picture costs little more than its own bytes.
-"""
-
-import itertools
 from time import thread_time
 
 from nbmonitor.view import wire
 from nbmonitor.view.media_history import MEDIA_BYTES, Item, MediaHistory
+from nbmonitor.view.shelves import SMALL_BYTES, Shelves, new_keys
 
-_SHELVES = 32
-MEDIA_FRAMES = (*(f"shelf_{number}" for number in range(_SHELVES)), "media")
+_SHELVES = tuple(f"shelf_{number}" for number in range(32))
+MEDIA_FRAMES = (*_SHELVES, "media")
 
 _BYTES_PER_SECOND = 50_000
 # Previews get this share of the training thread's time, in turns of about this size.
@@ -21,10 +17,6 @@ _TURN_SECONDS, _TURN_BYTES = 0.01, 100_000
 _FORCED_SECONDS = 2.0
 # A quiet time saves up this much for a burst.
 _SAVED_SECONDS = 5.0
-# Small previews never wait behind large ones, and share a shelf.
-_SMALL_BYTES = 12_000
-# Shared, since a view that follows a file gets a new feed at a resume.
-_NEW_KEYS = itertools.count()
 
 
 class MediaFeed:
@@ -33,7 +25,7 @@ class MediaFeed:
     def __init__(self, media: MediaHistory, budget: int = MEDIA_BYTES) -> None:
         self._media = media
         self._budget = min(budget, MEDIA_BYTES)
-        self._shelves: list[dict[Item, int]] = [{} for _ in range(_SHELVES)]
+        self._shelves = Shelves(_SHELVES, self._pack_shelf)
         self._keys: dict[Item, int] = {}
         self._shown: dict[str, list[Item]] = {}
         self._revision: int | None = 0
@@ -48,10 +40,10 @@ class MediaFeed:
         latest, earlier = self._waiting(wanted)
         taken = self._previewed(latest, earlier, force=force)
         self._revision = self._media.revision if len(taken) == len(latest + earlier) else None
-        self._keys |= {item: next(_NEW_KEYS) for item in taken}
+        self._keys |= new_keys(taken)
         self._shown = {name: self._to_show(name, items) for name, items in wanted.items()}
         self._keys = {item: self._keys[item] for items in self._shown.values() for item in items}
-        frames = self._shelve(taken) | {"media": self._index()}
+        frames = self._shelves.put(taken, self._keys) | {"media": self._index()}
         rest = sum(map(len, frames.values())) / _BYTES_PER_SECOND
         rest = 0 if force else max(rest, (thread_time() - start) / _TIME_SHARE)
         self._rests_until = max(self._rests_until, now - _SAVED_SECONDS) + rest
@@ -76,7 +68,8 @@ class MediaFeed:
             for place, item in enumerate(items):
                 is_spent = thread_time() - start > seconds or size > room
                 is_free = item.made and force
-                is_owed = items is latest and (force or (item.size <= _SMALL_BYTES and size < room))
+                # Small previews never wait behind large ones.
+                is_owed = items is latest and (force or (item.size <= SMALL_BYTES and size < room))
                 if not place or not is_spent or is_free or is_owed:
                     size += self._media.preview(item).size
                     taken.append(item)
@@ -90,29 +83,10 @@ class MediaFeed:
             ready += [item for item in self._shown.get(name, [])[-1:] if item.step > after]
         return ready
 
-    def _shelve(self, items: list[Item]) -> dict[str, bytes]:
-        """The shelves that change. What has left one stays in the page until that is next sent."""
+    def _pack_shelf(self, items: dict[int, Item]) -> bytes:
         from nbmonitor.view.previews import pack_previews
 
-        shelves = self._shelves = [
-            {item: key for item, key in shelf.items() if item in self._keys}
-            for shelf in self._shelves
-        ]
-        sizes, changed = [sum(item.size for item in shelf) for shelf in shelves], set()
-        number, added = 0, _SMALL_BYTES
-        for item in sorted(items, key=lambda item: item.size):
-            if added + item.size > _SMALL_BYTES:
-                number, added = sizes.index(min(sizes)), 0
-            added += item.size
-            shelves[number][item] = self._keys[item]
-            sizes[number] += item.size
-            changed.add(number)
-        return {
-            MEDIA_FRAMES[number]: pack_previews(
-                {key: self._media.preview(item) for item, key in shelves[number].items()}
-            )
-            for number in changed
-        }
+        return pack_previews({key: self._media.preview(item) for key, item in items.items()})
 
     def _index(self) -> bytes:
         def moment(step: int, time: float, own: bool) -> list[float | None]:

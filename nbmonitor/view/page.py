@@ -12,6 +12,8 @@ from typing import NamedTuple
 from nbmonitor.view import wire
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.digest import digest
+from nbmonitor.view.evaluation_feed import PASS_FRAMES, SAVED_BYTES, EvaluationFeed
+from nbmonitor.view.evaluation_history import SPREAD_BYTES
 from nbmonitor.view.feed import Feed
 from nbmonitor.view.history import History
 from nbmonitor.view.media_feed import MEDIA_FRAMES, MediaFeed
@@ -50,9 +52,15 @@ class Origin(NamedTuple):
 NO_ORIGIN = Origin()
 
 
-def fragment(history: History, origin: Origin = NO_ORIGIN, image: bytes | None = None) -> str:
+def fragment(
+    history: History,
+    origin: Origin = NO_ORIGIN,
+    image: bytes | None = None,
+    pass_bytes: int = SAVED_BYTES,
+) -> str:
     """HTML for a cell's output. The PNG `image` shows wherever the script does not run."""
     frames = Feed(history).numbers(force=True)
+    frames |= EvaluationFeed(history.passes, pass_bytes).frames(0, force=True)
     if history.media.names:
         room = max(_DATA_BYTES - len(zlib.compress(b"".join(frames.values()))), _LEAST_MEDIA_BYTES)
         frames |= MediaFeed(history.media, room).frames(0, force=True)
@@ -66,13 +74,14 @@ def fragment(history: History, origin: Origin = NO_ORIGIN, image: bytes | None =
 def standby(history: History, frames: Mapping[str, bytes], origin: Origin) -> str:
     """A copy of a live widget's `frames`, which stays hidden while the page has that widget."""
     if sum(map(len, frames.values())) > _DATA_BYTES:
-        frames = {name: frame for name, frame in frames.items() if name not in MEDIA_FRAMES}
+        left_out = {*MEDIA_FRAMES, *PASS_FRAMES}
+        frames = {name: frame for name, frame in frames.items() if name not in left_out}
     return _copy(history, frames, origin, "", is_standby=True)
 
 
 def document(history: History) -> str:
     """A whole page."""
-    return whole_page(history.name, fragment(history))
+    return whole_page(history.name, fragment(history, pass_bytes=SPREAD_BYTES))
 
 
 def embed(frame: bytes, summary: str, picture: str = "", standby_for: str | None = None) -> str:

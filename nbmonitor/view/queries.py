@@ -11,6 +11,8 @@ from nbmonitor.records import Ints
 from nbmonitor.redaction import Redactor
 from nbmonitor.schema import KINDS, STATISTICS, Kind
 from nbmonitor.view import wire
+from nbmonitor.view.evaluation_history import TOPICS
+from nbmonitor.view.evaluation_parts import WHOLE, pack_part
 from nbmonitor.view.histograms import WireHistograms, exact_histograms
 from nbmonitor.view.incident_log import IncidentLog
 from nbmonitor.view.layer_history import CELLS, LayerHistory
@@ -25,7 +27,7 @@ from nbmonitor.view.tensor_frames import pack_samples
 from nbmonitor.view.thinning import merge, pack_table, spread_evenly, tabulate, thin
 
 if TYPE_CHECKING:
-    from nbmonitor.store.reader import RunReader
+    from nbmonitor.store.reader import PassLabel, RunReader
 
 # These keep an answer under 2 MB. Zooming in brings the limited number closer together.
 _TENSOR_SAMPLES = 1_000
@@ -33,7 +35,7 @@ _TENSOR_BINS = 25_000
 _HEATMAP_SAMPLES = 300
 _HEATMAP_CELLS = 150_000
 _NORM_CELLS = 2 * CELLS
-_MEDIA_STEPS = 200_000
+_SLIDER_STEPS = 200_000
 _PROFILE_STEPS = 5_000
 
 
@@ -55,9 +57,18 @@ def answer(reader: RunReader, query: Mapping[str, Any]) -> bytes:
             return _media(reader, query["name"], query["step"])
         case "media_steps":
             steps = reader.media_index()[query["name"]].steps
-            return wire.pack(None, {"steps": wire.whole(steps[spread_evenly(steps, _MEDIA_STEPS)])})
+            return wire.pack(
+                None, {"steps": wire.whole(steps[spread_evenly(steps, _SLIDER_STEPS)])}
+            )
         case "page":
             return page(reader, query)
+        case "pass":
+            return _pass(reader, query)
+        case "pass_steps":
+            steps = np.unique([label.step for label in _pass_labels(reader, query)])
+            return wire.pack(
+                None, {"steps": wire.whole(steps[spread_evenly(steps, _SLIDER_STEPS)])}
+            )
         case "profile":
             return _profile(reader, query["step"])
         case "batch":
@@ -80,6 +91,18 @@ def _media(reader: RunReader, name: str, step: int) -> bytes:
     at = int(np.abs(index.steps - step).argmin())
     (item,) = stored_items(reader, index, [at])
     return pack_previews({int(index.steps[at]): item.preview(WHOLE_BYTES)})
+
+
+def _pass_labels(reader: RunReader, query: Mapping[str, Any]) -> list[PassLabel]:
+    labels = (at for topic in TOPICS for at in reader.pass_labels(topic, first=query.get("step")))
+    return [at for at in labels if (at.phase, at.head) == (query["phase"], query["head"])]
+
+
+def _pass(reader: RunReader, query: Mapping[str, Any]) -> bytes:
+    """A pass's parts, by topic."""
+    labels = {at.topic: at for at in _pass_labels(reader, query) if at.step == query["step"]}
+    entries, redactor = reader.pass_entries([*labels.values()]), Redactor()
+    return wire.nest(None, {entry.topic: pack_part(entry, redactor, WHOLE) for entry in entries})
 
 
 def _profile(reader: RunReader, step: int) -> bytes:

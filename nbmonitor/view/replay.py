@@ -10,7 +10,7 @@ import numpy as np
 from nbmonitor import schema
 from nbmonitor.records import Entry, Ints, Record, Scalars, TensorStats, Topic
 from nbmonitor.schema import KINDS, Kind, SeriesInfo
-from nbmonitor.view.run_info import MAX_CONFUSIONS, MAX_PROFILES
+from nbmonitor.view.run_info import MAX_PROFILES
 from nbmonitor.view.tensor_history import Sampled, TensorBudget, tensor_budget
 from nbmonitor.view.thinning import spread_evenly
 
@@ -32,18 +32,17 @@ def notable_steps(reader: RunReader) -> list[int]:
 class Replay:
     """Each `read` gives what the file has gained since the one before, with tensors thinned.
 
-    Media are left out: `MediaHistory` reads the few that it keeps.
+    Media and passes in detail are left out: their histories read the few that they keep.
     """
 
     def __init__(self, reader: RunReader) -> None:
         self.skipped: set[tuple[Kind, Sampled]] = set()
         self._reader = reader
         self._entry_counts: dict[Topic, int] = {}
-        self._entry_steps: dict[Topic, int] = {}
         self._schema: dict[str, SeriesInfo] = {}
         self._cursors: dict[str, SeriesCursor] = {}
         self._tensor_steps: dict[Kind, int] = {}
-        self._clock_step = self._norms_step = 0
+        self._clock_step = self._norms_step = self._profile_step = 0
         self._finding_count = 0
 
     def read(self) -> Iterator[Record]:
@@ -87,26 +86,18 @@ class Replay:
             entries = self._reader.entries(topic)
             yield from entries[self._entry_counts.get(topic, 0) :]
             self._entry_counts[topic] = len(entries)
-        for entry in (*self._confusions(), *self._profiles()):
-            known = self._entry_steps.get(entry.topic, 0)
-            self._entry_steps[entry.topic] = max(known, entry.step)
+        for entry in self._profiles():
+            self._profile_step = max(self._profile_step, entry.step)
             yield entry
         # Of the batches, the latest only says that there are some. History asks for those it wants.
         replaced: tuple[Topic, ...] = ("model", "progress", "batch")
         yield from filter(None, map(self._reader.latest, replaced))
 
-    def _confusions(self) -> list[Entry]:
-        """The latest of each phase and head, in the order in which those first appeared."""
-        labels = self._reader.pass_labels("confusion", first=self._entry_steps.get("confusion"))
-        latest = {(label.phase, label.head): label for label in labels}.values()
-        recent = sorted(label.row for label in latest)[-MAX_CONFUSIONS:]
-        return self._reader.pass_entries([label for label in latest if label.row in recent])
-
     def _profiles(self) -> list[Entry]:
         steps = self._reader.entry_steps("profile")[-MAX_PROFILES:].tolist()
         if not steps:
             return []
-        first = max(steps[0], self._entry_steps.get("profile", 0))
+        first = max(steps[0], self._profile_step)
         return self._reader.entries("profile", first=first)
 
     def _tensors(self, notable: list[int]) -> Iterator[TensorStats]:

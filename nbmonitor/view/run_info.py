@@ -13,7 +13,6 @@ from nbmonitor.view.spikes import Spikes
 # How many of each are shown. The file has the rest.
 _MAX_FINDINGS = 200
 _MAX_NOTES = 200
-MAX_CONFUSIONS = 8
 MAX_PROFILES = 200
 
 
@@ -26,7 +25,7 @@ class RunInfo:
         self.spikes = Spikes()
         self.incidents = IncidentLog()
         # A file that an earlier version wrote may hold credentials.
-        self._redactor = Redactor()
+        self.redactor = Redactor()
         self._session: Mapping[str, Any] = {}
         # As in `RunReader.config`: the last that a session had, and the settings that were logged.
         self._given_config: Mapping[str, Any] = {}
@@ -40,14 +39,13 @@ class RunInfo:
         self._notes: dict[str, dict[object, dict[str, Any]]] = {
             "gaps": {},
             "labels": {},
-            "confusions": {},
             "profiles": {},
         }
 
     def add(self, entry: Entry) -> None:
         if entry.topic in ("session", "config"):
-            self._redactor.learn(entry.data.get("config"))
-        entry = self._redactor.record(entry)
+            self.redactor.learn(entry.data.get("config"))
+        entry = self.redactor.record(entry)
         data = entry.data
         match entry.topic:
             case "progress":
@@ -57,7 +55,7 @@ class RunInfo:
             case "batch":
                 self.notes_revision += self.spikes.add_batch(entry)
             case "incident":
-                self.incidents.add(entry, self._redactor)
+                self.incidents.add(entry, self.redactor)
                 self.notes_revision += 1
             case "model":
                 self.structure_revision += data != self._model
@@ -75,9 +73,6 @@ class RunInfo:
                 self._add_gap(entry)
             case "label":
                 self._note("labels", (data.get("about"), data.get("text")), 0, data, _MAX_NOTES)
-            case "confusion":
-                subject = (data.get("phase"), data.get("head"))
-                self._note("confusions", subject, entry.step, data, MAX_CONFUSIONS)
             case "profile":
                 top = compact_profile(entry, MAX_OPERATORS)
                 self._note("profiles", entry.step, entry.step, top, MAX_PROFILES)
@@ -85,7 +80,7 @@ class RunInfo:
     def add_finding(self, finding: Finding) -> None:
         self._finding_count += 1
         self.notes_revision += 1
-        self._findings.append(dataclasses.asdict(self._redactor.record(finding)))
+        self._findings.append(dataclasses.asdict(self.redactor.record(finding)))
         if len(self._findings) > _MAX_FINDINGS:
             notes = (at for at, kept in enumerate(self._findings) if kept["severity"] == "note")
             del self._findings[next(notes, -1)]

@@ -165,7 +165,7 @@ def hostile_run(text):
 
 def test_names_are_text_on_every_tab_and_in_a_comparison(show, page):
     dashboard = show(hostile_run(HOSTILE))
-    for tab in ["Incidents", *TABS]:
+    for tab in ["Incidents", "Evaluation", *TABS]:
         dashboard.open(tab)
         expect(dashboard.root.get_by_role("tabpanel")).to_contain_text(HOSTILE)
         expect(page.locator("img")).to_have_count(0)
@@ -182,10 +182,13 @@ def test_names_are_text_on_every_tab_and_in_a_comparison(show, page):
 def test_a_spreadsheet_runs_no_name_as_a_formula(show):
     dashboard = show(hostile_run(FORMULA))
     safe = f"'{FORMULA}"
+    dashboard.open("Evaluation")
+    assert rows_of(dashboard.download("CSV", "classes"))[1][0] == safe
     assert rows_of(dashboard.download("CSV", "confusion")) == [
         ["true \\ predicted", safe],
         [safe, "1"],
     ]
+    dashboard.open("Overview")
     dashboard.root.get_by_label("Filter charts").fill("hyperlink")
     expect(dashboard.root.locator("[data-chart]")).to_have_count(1)
     with dashboard.page.expect_download() as download:

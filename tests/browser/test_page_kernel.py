@@ -55,9 +55,13 @@ def dashboard(page):
         yield dashboard
 
 
-@contextlib.contextmanager
 def joined_to(page, records):
-    widget = Run(write_run("run.h5", [*records, status(100)])).dashboard()
+    return joined_to_run(page, Run(write_run("run.h5", [*records, status(100)])))
+
+
+@contextlib.contextmanager
+def joined_to_run(page, run):
+    widget = run.dashboard()
 
     def ask(message):
         replies = []

@@ -139,3 +139,17 @@ def shown_media(frames):
         track["name"]: {step: previews[key] for step, _, key in track["items"]}
         for track in unpack(frames["media"])[0]
     }
+
+
+def shown_passes(frames):
+    """The parts that a view with these frames has, by topic, phase and head, and then by step."""
+    parts = {}
+    for name in frames:
+        if name.startswith("passes_"):
+            parts |= unpack(frames[name])[1]
+    return {
+        (track["topic"], track["phase"], track["head"]): {
+            step: json.loads(parts[str(key)].tobytes()) for step, key in track["parts"]
+        }
+        for track in unpack(frames["passes"])[0]
+    }

@@ -33,6 +33,8 @@ const WHY_SHORT =
 export interface Content extends Heading {
   element: HTMLElement;
   save?: () => void;
+  /** For its CSV. */
+  table?: Download;
 }
 
 export class Card {
@@ -48,7 +50,8 @@ export class Card {
   readonly #tools: HTMLElement;
   readonly #log: HTMLElement;
   readonly #enlarge: HTMLElement;
-  readonly #chartTools: HTMLElement[];
+  readonly #png: HTMLElement;
+  readonly #csv: HTMLElement;
   readonly #save: HTMLElement;
   readonly #other = el("div", "card-empty");
   readonly #plot: Plot;
@@ -72,7 +75,7 @@ export class Card {
     this.#enlarge.classList.add("nbm-enlarge");
     const png = tool("PNG", "Download PNG", () => this.#savePng());
     const csv = tool("CSV", "Download CSV", () => this.#saveCsv());
-    this.#chartTools = [png, csv];
+    [this.#png, this.#csv] = [png, csv];
     this.#save = tool("Download", "Download", () => this.#content?.save?.());
     const more = el("div", "more-tools", png, csv, this.#save, this.#enlarge);
     this.#tools = el("div", "tools", more, this.#log);
@@ -129,7 +132,8 @@ export class Card {
       "aria-pressed": chart?.log,
       hidden: chart?.log === undefined ? "" : undefined,
     });
-    for (const part of [this.#plot.element, ...this.#chartTools]) part.hidden = !chart;
+    this.#plot.element.hidden = this.#png.hidden = !chart;
+    this.#csv.hidden = !chart && !content?.table;
     this.#tools.hidden = this.foot.hidden = !chart && !content;
     this.#save.hidden = !content?.save;
     this.#other.hidden = !!chart;
@@ -146,7 +150,7 @@ export class Card {
   }
 
   /** The start of a download's name. */
-  #name({ title }: Chart): string[] {
+  #name({ title }: Heading): string[] {
     return [this.stage.source.name, this.subject, title];
   }
 
@@ -164,7 +168,8 @@ export class Card {
 
   /** All that the file has, if it can be reached; otherwise what the view holds. */
   async #saveCsv(): Promise<void> {
-    const [chart, { kernel }] = [this.#chart, this.stage.source];
+    const [content, { kernel }] = [this.#content, this.stage.source];
+    const chart = this.#chart ?? (content?.table && { ...content, ...content.table });
     if (!chart || this.#isFetching) return;
     const name = this.#name(chart);
     const save = (table: Table, short: string[]) =>

@@ -1,6 +1,6 @@
 /** A confusion matrix, shaded by each cell's share of its true class. */
 
-import type { Confusion } from "../data/run-info";
+import { className, type Matrix } from "../data/passes";
 import { compact, integer, inUnit } from "../format";
 import { clamp } from "../numbers";
 import { FONT, faded, type Theme } from "../ui/theme";
@@ -10,15 +10,22 @@ import { linearScale, type Scale } from "./scales";
 
 const MAX_LABEL = 14;
 
+interface Picking {
+  cell?: [row: number, column: number];
+  onPick?: (row: number, column: number) => void;
+}
+
 export function confusionChart(
-  confusion: Confusion,
+  confusion: Matrix,
   theme: Theme,
+  { cell, onPick }: Picking,
 ): Pick<Chart, "compose" | "key" | "rows"> {
   const counts = confusion.counts ?? [];
   const classes = counts.length;
-  const names = counts.map((_, index) => String(confusion.class_names?.[index] ?? index));
+  const names = counts.map((_, index) => className(confusion, index));
   const totals = counts.map((row) => row.reduce((sum, count) => sum + count, 0));
   const share = (row: number, column: number) => (counts[row]?.[column] ?? 0) / (totals[row] || 1);
+  const index = (position: number) => clamp(Math.floor(position * classes), 0, classes - 1);
 
   /** Class names, cut to `length`; where they are too many, every few of them. */
   const classAxis = (downwards: boolean, length: number): Scale => ({
@@ -54,11 +61,14 @@ export function confusionChart(
     compose: ({ width }) => {
       const longest = Math.min(Math.max(...names.map(({ length }) => length)), MAX_LABEL);
       const across = (width - 30 - longest * 6.4) / classes;
-      const length = Math.min(Math.max(Math.floor((across - 4) / 6.2), 3), longest);
+      // Where only every few classes get a name anyway, it may as well be legible.
+      const least = across < 20 ? MAX_LABEL : 3;
+      const length = Math.min(Math.max(Math.floor((across - 4) / 6.2), least), longest);
       return {
         x: classAxis(false, length),
         y: classAxis(true, MAX_LABEL),
         grid: false,
+        gutter: longest < 4 ? 34 : undefined,
         tickSpace: { x: length * 6.2 + 3, y: 12 },
         rowHeight: 1 / classes,
         over: (painter) => {
@@ -67,9 +77,12 @@ export function confusionChart(
           for (const [row, cells] of counts.entries()) {
             for (const [column, count] of cells.entries()) paintCell(painter, row, column, count);
           }
+          if (!cell) return;
+          const [top, left] = [1 - cell[0] / classes, cell[1] / classes];
+          painter.outline(left, left + 1 / classes, top - 1 / classes, top);
         },
+        pick: (x, y) => onPick?.(index(1 - y), index(x)),
         probe: (x, y) => {
-          const index = (position: number) => clamp(Math.floor(position * classes), 0, classes - 1);
           const [row, column] = [index(1 - y), index(x)];
           const value = integer(counts[row]?.[column] ?? 0);
           const aside = inUnit(share(row, column), "percent");

@@ -106,6 +106,7 @@ export class Gestures {
     const point = this.#locate(event);
     const drag = this.#drag;
     this.#means = isFinger(event) ? "finger" : "mouse";
+    if (drag) this.scene()?.drag?.(...point);
     if (drag && this.scene()?.ruler) {
       const distance = point[0] - drag.from;
       drag.moved ||= Math.abs(distance) >= this.#reach[0];

@@ -56,6 +56,8 @@ export interface Scene {
   snap?: (aim: Aim) => [x: number, y: number] | undefined;
   probe?: (x: number, y: number) => Tip | undefined;
   pick?: (x: number, y: number) => void;
+  /** Follows a pointer that is pressed. */
+  drag?: (x: number, y: number) => void;
 }
 
 export interface Size {

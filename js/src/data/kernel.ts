@@ -10,6 +10,8 @@ export interface Query {
     | "media"
     | "media_steps"
     | "page"
+    | "pass"
+    | "pass_steps"
     | "profile";
   /** Tells apart questions of one kind whose answers are all wanted. */
   topic?: string;

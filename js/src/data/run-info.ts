@@ -105,13 +105,6 @@ export type Gap = { step: number } & Maybe<{
   last_step: number;
 }>;
 
-export type Confusion = { step: number } & Maybe<{
-  phase: string;
-  head: string;
-  class_names: string[];
-  counts: number[][];
-}>;
-
 type Seconds = number | null;
 
 export type Operator = [
@@ -141,7 +134,6 @@ export interface Batch {
 export interface Notes {
   gaps: Gap[];
   labels: Maybe<{ about: string; text: string }>[];
-  confusions: Confusion[];
   profiles: Profile[];
   findings: Finding[];
   finding_count: number;

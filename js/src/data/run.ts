@@ -7,6 +7,7 @@ import { Counters, type Timelines } from "./counters";
 import type { Kernel } from "./kernel";
 import { LayerNorms } from "./layer-norms";
 import { MEDIA_FRAMES, MediaLog } from "./media";
+import { PASS_FRAMES, PassLog } from "./passes";
 import type { Batch, Notes, Profile, Structure, Summary } from "./run-info";
 import { frozenIn } from "./sampled-cells";
 import { mayBeAxis, Schema, type SentSchema, type SeriesInfo } from "./schema";
@@ -31,6 +32,7 @@ export const FRAMES = [
   "notes",
   "latest",
   "past",
+  ...PASS_FRAMES,
   ...MEDIA_FRAMES,
 ] as const;
 export type FrameName = (typeof FRAMES)[number];
@@ -59,12 +61,12 @@ export class Run {
   norms: LayerNorms | undefined;
   counters = new Counters([{ table: new Map() }]);
   readonly media = new MediaLog();
+  readonly passes = new PassLog();
   summary: Summary = { step: 0, status: "running", error: null, progress: {} };
   structure: Structure = { name: "", session: {}, sessions: [], model: {} };
   notes: Notes = {
     gaps: [],
     labels: [],
-    confusions: [],
     profiles: [],
     findings: [],
     finding_count: 0,
@@ -92,6 +94,7 @@ export class Run {
     };
     this.structure = read("structure", decode<Structure>)?.data ?? this.structure;
     this.notes = read("notes", decode<Notes>)?.data ?? this.notes;
+    this.passes.receive(frames);
 
     const base = read("base", decode<SeriesHeader>);
     const tail = read("tail", decode<SeriesHeader & { summary: Summary }>);

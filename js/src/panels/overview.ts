@@ -1,18 +1,16 @@
-/** Losses, metrics, the learning rate, update ratios, the confusion matrix and the user's series. */
+/** Losses, metrics, the learning rate, update ratios and the user's series. */
 
-import { Card } from "../charts/card";
 import { ChartGrid, type GridItem } from "../charts/chart-grid";
-import { confusionChart } from "../charts/confusion";
 import type { Mark } from "../charts/marks";
 import { type Group, isTotalLoss, sectionOf } from "../data/grouping";
 import type { Run } from "../data/run";
-import { type Batch, type Confusion, remarksOn } from "../data/run-info";
+import { type Batch, remarksOn } from "../data/run-info";
 import { CLIPPED, type Role, SKIPPED_STEPS, TRAINING_LOSS } from "../data/schema";
 import { blockMeans, countFlags, type Series } from "../data/series";
 import { USUAL_RATIOS } from "../data/statistics";
 import { integer, inUnit, plural, share } from "../format";
 import { lowerBound } from "../numbers";
-import { button, Menu } from "../ui/controls";
+import { button } from "../ui/controls";
 import { changeDetector, el, fill } from "../ui/dom";
 import type { Part } from "../ui/shell";
 import { SPANS, type Stage } from "../ui/stage";
@@ -57,8 +55,6 @@ export class Overview implements Part {
   readonly element: HTMLElement;
   readonly #grid: ChartGrid;
   readonly #media: MediaCards;
-  readonly #confusion: Card;
-  readonly #confusionMenu: Menu<string>;
   readonly #batches = el("div", "cell");
   readonly #batchesChanged = changeDetector();
   #series = new Map<string, Series>();
@@ -70,14 +66,6 @@ export class Overview implements Part {
     this.#grid = new ChartGrid(stage);
     this.element = this.#grid.element;
     this.#media = new MediaCards(run, stage, "overview");
-    this.#confusion = new Card(stage, "confusion");
-    this.#confusionMenu = new Menu("Confusion matrix of", (confusion) =>
-      stage.change({ confusion }),
-    );
-    this.#confusion.foot.append(
-      this.#confusionMenu.element,
-      el("span", "remark clip", "rows are true classes"),
-    );
   }
 
   update(): void {
@@ -92,7 +80,6 @@ export class Overview implements Part {
     const items = [
       ...charts(true),
       ...(hasRatios ? [this.#ratios()] : []),
-      ...this.#confusionItem(),
       ...charts(false),
       ...this.#batchItem(),
     ];
@@ -185,35 +172,6 @@ export class Overview implements Part {
       scale: "linear",
       marks: marksFor(run, stage, UPDATES),
     }));
-  }
-
-  #confusionItem(): GridItem[] {
-    const { stage, run } = this;
-    const label = ({ phase, head }: Confusion) =>
-      [head, phase === "train_epoch" ? "train" : phase].filter(Boolean).join(", ");
-    const all = run.notes.confusions.filter(({ counts }) => counts?.length);
-    const chosen =
-      all.find((each) => label(each) === stage.state.confusion) ??
-      all.find(({ phase }) => phase !== "train_epoch") ??
-      all[0];
-    if (!chosen) return [];
-    const title = "Confusion matrix";
-    const show = () => {
-      const options = all.map((each) => ({ value: label(each), label: label(each) }));
-      this.#confusionMenu.update(options, label(chosen));
-      const remark = `step ${integer(chosen.step)}`;
-      const steps = () => [chosen.step, chosen.step] as const;
-      this.#confusion.subject = label(chosen);
-      this.#confusion.show({
-        title,
-        remark,
-        steps,
-        ruler: null,
-        ...confusionChart(chosen, stage.theme),
-      });
-      return this.#confusion.element;
-    };
-    return [{ text: title, show }];
   }
 
   /** The batches behind the loss's spikes, after that of the picked step if the kernel has it. */

@@ -5,6 +5,21 @@ import type { Axis } from "../data/timeline";
 import type { Range } from "../numbers";
 import type { Place } from "./place";
 
+/** Those of the Evaluation tab. */
+export interface PassChoices {
+  phase?: string;
+  head?: string;
+  /** Otherwise it follows the latest. */
+  step?: number;
+  /** The confusion cell that narrows the hardest examples. */
+  cell?: [row: number, column: number];
+  /** Whose curves are shown. */
+  class?: number;
+  threshold?: { value: number; place: number };
+  /** Of the table of classes. */
+  order?: { key: string; descending: boolean };
+}
+
 export interface State {
   tab?: string;
   axis: Axis;
@@ -26,7 +41,7 @@ export interface State {
   picks: Map<string, number>;
   /** The chart that is shown with the media. */
   curve?: string;
-  confusion?: string;
+  pass?: PassChoices;
   profile?: string;
   sort?: { column: string; descending: boolean };
   place: Place;
