@@ -12,22 +12,24 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, get_args
 
 import numpy as np
 
 from nbmonitor._version import __version__
 from nbmonitor.comparison import compare
 from nbmonitor.errors import NbmonitorError, unknown_name
+from nbmonitor.goal import Goal
 from nbmonitor.json_values import to_json
 from nbmonitor.records import NO_EPOCH
 from nbmonitor.run import Run
 from nbmonitor.run_sources import SeveralRunsError, open_reader
-from nbmonitor.schema import KINDS, STATISTICS, Kind
+from nbmonitor.schema import KINDS, STATISTICS, Direction, Kind
 from nbmonitor.store.exports import STANDARD_OUTPUT, destination, exporting
 from nbmonitor.store.reader import RunReader
 from nbmonitor.text import is_folder_file, printable, run_name, spreadsheet_text
 from nbmonitor.tfevents.names import is_event_file
+from nbmonitor.view.standings import Request
 
 Row = Sequence[str | float | None]
 
@@ -108,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
 
     html = commands.add_parser("html", help="write a run's dashboard, or a comparison, as a page")
     html.add_argument("runs", nargs="+", metavar="run", help="run files, folders or glob patterns")
-    html.add_argument("--group-by", metavar="KEY", help="group compared runs by a config key")
+    _add_comparing(html)
     html.add_argument(
         "-o",
         "--output",
@@ -122,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, default=6116, help="0 picks a free one (default: 6116)")
     serve.add_argument("--host", default="127.0.0.1", help="where to listen (default: 127.0.0.1)")
     serve.add_argument("--no-browser", action="store_true", help="only print the address")
+    _add_comparing(serve)
     serve.set_defaults(command=_serve)
 
     convert = commands.add_parser("import", help="convert TensorBoard's logs to a run file")
@@ -131,6 +134,31 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.set_defaults(command=_import)
     return parser
+
+
+def _add_comparing(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--goal",
+        metavar="SERIES[:min|:max]",
+        type=_goal,
+        help="rank compared runs by this series (default: their own goal, or the validation loss)",
+    )
+    command.add_argument(
+        "--group-by",
+        metavar="KEY",
+        action="append",
+        default=[],
+        help="group compared runs by a config key; repeat it for several",
+    )
+
+
+def _goal(text: str) -> Goal:
+    if not text:
+        raise argparse.ArgumentTypeError("name a series, such as validation/f1")
+    for direction in get_args(Direction):
+        if text.endswith(f":{direction}"):
+            return Goal(text.removesuffix(f":{direction}"), direction)
+    return Goal(text)
 
 
 def _info(options: argparse.Namespace) -> None:
@@ -312,8 +340,9 @@ def _write_json_lines(stream: TextIO, columns: Sequence[str], rows: Iterable[Row
 
 
 def _html(options: argparse.Namespace) -> None:
-    reader = None if len(options.runs) > 1 or options.group_by else _one_run(options.runs[0])
-    page = Run(reader) if reader else compare(options.runs, group_by=options.group_by)
+    asked = {"goal": options.goal, "group_by": options.group_by}
+    reader = None if len(options.runs) > 1 or any(asked.values()) else _one_run(options.runs[0])
+    page = Run(reader) if reader else compare(options.runs, **asked)
     output = options.output or (_beside(options.runs[0], ".html") if reader else "comparison.html")
     if (written := page.to_html(output)) != STANDARD_OUTPUT:
         print(written)
@@ -332,7 +361,9 @@ def _one_run(given: str) -> RunReader | None:
 def _serve(options: argparse.Namespace) -> None:
     from nbmonitor.server.command import serve
 
-    serve(options.path, host=options.host, port=options.port, opens_browser=not options.no_browser)
+    request = Request(options.goal, tuple(dict.fromkeys(options.group_by)))
+    address = {"host": options.host, "port": options.port}
+    serve(options.path, **address, opens_browser=not options.no_browser, request=request)
 
 
 def _import(options: argparse.Namespace) -> None:

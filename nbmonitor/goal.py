@@ -111,6 +111,19 @@ def default_goal(schema: Schema) -> Goal | None:
     return resolve(Goal(min(ranked)[1]), schema) if ranked else None
 
 
+def synonym(info: SeriesInfo, schema: Schema) -> str | None:
+    """The series that is `info` under another usual name, as "val_loss" is "validation/loss"."""
+
+    def meaning(name: str) -> tuple[set[str], bool]:
+        words = {_VALIDATION[0] if word in _VALIDATION else word for word in _words(name)}
+        if words - {"total", "epoch", TRAIN, "training", "step"} == {"loss"}:
+            words = {TRAIN, "loss"}
+        return words - {"total", "epoch"}, Goal(name).counts_last
+
+    wanted = meaning(info.name)
+    return min((name for name in schema if meaning(name) == wanted), key=len, default=None)
+
+
 def _rank(info: SeriesInfo) -> tuple[int, ...] | None:
     """How fit a series is to be the default goal, the lowest being the best. None if it is not."""
     if not (info.is_total_loss or info.role == "metric" or info.logged) or not direction_of(info):

@@ -1,13 +1,10 @@
 """Finding runs: in run files, in log folders and event files, and in trees of those."""
 
-import errno
-import glob
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from nbmonitor import signals
-from nbmonitor.errors import RunFileError, warn
+from nbmonitor.errors import RunFileError
 from nbmonitor.store.reader import RunReader
 from nbmonitor.store.snapshot import NotARunError
 from nbmonitor.text import RUN_SUFFIXES, name_list
@@ -36,36 +33,6 @@ def open_reader(path: str | os.PathLike[str]) -> RunReader:
     if not names:
         raise RunFileError(f"{root} is a folder with no run files or event files in or below it.")
     return reader_of(*names.values())
-
-
-def readers_at(path: Path) -> list[RunReader]:
-    """The runs in a file, in and below a folder, or in all that a pattern matches."""
-    if path.is_file():
-        return [reader_of(path)]
-    matches = {path} if path.is_dir() else set(map(Path, glob.glob(str(path), recursive=True)))
-    # With "**", a folder's parts match too.
-    outermost = sorted(match for match in matches if matches.isdisjoint(match.parents))
-    if not (readers := [reader for match in outermost for reader in _readers_in(match)]):
-        raise FileNotFoundError(errno.ENOENT, "No run files in or matching", str(path))
-    return readers
-
-
-def _readers_in(match: Path) -> Iterator[RunReader]:
-    found, others = scan(match) if match.is_dir() else ({}, [match])
-    # Whatever its suffix, since `watch` takes any name.
-    for place in sorted([*found, *others]):
-        # Checkpoints and data sets often lie among the runs. A damaged run is worth a word.
-        try:
-            reader = reader_of(found.get(place, place))
-        except NotARunError:
-            continue
-        except (OSError, RunFileError) as error:
-            if place == match or place in found or place.suffix.lower() in RUN_SUFFIXES:
-                warn(f"Left out of the comparison: {error}")
-            continue
-        if place in found and place != match:
-            reader.name = place.relative_to(match).as_posix()
-        yield reader
 
 
 def scan(root: Path, within: Path | None = None) -> tuple[dict[Path, Path], list[Path]]:

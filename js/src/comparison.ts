@@ -2,36 +2,51 @@
 
 import { ChartGrid, type GridItem } from "./charts/chart-grid";
 import type { Line } from "./charts/line-chart";
-import { type Candidate, type Comparison, winner } from "./data/comparison";
+import { type Candidate, type Comparison, type Listed, lineOf } from "./data/comparison";
 import { RunDetails } from "./data/comparison-detail";
 import { type Group, groupSeries, type Member, sectionOf } from "./data/grouping";
-import { isPass, mayBeAxis, shortPhase } from "./data/schema";
+import { isPass, mayBeAxis } from "./data/schema";
 import { linkToFile } from "./data/series";
-import { integer, inUnit, literal, plural } from "./format";
+import { comparisonHeader } from "./panels/comparison-header";
+import { ComparedLayersPanel } from "./panels/comparison-layers";
+import { SettingsPanel } from "./panels/comparison-settings";
 import { isShown, ResultsTable } from "./panels/results-table";
 import { axisRemark, isNoisy, scaleOf } from "./panels/series-style";
 import { button } from "./ui/controls";
-import { changeDetector, el, refill, set, setText } from "./ui/dom";
+import { changeDetector, el, set } from "./ui/dom";
 import type { Part, Tab, View } from "./ui/shell";
 import type { Stage } from "./ui/stage";
 import { recall } from "./ui/state";
-import { tile } from "./ui/table";
 
-const MAX_TILES = 3;
 // Of all runs together. A browser's tab has no memory for a much larger download.
 const MAX_FETCHED_STEPS = 10_000_000;
 
-type Listed = "runs" | "groups";
-
 /** A live `comparison` has its fields replaced, so they are read at each update. */
-export function comparisonView(comparison: Comparison): View {
+export function comparisonView(comparison: Comparison, viewId: string | null = null): View {
   const build = (stage: Stage) => {
     stage.source = { ...stage.source, kernel: comparison.kernel };
     const tab = (name: Listed, title: string): Tab => {
       return { name, title, controls: "all", panel: new ComparisonPanel(stage, comparison, name) };
     };
-    const grouped = comparison.groups.length ? [tab("groups", `By ${comparison.groupBy}`)] : [];
-    return { header: header(stage, comparison), tabs: [...grouped, tab("runs", "Runs")] };
+    const grouped = {
+      ...tab("groups", `By ${comparison.groupBy.join(", ")}`),
+      applies: () => comparison.groups.length > 0,
+    };
+    const settings: Tab = {
+      name: "settings",
+      title: "Settings",
+      controls: "none",
+      panel: new SettingsPanel(stage, comparison),
+      applies: () => comparison.keys.length > 0 && comparison.ranking !== null,
+    };
+    const layers: Tab = {
+      name: "layers",
+      title: "Layers",
+      controls: "axis",
+      panel: new ComparedLayersPanel(stage, comparison),
+    };
+    const tabs = [grouped, tab("runs", "Runs"), settings, layers];
+    return { header: comparisonHeader(stage, comparison), tabs };
   };
   const changed = changeDetector();
   let names: string[] = [];
@@ -43,41 +58,11 @@ export function comparisonView(comparison: Comparison): View {
     names = usable.map(({ name }) => name);
     return names;
   };
-  return { viewId: null, state: recall(null), counters: () => comparison.counters, axes, build };
+  return { viewId, state: recall(viewId), counters: () => comparison.counters, axes, build };
 }
 
 function seriesNames(candidates: Candidate[]): Set<string> {
   return new Set(candidates.flatMap(({ series }) => [...series.keys()]));
-}
-
-/** Says which run or group was best, what set it apart, and what it reached. */
-function header(stage: Stage, comparison: Comparison): Part {
-  const [outcome, tiles] = [el("div", "position clip"), el("div", "tiles")];
-  const [count, running] = [el("h2", "clip"), el("span", "status")];
-  const title = el("div", "title", count, set(running, { "data-status": "running" }));
-  const update = () => {
-    const { runs, groups, keys, measures, ranking, schema, kernel } = comparison;
-    const going = kernel ? runs.filter(({ status }) => status === "running").length : 0;
-    setText(count, `${plural(runs.length, "run")} compared`);
-    setText(running, going ? `${integer(going)} running` : "");
-    running.hidden = !going;
-    const grouped = groups.length > 0 && stage.state.tab !== "runs";
-    const best = winner(grouped ? groups : runs, measures, ranking ?? -1);
-    const settings = keys.flatMap(
-      (key, i) => best?.config[i]?.map((value) => `${key} = ${literal(value)}`) ?? [],
-    );
-    const text = best ? [`Best: ${best.name}`, ...(grouped ? [] : settings)].join(" · ") : "";
-    setText(set(outcome, { title: text }), text);
-    const reached = measures.flatMap(({ which, series }, index) => {
-      if (!best || which !== measures[ranking ?? -1]?.which) return [];
-      const { phase, quantity } = schema.of(series);
-      const short = phase === "validation" ? `${shortPhase(phase)} ${quantity}` : series;
-      const caption = tile(`Its ${short}`, inUnit(best.values[index]));
-      return [set(caption, { title: `The ${which} ${series} of ${best.name}` })];
-    });
-    refill(tiles, ...reached.slice(0, MAX_TILES));
-  };
-  return { element: el("header", "header", el("div", "identity", title, outcome), tiles), update };
 }
 
 class ComparisonPanel implements Part {
@@ -116,6 +101,11 @@ class ComparisonPanel implements Part {
     );
   }
 
+  get #goal(): string | undefined {
+    const { measures, ranking } = this.comparison;
+    return measures[ranking ?? -1]?.series;
+  }
+
   get #shown(): Candidate[] {
     return this.comparison[this.listed].filter((candidate) => isShown(this.stage, candidate));
   }
@@ -124,8 +114,9 @@ class ComparisonPanel implements Part {
     const charts = groupSeries(this.comparison.schema.all(seriesNames(candidates))).flatMap(
       (group) => group.members.map((member) => ({ group, member })),
     );
-    // What was measured on held-out data matters most.
-    const place = ({ phase }: Member) => (isPass(phase) ? 0 : phase === "train_epoch" ? 2 : 1);
+    // After the goal, what was measured on held-out data matters most.
+    const place = ({ name, phase }: Member) =>
+      name === this.#goal ? -1 : isPass(phase) ? 0 : phase === "train_epoch" ? 2 : 1;
     return charts
       .sort((a, b) => place(a.member) - place(b.member))
       .map(({ group, member }) => this.#item(group, member));
@@ -134,20 +125,21 @@ class ComparisonPanel implements Part {
   #item(group: Group, member: Member): GridItem {
     const { name } = member;
     const { kernel, runs } = this.comparison;
+    const goal = this.#goal;
     const mayFetch = kernel && runs.reduce((sum, { size }) => sum + size, 0) <= MAX_FETCHED_STEPS;
     const line = (run: Candidate): Line[] => {
-      const { series, band, timelines, ...candidate } = run;
-      const [coarse, low, high] = [series, ...(band ?? [])].map((table) => table.get(name));
-      const middle = this.#details.of(run, name) ?? coarse;
-      if (middle && mayFetch) linkToFile(middle, name, run.id);
+      const { series, band, timelines } = run;
+      const own = (name === goal && run.goalSeries) || name;
+      const [coarse, low, high] = [series, ...(band ?? [])].map((table) => table.get(own));
+      const middle = this.#details.of(run, own) ?? coarse;
+      if (middle && mayFetch && run.id) linkToFile(middle, own, run.id);
       if (!middle) return [];
       const spread: Line["spread"] = low && high && [low, high];
       return [
         {
-          ...candidate,
-          label: candidate.name,
+          ...lineOf(run),
           series: middle,
-          timeline: timelines.of(`/${name}`, middle),
+          timeline: timelines.of(`/${own}`, middle),
           spread,
           smooth: isNoisy(group, member),
         },

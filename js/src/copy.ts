@@ -2,7 +2,7 @@
 
 import { comparisonView } from "./comparison";
 import { dashboard } from "./dashboard";
-import { type ComparisonHeader, readComparison } from "./data/comparison";
+import { readComparison } from "./data/comparison";
 import type { Frames } from "./data/inbox";
 import { Run } from "./data/run";
 import type { Source } from "./data/source";
@@ -47,10 +47,10 @@ async function draw(container: HTMLElement, base64: string, stop: AbortSignal): 
   // The stand-in would flash, and move the page, while the data is unpacked.
   container.style.cssText = "height: 692px; visibility: hidden";
   try {
-    const { data, arrays } = decode<RunHeader | ComparisonHeader>(await inflate(base64));
+    const { data, arrays } = decode<RunHeader | { view: "comparison" }>(await inflate(base64));
     if (stop.aborted) return;
     if (data.view === "run") drawRun(container, data, arrays, stop);
-    else mount(container, comparisonView(readComparison({ data, arrays })));
+    else mount(container, comparisonView(readComparison(arrays)));
   } finally {
     container.style.cssText = "";
   }

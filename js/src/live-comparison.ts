@@ -1,4 +1,4 @@
-/** The comparison that nbmonitor/server/publishers.py publishes. */
+/** The comparison that nbmonitor/view/comparison_publisher.py publishes. */
 
 import { comparisonView } from "./comparison";
 import { type Comparison, type ComparisonHeader, readComparison } from "./data/comparison";
@@ -29,7 +29,9 @@ export class LiveComparison implements Receiver {
   readonly #inbox = new Inbox();
   readonly #frames = new Map<string, ArrayBufferView>();
   readonly #kernel: Kernel | undefined;
-  readonly #colors = new Map<string | undefined, number>();
+  readonly #colors = { runs: new Map<string, number>(), groups: new Map<string, number>() };
+  readonly #close: () => void;
+  readonly #timer: ReturnType<typeof setInterval>;
   #index: ComparisonHeader | undefined;
   #shown: { comparison: Comparison; mounted: Mounted } | undefined;
   #isStale = false;
@@ -38,15 +40,25 @@ export class LiveComparison implements Receiver {
   constructor(
     private readonly container: HTMLElement,
     transport: Transport,
-    private readonly linkTo: (id: string) => string,
     private readonly onNews: () => void,
+    private readonly options: Pick<Comparison, "linkTo"> & { viewId?: string },
   ) {
     const { send } = transport;
     this.#kernel = send && new Kernel(send, () => this.#shown?.mounted.refresh());
-    transport.open(this);
-    setInterval(() => {
+    this.#close = transport.open(this);
+    this.#timer = setInterval(() => {
       if (!document.hidden) send?.({ news: this.#inbox.lacksFrames ? "all" : "latest" });
     }, POLL_MILLISECONDS);
+  }
+
+  get isActive(): boolean {
+    return this.#shown?.comparison.runs.some(({ status }) => status === "running") ?? true;
+  }
+
+  remove(): void {
+    clearInterval(this.#timer);
+    this.#close();
+    this.#shown?.mounted.remove();
   }
 
   message(frames: Frames): void {
@@ -55,7 +67,7 @@ export class LiveComparison implements Receiver {
     const pulse = inbox.pulse as Pulse & Progress;
     for (const [name, bytes] of inbox.take()) {
       if (name === "index") this.#index = decode<ComparisonHeader>(bytes).data;
-      else this.#frames.set(name, bytes);
+      this.#frames.set(name, bytes);
       this.#isStale = true;
     }
     for (const name of this.#frames.keys()) if (!(name in pulse.serials)) this.#frames.delete(name);
@@ -73,22 +85,30 @@ export class LiveComparison implements Receiver {
   draw(): void {
     if (!this.#index || !this.#isStale) return;
     this.#isStale = false;
-    const read = readComparison({ data: this.#index, arrays: this.#frames });
-    const comparison = { ...read, kernel: this.#kernel, linkTo: this.linkTo };
+    const { linkTo, viewId } = this.options;
+    const comparison = { ...readComparison(this.#frames), kernel: this.#kernel, linkTo };
     this.#keepColors(comparison);
-    this.#shown ??= { comparison, mounted: mount(this.container, comparisonView(comparison)) };
+    this.#shown ??= {
+      comparison,
+      mounted: mount(this.container, comparisonView(comparison, viewId)),
+    };
     Object.assign(this.#shown.comparison, comparison);
     this.#shown.mounted.refresh();
   }
 
   /** Colours go by rank until all runs have been read once. From then on, each keeps its own. */
-  #keepColors({ runs }: Comparison): void {
-    const colors = this.#colors;
-    if (!this.#wasComplete) colors.clear();
-    this.#wasComplete ||= !this.listing?.unread;
-    for (const run of [...runs].sort((a, b) => a.color - b.color)) {
-      run.color = colors.get(run.id) ?? colors.size;
-      colors.set(run.id, run.color);
+  #keepColors({ runs, groups }: Comparison): void {
+    for (const [listed, candidates] of [
+      ["runs", runs],
+      ["groups", groups],
+    ] as const) {
+      const colors = this.#colors[listed];
+      if (!this.#wasComplete) colors.clear();
+      for (const each of [...candidates].sort((a, b) => a.rank - b.rank)) {
+        each.color = colors.get(each.id ?? each.name) ?? colors.size;
+        colors.set(each.id ?? each.name, each.color);
+      }
     }
+    this.#wasComplete ||= !this.listing?.unread;
   }
 }

@@ -43,7 +43,9 @@ class ServedPage {
     watchTheme(paint, new AbortController().signal);
     paint();
     const [update, linkTo] = [() => this.#update(), (id: string) => `#run=${id}`];
-    this.#comparison = new LiveComparison(this.#comparisonPane, this.#transport, linkTo, update);
+    this.#comparison = new LiveComparison(this.#comparisonPane, this.#transport, update, {
+      linkTo,
+    });
     addEventListener("hashchange", update);
     update();
   }

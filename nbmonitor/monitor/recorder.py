@@ -68,6 +68,7 @@ class Recorder(abc.ABC, Generic[ItsLoop]):
         with session.guard("the machine's description"):
             if (described := self._describe(loop)) is not None:
                 about: dict[str, Any] = {"run_id": session.start.run_id, "started": time.time()}
+                about["file"] = session.start.path.name
                 about |= {"goal": list(session.goal)} if session.goal else {}
                 session.emit(Entry(step, "session", about | described | {"config": options.config}))
         session.listeners.notify("on_phase_start", Event(step, None, TRAIN))

@@ -3,11 +3,8 @@
 import contextlib
 import hashlib
 import os
-import threading
 from collections import Counter
 from pathlib import Path
-from time import monotonic, thread_time
-from typing import NamedTuple
 
 from nbmonitor.redaction import without_home
 from nbmonitor.run_sources import reader_of, scan
@@ -17,40 +14,21 @@ from nbmonitor.store.reader import RunReader
 from nbmonitor.store.snapshot import SIGNATURE, NotARunError
 from nbmonitor.text import RUN_SUFFIXES, file_stem, run_name
 from nbmonitor.tfevents.names import is_event_file
-
-# A large tree is searched less often, so that searching takes this share of a core.
-_TIME_SHARE, _LEAST_REST = 0.015, 0.8
-
-
-class Place(NamedTuple):
-    """`path` is what to open. Any file may be a run, but only some are `expected` to be."""
-
-    name: str
-    path: Path
-    expected: bool
+from nbmonitor.view.sweep import Place
 
 
 class Catalog:
-    """Any thread may ask it."""
-
     def __init__(self, path: Path) -> None:
         self.root = settled(path)
         self._is_folder = self.root.is_dir()
-        self._lock = threading.Lock()
         self._found: object = None
         self._places: dict[str, Place] = {}
-        self._due = 0.0
 
-    def places(self) -> dict[str, Place]:
-        """By id, the expected first. It is the same object until something comes or goes."""
-        with self._lock:
-            if monotonic() >= self._due:
-                began = thread_time()
-                if (found := self._search()) != self._found:
-                    self._found, self._places = found, self._list(*found)
-                    began = thread_time()
-                self._due = monotonic() + max((thread_time() - began) / _TIME_SHARE, _LEAST_REST)
-            return self._places
+    def search(self) -> dict[str, Place]:
+        """By id, the expected first."""
+        if (found := self._search()) != self._found:
+            self._found, self._places = found, self._list(*found)
+        return self._places
 
     def open(self, place: Place) -> RunReader:
         reader = reader_of(place.path, self.root)

@@ -5,10 +5,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Protocol, TypeVar
 
+from nbmonitor.redaction import without_home
 from nbmonitor.server.catalog import Catalog
-from nbmonitor.server.publishers import ComparisonPublisher, RunPublisher
+from nbmonitor.server.publishers import RunPublisher
 from nbmonitor.view import wire
+from nbmonitor.view.comparison_publisher import ComparisonPublisher
 from nbmonitor.view.publisher import Message
+from nbmonitor.view.standings import Referee, Request
+from nbmonitor.view.sweep import Listing, Sweep
 
 T = TypeVar("T")
 
@@ -84,14 +88,17 @@ class Channel:
 class Channels:
     """The comparison's channel, and those of the runs that somebody views."""
 
-    def __init__(self, catalog: Catalog, workers: Workers) -> None:
-        self._catalog, self._workers = catalog, workers
-        self.comparison = Channel(ComparisonPublisher(catalog), workers)
+    def __init__(self, catalog: Catalog, workers: Workers, request: Request | None = None) -> None:
+        self._listing, self._workers = Listing(catalog), workers
+        referee = Referee(request or Request(), lambda runs: [run.reader.name for run in runs])
+        about = {"path": without_home(catalog.root)}
+        publisher = ComparisonPublisher(Sweep(self._listing, referee), about)
+        self.comparison = Channel(publisher, workers)
         self.runs: dict[str, Channel] = {}
 
     def join(self, viewer: Viewer, run_id: str | None) -> Channel:
         if run_id is not None and run_id not in self.runs:
-            self.runs[run_id] = Channel(RunPublisher(self._catalog, run_id), self._workers)
+            self.runs[run_id] = Channel(RunPublisher(self._listing, run_id), self._workers)
         channel = self.comparison if run_id is None else self.runs[run_id]
         channel.viewers.add(viewer)
         return channel

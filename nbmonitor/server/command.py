@@ -21,6 +21,7 @@ from nbmonitor.server.catalog import Catalog
 from nbmonitor.server.channels import Channels, Workers
 from nbmonitor.server.web import application
 from nbmonitor.text import printable
+from nbmonitor.view.standings import Request
 
 _LAST_PORT = 65_535
 # No request has a body.
@@ -28,13 +29,13 @@ _BODY_BYTES = 65_536
 _STOPPING_SECONDS = 2.0
 
 
-def serve(path: str, *, host: str, port: int, opens_browser: bool) -> None:
+def serve(path: str, *, host: str, port: int, opens_browser: bool, request: Request) -> None:
     """Serve until Ctrl-C. The address is all that goes to standard output."""
     root, host = _checked(path), host.strip("[]")
     sockets = _listen(host, port)
     workers = Workers()
     with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(_run(Catalog(root), Access(host), sockets, workers, opens_browser))
+        asyncio.run(_run(Catalog(root), request, Access(host), sockets, workers, opens_browser))
     if not workers.stop(_STOPPING_SECONDS):
         # Python would wait for the read, which may take minutes. Nothing is lost by leaving it.
         os._exit(0)
@@ -75,6 +76,7 @@ def _listen(host: str, port: int) -> list[socket.socket]:
 
 async def _run(
     catalog: Catalog,
+    request: Request,
     access: Access,
     sockets: list[socket.socket],
     workers: Workers,
@@ -85,7 +87,7 @@ async def _run(
     with contextlib.suppress(NotImplementedError):
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    channels = Channels(catalog, workers)
+    channels = Channels(catalog, workers, request)
     server = HTTPServer(application(access, channels), max_body_size=_BODY_BYTES)
     server.add_sockets(sockets)
     url = access.url(sockets[0].getsockname()[1])

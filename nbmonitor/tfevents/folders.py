@@ -84,6 +84,7 @@ def scan(root: Path, within: Path | None = None) -> Tree:
 def _walk(root: Path, within: Path | None) -> Tree:
     runs: dict[Path, list[LogFile]] = {}
     others: list[Path] = []
+    links: list[Path] = []
     waiting, seen, size = deque([(root, float("inf"))]), set(), 0
     while waiting:
         folder, depth = waiting.popleft()
@@ -109,12 +110,27 @@ def _walk(root: Path, within: Path | None) -> Tree:
                     runs.setdefault(folder, []).append(LogFile(path))
                 elif entry.is_file():
                     others.append(path)
+                    links += [path] if entry.is_symlink() else []
                 elif entry.is_dir() and depth and entry.is_symlink():
                     # Links come last, so that a folder is known by its own name.
                     waiting.append((path, min(depth - 1, _DEPTH_BELOW_LINKS)))
                 elif entry.is_dir() and depth:
                     waiting.appendleft((path, depth - 1))
-    return Tree(runs, others, size)
+    return Tree(runs, _each_once(others, links), size)
+
+
+def _each_once(files: list[Path], links: list[Path]) -> list[Path]:
+    """Without those of the `links` among them that lead to another of the files."""
+    if not links:
+        return files
+    targets, repeats = {link: settled(link) for link in links}, set()
+    names = {target.name for target in targets.values()}
+    known = {settled(file) for file in files if file.name in names and file not in targets}
+    for link, target in targets.items():
+        if target in known:
+            repeats.add(link)
+        known.add(target)
+    return [file for file in files if file not in repeats]
 
 
 def _join_sub_folders(runs: dict[Path, list[LogFile]]) -> None:

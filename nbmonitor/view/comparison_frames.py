@@ -1,63 +1,130 @@
-"""A comparison as js/src/data/comparison.ts reads it: an index, and a frame for each run.
+"""A comparison as js/src/data/comparison.ts reads it.
 
-The index has what the runs share and what seldom changes, so a run that grows changes one frame.
+The frame "index" has what seldom changes, and "standings" the order and the groups' figures. Each
+run has a frame of its own, and each group three, so a run that grows changes little.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from nbmonitor.errors import RunFileError
+from nbmonitor.goal import direction_of
 from nbmonitor.json_values import to_json
-from nbmonitor.schema import Schema
-from nbmonitor.view import wire_schema
-from nbmonitor.view.overlay import drawn
-from nbmonitor.view.results import (
-    RunResult,
-    differing_keys,
-    direction,
-    measures_of,
-    ranking_of,
-    values_of,
-)
-from nbmonitor.view.tracked_run import TrackedRun
+from nbmonitor.view import wire, wire_schema
+from nbmonitor.view.overlay import drawn, pack_group
+from nbmonitor.view.results import RunResult
+from nbmonitor.view.standings import Standings
+
+Frames = dict[str, bytes]
 
 
-def index_of(results: Mapping[str, RunResult], schema: Schema) -> dict[str, Any]:
-    """`results` are by the ids that name the runs' frames."""
-    rows = list(results.values())
-    keys, measures = differing_keys(rows), measures_of(rows, schema)
-    ranking = ranking_of(measures, schema)
+class ComparisonFrames:
+    """It keeps what it has packed, since a group's curves are read anew from its runs' files."""
+
+    def __init__(self) -> None:
+        self._packed: dict[object, Frames] = {}
+
+    def of(self, standings: Standings, budget: int) -> Frames:
+        """With about `budget` points in each frame of curves."""
+        known, self._packed = self._packed, {}
+
+        def packed(key: object, pack: Callable[[], Frames]) -> Frames:
+            self._packed[key] = known[key] if key in known else pack()
+            return self._packed[key]
+
+        frames = {"index": wire.pack(_index(standings)), "standings": wire.pack(_order(standings))}
+        for run in standings.runs:
+            key = run.id, run.tracked.edition, standings.goal, budget
+            frames |= packed(key, partial(_pack_run, run, budget))
+        for group in standings.groups:
+            readers = [run.tracked.reader for run in group.counted]
+            editions = budget, *(run.tracked.edition for run in group.counted)
+            # A file that has just gone is missed at the next look.
+            with contextlib.suppress(OSError, RunFileError):
+                curves = packed(editions, partial(pack_group, readers, budget)) if readers else {}
+                frames |= {f"{part} {group.counted[0].id}": it for part, it in curves.items()}
+        return frames
+
+
+def _index(standings: Standings) -> dict[str, Any]:
+    roster, goal = standings.roster, standings.goal
+    schema = roster.schema
     described = ((name, wire_schema.fields_of(schema[name])) for name in drawn(schema))
+
+    def direction(name: str) -> int:
+        way = goal.direction if goal and name == goal.series else direction_of(schema[name])
+        return {"max": 1, "min": -1, None: 0}[way]
+
     runs = [
         {
             "id": run_id,
-            "name": result.name,
-            "config": [[result.config[key]] if key in result.config else [] for key in keys],
+            "name": roster.names[run_id],
+            "config": [[config[key]] if key in config else [] for key in roster.keys],
+            "replacedBy": roster.names.get(roster.replaced.get(run_id, "")),
         }
-        for run_id, result in results.items()
+        for run_id, config in roster.configs.items()
     ]
     return {
-        "view": "comparison",
         "schema": wire_schema.to_json(pair for pair in described if pair[1]),
-        "keys": keys,
+        "keys": roster.keys,
         "measures": [
-            {**measure._asdict(), "direction": direction(schema[measure.series])}
-            for measure in measures
+            {**measure._asdict(), "direction": direction(measure.series)}
+            for measure in standings.measures
         ],
-        "ranking": measures.index(ranking) if ranking else None,
+        "ranking": next(
+            (at for at, measure in enumerate(standings.measures) if measure == standings.measure),
+            None,
+        ),
         "runs": runs,
-        "groupBy": None,
-        "groups": [],
+        "groupBy": standings.group_by,
     }
 
 
-def pack_runs(runs: Mapping[str, TrackedRun], schema: Schema) -> dict[str, bytes]:
-    """Each run's curves and results."""
+def _order(standings: Standings) -> dict[str, Any]:
+    groups = [
+        {
+            "values": list(group.settings.values()),
+            "counted": [run.id for run in group.counted],
+            "leftOut": [run.id for run in group.left_out],
+            "reasons": group.reasons,
+            "summaries": [
+                to_json(group.summary(measure))
+                if any(measure in run.values for run in group.counted)
+                else None
+                for measure in standings.measures
+            ],
+        }
+        for group in standings.groups
+    ]
     return {
-        f"run {run_id}": run.curves.pack(
-            version=run.version,
-            status=run.status,
-            steps=run.steps,
-            results={str(key): to_json(value) for key, value in values_of(run, schema).items()},
-        )
-        for run_id, run in runs.items()
+        "basis": standings.basis,
+        "order": [run.id for run in standings.runs],
+        "groups": groups,
+        "verdicts": {
+            "runs": {
+                "hasWinner": bool(standings.contenders),
+                "caveats": standings.caveats(grouped=False),
+            },
+            "groups": {
+                "hasWinner": bool(standings.contending_groups),
+                "caveats": standings.caveats(grouped=True),
+            },
+        },
     }
+
+
+def _pack_run(run: RunResult, budget: int) -> Frames:
+    frame = run.tracked.curves.pack(
+        budget,
+        version=run.tracked.version,
+        status=run.status,
+        steps=run.steps,
+        endedInNan=run.ended_in_nan,
+        goalSeries=run.tracked.goal and run.tracked.goal.series,
+        bestStep=run.best and run.best.step,
+        bestEpoch=run.best and run.best.epoch,
+        results={str(measure): to_json(value) for measure, value in run.values.items()},
+    )
+    return {f"run {run.id}": frame}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbmonitor.records import NO_EPOCH, Clock, Floats, Points
-from nbmonitor.schema import Schema
+from nbmonitor.schema import CLIPPED, Schema
 from nbmonitor.store.steps import all_steps
 from nbmonitor.view.history import begins_pause
 from nbmonitor.view.series_history import MAIN_SERIES, SeriesHistory
@@ -61,14 +61,19 @@ class Curves:
         self.budget = budget
         self._keep(self._table)
 
-    def pack(self, **data: object) -> bytes:
-        return pack_table(self._table, self._intake.wire_names, **data)
+    def pack(self, budget: int | None = None, **data: object) -> bytes:
+        """With a `budget`, the frame may have fewer points than are kept."""
+        table = self._table if budget is None else self._thinned(self._table, budget)
+        return pack_table(table, self._intake.wire_names, **data)
 
     def _keep(self, table: PointTable) -> None:
+        self._table = self._thinned(table, self.budget)
+
+    def _thinned(self, table: PointTable, budget: int) -> PointTable:
         shares = np.full(len(self._intake.wire_names), _CLOCK_SHARE)
         for name, number in self._intake.numbers.items():
             shares[number] = _MAIN_SHARE if name in MAIN_SERIES else 1.0
-        self._table = thin(table, self.budget, shares)
+        return thin(table, budget, shares)
 
 
 def pack_detail(
@@ -86,29 +91,25 @@ def pack_detail(
     return reader.at_once(read) if (last - first) * len(names) < POINTS_AT_ONCE else read(reader)
 
 
-def pack_groups(groups: Sequence[Sequence[RunReader]], budget: int) -> dict[str, bytes]:
-    """Frames named "mean 0", "low 0" and "high 0" for each group."""
-    curves = {}
-    for number, members in enumerate(groups):
-        longest = max(members, key=lambda member: member.last_step())
-        curves[f"mean {number}"] = means = Curves(budget)
-        curves[f"low {number}"] = lows = Curves(budget)
-        curves[f"high {number}"] = highs = Curves(budget)
-        means.add_clock(shared_clock(longest), pauses_of(longest))
-        names = [drawn(member.schema()) for member in members]
-        for name in dict.fromkeys(name for each in names for name in each):
-            having = {
-                m: m.series(name) for m, own in zip(members, names, strict=True) if name in own
-            }
-            mean, spread = mean_and_spread(list(having.values()))
-            # Like the clock, own times are those of the longest run.
-            member, (steps, _) = max(having.items(), key=lambda pair: len(pair[1].steps))
-            times = member.times(name, steps)
-            times = None if times is None else np.interp(mean.steps, steps, times)
-            means.add({name: mean}, {name: times})
+def pack_group(members: Sequence[RunReader], budget: int) -> dict[str, bytes]:
+    """Frames named "mean", "low" and "high"."""
+    longest = max(members, key=lambda member: member.last_step())
+    means, lows, highs = Curves(budget), Curves(budget), Curves(budget)
+    means.add_clock(shared_clock(longest), pauses_of(longest))
+    names = [drawn(member.schema()) for member in members]
+    for name in dict.fromkeys(name for each in names for name in each):
+        having = {m: m.series(name) for m, own in zip(members, names, strict=True) if name in own}
+        mean, spread = mean_and_spread(list(having.values()))
+        # Like the clock, own times are those of the longest run.
+        member, (steps, _) = max(having.items(), key=lambda pair: len(pair[1].steps))
+        times = member.times(name, steps)
+        times = None if times is None else np.interp(mean.steps, steps, times)
+        means.add({name: mean}, {name: times})
+        # One run has no spread.
+        if len(having) > 1:
             lows.add({name: Points(mean.steps, mean.values - spread)})
             highs.add({name: Points(mean.steps, mean.values + spread)})
-    return {key: each.pack() for key, each in curves.items()}
+    return {"mean": means.pack(), "low": lows.pack(), "high": highs.pack()}
 
 
 def mean_and_spread(series: Sequence[Points]) -> tuple[Points, Floats]:
@@ -131,7 +132,7 @@ def mean_and_spread(series: Sequence[Points]) -> tuple[Points, Floats]:
 
 
 def drawn(schema: Schema) -> list[str]:
-    return [name for name, info in schema.items() if info.role != "system"]
+    return [name for name, info in schema.items() if info.role != "system" and name != CLIPPED]
 
 
 def pauses_of(reader: RunReader) -> list[int]:

@@ -1,16 +1,16 @@
-"""The rows of a comparison's table: each run's settings, and its final and best values."""
+"""The rows of a comparison's table: each run's results at its best step and at its end."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nbmonitor.best import Best, is_result
+from nbmonitor.goal import Goal
 from nbmonitor.redaction import without_home
 from nbmonitor.schema import (
-    CLIPPED,
     TRAIN,
     TRAIN_EPOCH,
     TRAINING_LOSS,
@@ -24,13 +24,12 @@ if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
     from nbmonitor.view.tracked_run import TrackedRun
 
-_RESULT_ROLES = ("loss", "metric", "other")
-
 
 class Measure(NamedTuple):
     """A column of the table."""
 
-    which: Literal["best", "final"]
+    # "best" or "final".
+    which: str
     series: str
 
     def __str__(self) -> str:
@@ -39,19 +38,26 @@ class Measure(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RunResult:
-    """One run's row."""
+    """One run's row. An earlier attempt has the name of the run that it was `replaced_by`."""
 
+    id: str
     name: str
-    reader: RunReader
+    tracked: TrackedRun
     status: str
     steps: int
     config: Mapping[str, Any]
+    best: Best | None
     values: Mapping[Measure, float]
+    has_result: bool
+    ended_in_nan: bool
+    replaced_by: str | None
 
-
-def direction(info: SeriesInfo) -> int:
-    """1 if higher is better, -1 if lower is, and 0 if neither is known to be."""
-    return {"max": 1, "min": -1, None: 0}[info.direction]
+    @property
+    def flaw(self) -> str | None:
+        """Why no mean should count it, if so."""
+        if self.status != "finished":
+            return self.status if self.status in ("failed", "killed") else "unfinished"
+        return None if self.has_result else "without a result"
 
 
 def joint_schema(runs: Iterable[TrackedRun]) -> dict[str, SeriesInfo]:
@@ -62,69 +68,38 @@ def joint_schema(runs: Iterable[TrackedRun]) -> dict[str, SeriesInfo]:
     return joint
 
 
-def results_of(runs: Sequence[TrackedRun], names: Sequence[str], schema: Schema) -> list[RunResult]:
-    has_configs = any(run.outline.config for run in runs)
-    return [
-        RunResult(
-            name,
-            run.reader,
-            run.status,
-            run.steps,
-            run.outline.config if has_configs else run.outline.set_up,
-            values_of(run, schema),
-        )
-        for name, run in zip(names, runs, strict=True)
-    ]
-
-
-def measures_of(results: Sequence[RunResult], schema: Schema) -> list[Measure]:
-    """The columns: validation before other passes and training, and each one's loss first."""
+def measures_of(results: Sequence[RunResult], schema: Schema, goal: Goal | None) -> list[Measure]:
+    """The columns: the goal, then validation before other passes and training, losses first."""
     passes = [info.phase for info in schema.values() if info.is_pass and info.is_total_loss]
     ordered = dict.fromkeys([VALIDATION, *passes, TRAIN_EPOCH, TRAIN])
     phases = {phase: at for at, phase in enumerate(ordered)}
     positions = {name: at for at, name in enumerate(schema)}
 
-    def place(measure: Measure) -> tuple[int, bool, bool, int, str]:
+    def place(measure: Measure) -> tuple[bool, int, bool, bool, int, str]:
         info = schema[measure.series]
         is_training = info.phase == TRAIN
         is_first = info.name == TRAINING_LOSS if is_training else info.is_total_loss
         is_second = is_training and info.role == "loss"
         phase = phases.get(info.phase, len(phases))
-        return phase, not is_first, not is_second, positions[info.name], measure.which
+        is_goal = goal is not None and goal.series == info.name
+        return not is_goal, phase, not is_first, not is_second, positions[info.name], measure.which
 
-    return sorted({measure for result in results for measure in result.values}, key=place)
-
-
-def ranking_of(measures: Sequence[Measure], schema: Schema) -> Measure | None:
-    """The column to sort by."""
-    judged = [measure for measure in measures if schema[measure.series].direction]
-    # The lowest loss of any one batch is luck.
-    return next((each for each in judged if each != Measure("best", TRAINING_LOSS)), None)
+    measures = {measure for result in results for measure in result.values}
+    # A series that can be good or bad has both columns, even if it has no point at a best step.
+    measures |= {Measure("best", name) for _, name in measures if schema[name].direction}
+    return sorted(measures, key=place)
 
 
-def differing_keys(results: Sequence[RunResult]) -> list[str]:
-    keys = dict.fromkeys(key for result in results for key in result.config)
-    # `repr` is quicker, and rules out most keys.
-    unlike = [key for key in keys if len({repr(each.config.get(key, ...)) for each in results}) > 1]
-    return [key for key in unlike if len({identity(result.config, key) for result in results}) > 1]
-
-
-def identity(config: Mapping[str, Any], key: str) -> str:
-    """Text that is equal for equal values. A missing key differs from None, and True from 1."""
-    value = config.get(key)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return json.dumps(value, sort_keys=True) if key in config else ""
-
-
-def values_of(run: TrackedRun, schema: Schema) -> dict[Measure, float]:
-    found = {}
-    for name, extremes in run.extremes.items():
-        if schema[name].role not in _RESULT_ROLES or name == CLIPPED:
-            continue
-        if sign := direction(schema[name]):
-            found[Measure("best", name)] = extremes.best(sign)
-        found[Measure("final", name)] = extremes.final
+def values_of(run: TrackedRun, schema: Schema, goal: Goal | None) -> dict[Measure, float]:
+    """A run that has its own name for the `goal` also fills the goal's columns."""
+    own = run.goal and run.goal.series
+    finals = {name: it for name, it in run.finals.items() if is_result(schema[name]) or name == own}
+    found: dict[Measure, float] = {}
+    for which, values in (("best", run.best.results if run.best else {}), ("final", finals)):
+        # The best step may have been read from a later commit than the schema.
+        found |= {Measure(which, name): it for name, it in values.items() if name in schema}
+        if goal and own and own in values:
+            found[Measure(which, goal.series)] = values[own]
     return found
 
 
@@ -134,7 +109,7 @@ def names_of(readers: Sequence[RunReader]) -> list[str]:
     places = [path.parent if is_folder_file(path) else path for path in whole]
     own = [reader.name.split("/") for reader in readers]
     parts = [(*at.parts[: -len(name)], *name) for at, name in zip(places, own, strict=True)]
-    for depth in range(1, max(map(len, parts)) + 1):
+    for depth in range(1, max(map(len, parts), default=0) + 1):
         pairs = zip(parts, own, strict=True)
         names = ["/".join(path[-max(depth, len(name)) :]) for path, name in pairs]
         if len(set(names)) == len(names):

@@ -2,13 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbmonitor.redaction import Redactor
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
+
+
+_SEED = re.compile(r"(.*[._/-])?((random|manual)?seeds?|random_state|repeat|trial|fold)", re.I)
+_INCIDENTAL = re.compile(
+    r"(.*[._/-])?((out|output|log|logging|save|run|checkpoint|ckpt|results?|work|root)_?dir"
+    r"|(run|job)_?(name|id)|timestamp|date|(start|started|created)_(time|at)|started|hostname|pid)",
+    re.I,
+)
+
+
+def is_seed(key: str) -> bool:
+    """Whether runs that differ in only this are repeats of one experiment."""
+    return bool(_SEED.fullmatch(key))
+
+
+def is_incidental(key: str) -> bool:
+    """Whether it only says where or when a run took place, and so differs in every run."""
+    return bool(_INCIDENTAL.fullmatch(key))
+
+
+def identity(config: Mapping[str, Any], key: str) -> str:
+    """Text that is equal for equal values. A missing key differs from None, and True from 1."""
+    value = config.get(key)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return json.dumps(value, sort_keys=True) if key in config else ""
+
+
+def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for config in configs for key in config)
+    # `repr` is quicker, and rules out most keys.
+    unlike = [key for key in keys if len({repr(config.get(key, ...)) for config in configs}) > 1]
+    return [key for key in unlike if len({identity(config, key) for config in configs}) > 1]
 
 
 def config_of(reader: RunReader) -> dict[str, Any]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
+from nbmonitor.best import Best, best_of, stored_goal
 from nbmonitor.errors import RunFileError
-from nbmonitor.records import Clock, Floats, Status
-from nbmonitor.schema import SeriesInfo
+from nbmonitor.goal import Goal
+from nbmonitor.records import Clock, Status
+from nbmonitor.schema import TRAINING_LOSS, SeriesInfo
 from nbmonitor.view.overlay import POINTS_AT_ONCE, Curves, drawn, pauses_of, shared_clock
 from nbmonitor.view.settings import config_of, set_up_of
 
@@ -17,30 +18,21 @@ if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader, SeriesChange, SeriesCursor
 
 
-class Extremes(NamedTuple):
-    """A series' finite range before its `final` value, which may yet be superseded."""
-
-    low: float = math.inf
-    high: float = -math.inf
-    final: float = math.nan
-
-    def then(self, values: Floats) -> Extremes:
-        """With these values in place of the final one."""
-        settled = values[:-1][np.isfinite(values[:-1])]
-        low, high = settled.min(initial=self.low), settled.max(initial=self.high)
-        return Extremes(float(low), float(high), float(values[-1]))
-
-    def best(self, direction: int) -> float:
-        finite = filter(math.isfinite, self)
-        return (max if direction > 0 else min)(finite, default=math.nan)
+_editions = itertools.count()
 
 
 class Outline(NamedTuple):
-    """What decides the table's columns. It seldom changes."""
+    """What decides the table's columns and rows. It seldom changes.
+
+    `file_name` is what the file was called when it was last recorded to.
+    """
 
     schema: dict[str, SeriesInfo]
     config: dict[str, Any]
     set_up: dict[str, Any]
+    goal: Goal | None = None
+    started: float | None = None
+    file_name: str | None = None
 
 
 class _Look(NamedTuple):
@@ -55,18 +47,35 @@ class _Look(NamedTuple):
 
 
 class TrackedRun:
-    """It follows the path: `version` changes when what was read before no longer holds."""
+    """It follows the path: `version` changes when what was read before no longer holds.
+
+    `edition` changes with anything that it holds, and no other run has the same.
+    """
 
     def __init__(self, reader: RunReader, budget: int) -> None:
         self.reader = reader
         self._revision: object = None
         self._resumes: list[int] | None = None
+        self.goal: Goal | None = None
+        self.best: Best | None = None
         self._begin(budget)
         self.catch_up()
 
     @property
     def version(self) -> str:
         return f"{self.reader.run_id} {len(self._resumes or ())}"
+
+    @property
+    def ended_in_nan(self) -> bool:
+        """Whether the last value of its goal, or of its training loss, is not finite."""
+        names = [TRAINING_LOSS, *([self.goal.series] if self.goal else [])]
+        return not all(math.isfinite(self.finals.get(name, 0)) for name in names)
+
+    def aim_at(self, goal: Goal | None) -> None:
+        """From now on, `best` is by this goal."""
+        if goal != self.goal:
+            self.goal, self.best = goal, None
+            self._judge()
 
     def catch_up(self) -> bool:
         """Read what the run has gained. Returns whether its file had changed."""
@@ -83,11 +92,20 @@ class TrackedRun:
             look = self.reader.at_once(self._look)
         self._add(look)
         self._revision = revision
+        self._judge()
         return True
+
+    def _judge(self) -> None:
+        self.edition = next(_editions)
+        try:
+            self.best = self.goal and best_of(self.reader, self.goal)
+        except (OSError, RunFileError):
+            # The file has just gone, or been replaced, which the next look will find.
+            self._revision = None
 
     def _begin(self, budget: int) -> None:
         self.curves = Curves(budget)
-        self.extremes: dict[str, Extremes] = {}
+        self.finals: dict[str, float] = {}
         self.outline = Outline({}, {}, {})
         self._cursors: dict[str, SeriesCursor] = {}
 
@@ -102,11 +120,13 @@ class TrackedRun:
                 unread = names[names.index(change.name) + 1 :]
                 break
         set_up = {} if config else self.outline.set_up or set_up_of(reader)
+        sessions = [entry.data for entry in reader.entries("session")] or [{}]
+        started, file_name = sessions[0].get("started"), sessions[-1].get("file")
         return _Look(
             reader.resumes(),
             reader.status(),
             reader.last_step(),
-            Outline(schema, config, set_up),
+            Outline(schema, config, set_up, stored_goal(reader), started, file_name),
             pauses_of(reader),
             shared_clock(reader, self.curves.last_step + 1),
             changes,
@@ -124,8 +144,7 @@ class TrackedRun:
 
     def _add_series(self, changes: list[SeriesChange]) -> None:
         for name, points, _, is_whole, cursor in changes:
-            known = Extremes() if is_whole else self.extremes[name]
-            self.extremes[name], self._cursors[name] = known.then(points.values), cursor
+            self.finals[name], self._cursors[name] = float(points.values[-1]), cursor
             if is_whole:
                 self.curves.drop(name)
         self.curves.add({c.name: c.points for c in changes}, {c.name: c.times for c in changes})

@@ -17,7 +17,7 @@ _TRAITS = tuple(f"_{name}" for name in (*FRAMES, PULSE))
 
 # A browser never frees a module, and anywidget makes one for each widget. So this one is tiny,
 # and loads the real script only if the page lacks it.
-_LOADER = """
+LOADER = """
 export default {
   async render(context) {
     if (!EXPORTS) {
@@ -35,7 +35,7 @@ export default {
 class Dashboard(anywidget.AnyWidget):
     """A run's dashboard, as a widget. Each frame is a trait, so a late view misses nothing."""
 
-    _esm = _LOADER.replace("EXPORTS", bundle().exports)
+    _esm = LOADER.replace("EXPORTS", bundle().exports)
     _script = traitlets.Unicode(bundle().script).tag(sync=True)
     _options = traitlets.Dict().tag(sync=True)
 

@@ -32,7 +32,7 @@ def runs(tmp_path_factory):
 def test_one_call_says_which_run_was_best_and_what_was_different(page, runs):
     view = open_dashboard(page, nbmonitor.compare(runs).to_html("runs.html"))
     expect(view.root.locator("header")).to_contain_text("Best: run4 · lr = 0.03 · seed = 0")
-    names = view.root.locator("tbody td:first-child")
+    names = view.root.locator("tbody td:first-child .nbm-clip")
     expect(names).to_have_text([f"run{number}" for number in (4, 5, 6, 7, 2, 3, 0, 1, 8, 9)])
     expect(view.root.get_by_role("table")).not_to_contain_text("epochs")
     assert view.value_range("validation/loss") == pytest.approx([0.2, 1.9])
@@ -49,18 +49,42 @@ def test_one_call_says_which_run_was_best_and_what_was_different(page, runs):
     with page.expect_download() as download:
         view.button("Download the table as CSV").click()
     head, first, *_ = rows_of(Path(download.value.path()))
-    assert head[:6] == ["Run", "Steps", "lr", "seed", "note", "best validation/loss"]
-    assert first[:6] == ["run0", "100", "0.001", "0", "'=A0", "0.9"]
+    assert head[:7] == ["Run", "Steps", "Status", "lr", "seed", "note", "best step"]
+    assert first[:7] == ["run0", "100", "finished", "0.001", "0", "'=A0", "100"]
+    assert first[head.index("best validation/loss")] == "0.9"
+
+    view.open("Settings")
+    # On a log axis from 0.001 to 1, 0.01 lies a third of the way.
+    hover(view.chart("setting lr"), (1 / 3 + 0.06) / 1.12, 1 - (0.3 / 0.7 + 0.06) / 1.12)
+    expect(view.root.get_by_role("status")).to_contain_text("run20.6")
 
 
 def test_groups_show_a_mean_and_a_spread(page, runs):
     view = open_dashboard(page, nbmonitor.compare(runs, group_by="lr").to_html("groups.html"))
-    expect(view.root.locator("tbody tr").first).to_contain_text("lr = 0.0320, 1=A0, =A10.25± 0.071")
+    expect(view.root.locator("tbody tr").first).to_contain_text("0, 1=A0, =A10.25± 0.071")
     expect(view.root.locator("header")).to_contain_text("Best: lr = 0.03Its val. loss0.25")
     spread = np.std([0, 0.1], ddof=1)
     assert view.value_range("validation/loss") == pytest.approx([0.25 - spread, 1.85 + spread])
+    expect(view.root.locator("tbody tr").last).to_contain_text("lr = 102 without a result")
+    with page.expect_download() as download:
+        view.button("Download the table as CSV").click()
+    head, first, *_ = rows_of(Path(download.value.path()))
+    assert float(first[head.index("best validation/loss std")]) == pytest.approx(spread)
+    edges = [row for row in rows_of(view.download("CSV", "validation/loss")) if row[1] == "100"]
+    assert [float(row[2]) for row in edges[:3]] == pytest.approx(
+        [0.25, 0.25 - spread, 0.25 + spread]
+    )
     view.open("Runs")
     expect(view.root.locator("tbody tr")).to_have_count(10)
+
+
+def test_among_many_runs_the_tooltip_keeps_the_best(page):
+    for number in range(15):
+        losses = scalars([10, 20], **{"validation/loss": [number + 1, number]})
+        write_run(f"run{number}.h5", [clock([10, 20]), losses, status(20)])
+    view = open_dashboard(page, nbmonitor.compare(".").to_html("runs.html"))
+    hover(view.chart("validation/loss"), 0.99)
+    expect(view.root.get_by_role("status")).to_contain_text("run11run00and 3 more")
 
 
 def test_without_scripts_the_table_shows(open_page, runs):

@@ -144,7 +144,7 @@ def test_a_run_may_have_any_name():
             monitor.step(seed)
     Path("runs/notes.txt").write_text("mine")
     names = nbmonitor.compare("runs").to_pandas().index.tolist()
-    assert names == ["lr-0.01", "lr-0.1.1", "lr-0.1", "base"]
+    assert names == ["lr-0.01", "lr-0.1", "base", "lr-0.1.1"]
     with pytest.raises(KeyError, match="nearest are: 'loss/total'\\."):
         monitor.run.series("loss")
 

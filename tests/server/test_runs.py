@@ -6,10 +6,12 @@ import h5py
 import numpy as np
 import pytest
 
-from nbmonitor.server import channels, sweep
+from nbmonitor.goal import Goal
+from nbmonitor.server import channels
 from nbmonitor.server.catalog import Catalog
-from nbmonitor.server.publishers import ComparisonPublisher
 from nbmonitor.store.reader import RunReader
+from nbmonitor.view import sweep
+from nbmonitor.view.standings import Request
 from nbmonitor.view.tracked_run import TrackedRun
 from tests.server.helpers import Recording, Served, Viewer, finished, loss_at
 from tests.tfevents.helpers import append, framed, scalar
@@ -44,7 +46,7 @@ def test_only_a_run_that_grew_is_sent_and_a_damaged_file_is_named():
         shutil.rmtree("runs/sub")
         viewer.until(lambda: viewer.ids.keys() == {"done", "board", "cut"})
         viewer.until(lambda: unpack_table(viewer.frame("board"))["/a"] == {1: 5, 2: 4})
-        assert (viewer.pulse["problems"], len(viewer.pulse["serials"])) == ([text], 4)
+        assert (viewer.pulse["problems"], len(viewer.pulse["serials"])) == ([text], 5)
 
 
 def test_no_link_leads_out_of_the_folder():
@@ -59,7 +61,7 @@ def test_no_link_leads_out_of_the_folder():
     with Served("runs") as server:
         viewer = Viewer(server)
         viewer.until(lambda: viewer.ids and not viewer.pulse["unread"])
-        assert viewer.ids.keys() == {"board/train", "inside", "own"}
+        assert viewer.ids.keys() == {"board/train", "own"}
         assert ["leads out" in problem for problem in viewer.pulse["problems"]] == [True] * 4
         board, run = (Viewer(server, viewer.ids[name]) for name in ("board/train", "own"))
         board.until(lambda: True)
@@ -79,16 +81,17 @@ def test_a_tracked_run_stays_small_and_its_results_exact():
     recording.writer.flush()
     run = TrackedRun(RunReader("run.h5"), 300)
     assert not run.catch_up()
-    assert run.extremes["val/loss"].best(-1) == 0.5
+    run.aim_at(Goal("val/loss", "min"))
+    assert run.best.value == 0.5
     # The last value is superseded, and then an earlier one.
     for last, (step, value, best) in enumerate([(2, 4, 3), (1, 9, 4), (3, np.nan, 4)], 251):
         recording.writer.write(own("val/loss", [step], [value]))
         recording.go_to(1000 * last)
         assert run.catch_up()
-        assert run.extremes["val/loss"].best(-1) == best
+        assert run.best.value == best
     recording.finish()
     losses = loss_at(np.arange(1, 253_001))
-    assert run.extremes["loss/total"].best(-1) == losses.min()
+    assert run.finals["loss/total"] == losses[-1]
     arrays = unpack(run.curves.pack())[1]
     assert len(arrays["steps"]) < 330
     assert arrays["weights"][slice(*arrays["ends"][1:3])].sum() == len(losses)
@@ -98,10 +101,12 @@ def test_runs_share_one_budget_and_a_zoom_has_every_point(monkeypatch):
     monkeypatch.setattr(sweep, "TOTAL_POINTS", 2_000)
     for number in range(5):
         finished(f"runs/{number}.h5", steps=3_000)
-    publisher = ComparisonPublisher(Catalog(Path("runs")))
+    publisher = channels.Channels(
+        Catalog(Path("runs")), channels.Workers(), Request()
+    ).comparison._publisher
     while publisher.news() and publisher.is_behind:
         pass
-    frames = {name: frame for name, frame in publisher.frames.items() if name != "index"}
+    frames = {name: frame for name, frame in publisher.frames.items() if name.startswith("run ")}
     assert len(frames) == 5
     assert sum(len(unpack(frame)[1]["steps"]) for frame in frames.values()) <= 2_000
     run = next(iter(frames)).removeprefix("run ")

@@ -9,15 +9,21 @@ from nbmonitor.records import Entry, Points
 from nbmonitor.schema import SeriesInfo, logged_series, loss_series
 from nbmonitor.view.overlay import mean_and_spread
 from tests.store.helpers import status
-from tests.view.frames import clock, describe, scalars, unpack_page, unpack_table, write_run
+from tests.view.frames import clock, describe, scalars, unpack, unpack_page, unpack_table, write_run
 
 STEPS = [10, 20, 30]
 
 
-def make_run(path, config, entries=(), **series):
+def make_run(path, config, entries=(), ending="finished", **series):
     Path(path).parent.mkdir(exist_ok=True)
     session = Entry(0, "session", {"config": config})
-    write_run(path, [session, *entries, clock(STEPS), scalars(STEPS, **series), status(30)])
+    write_run(path, [session, *entries, clock(STEPS), scalars(STEPS, **series), status(30, ending)])
+
+
+def first_of(frames, *values):
+    """The id after which a group's frames are named."""
+    groups = unpack(frames["standings"])[0]["groups"]
+    return next(group["counted"][0] for group in groups if group["values"] == list(values))
 
 
 @pytest.fixture
@@ -37,14 +43,16 @@ def sweep():
 def test_the_table_has_what_differs_and_the_best_run_first(sweep):
     table = nbmonitor.compare("runs").to_pandas()
     assert list(table.columns) == [
-        *("status", "steps", "optim.lr", "seed"),
+        *("status", "steps", "optim.lr", "seed", "best step", "best epoch"),
         *("best validation/loss", "final validation/loss"),
-        *("best validation/accuracy", "final validation/accuracy", "final mine"),
+        *("best validation/accuracy", "final validation/accuracy", "best mine", "final mine"),
     ]
     assert list(table.index) == sorted(sweep, key=lambda name: sweep[name][0].min())
+    epochs = clock(STEPS).epochs
     for name, (loss, accuracy) in sweep.items():
         lr, seed = name.split("-")
-        results = [loss.min(), loss[-1], accuracy.max(), accuracy[-1], 3]
+        at = loss.argmin()
+        results = [STEPS[at], epochs[at], loss[at], loss[-1], accuracy[at], accuracy[-1], at + 1, 3]
         assert table.loc[name].tolist() == ["finished", 30, float(lr), int(seed), *results]
 
 
@@ -59,7 +67,7 @@ def test_groups_have_the_mean_and_spread_that_pandas_gives(sweep):
     frames = unpack_page(comparison._repr_mimebundle_()["text/html"])[1]
     losses = pd.DataFrame([sweep[f"0.01-{seed}"][0] for seed in range(3)])
     for name, sign in [("mean", 0), ("low", -1), ("high", 1)]:
-        curve = unpack_table(frames[f"{name} 0"])["/validation/loss"]
+        curve = unpack_table(frames[f"{name} {first_of(frames, 0.01)}"])["/validation/loss"]
         np.testing.assert_allclose(list(curve.values()), losses.mean() + sign * losses.std())
 
 
@@ -78,32 +86,36 @@ def test_runs_that_diverged_or_lack_a_series_keep_their_place():
     make_run("c/run.h5", {"steps": 2, "amp": 1}, **{"loss/total": [np.inf] * 3})
     comparison = nbmonitor.compare("*/run.h5")
     table = comparison.to_pandas()
-    assert list(table.index) == ["b/run", "c/run", "a/run"]
-    assert table["config.steps"].tolist() == [1, 2, 1]
-    np.testing.assert_equal(table["best loss/total"].to_numpy(), [1, np.nan, 0.1])
+    assert list(table.index) == ["b/run", "a/run", "c/run"]
+    assert table["config.steps"].tolist() == [1, 1, 2]
+    np.testing.assert_equal(table["best loss/total"].to_numpy(), [1, 0.1, np.nan])
+    assert table["ended in NaN"].tolist() == [False, True, True]
     np.testing.assert_equal(table["final x"].to_numpy(), [30, np.nan, np.nan])
     assert "b/run" in comparison.to_html("page.html").read_text(encoding="utf-8")
     by_steps = nbmonitor.compare("*/run.h5", group_by="steps").to_pandas(grouped=True)
-    assert by_steps["runs"].to_dict() == {1: 2, 2: 1}
+    assert by_steps[["runs", "without a result"]].T.to_dict("list") == {1: [1, 1], 2: [0, 1]}
 
 
 def test_runs_are_ranked_by_what_their_series_are():
     cost = SeriesInfo("cost", "system", "cost", "Cost")
     score = SeriesInfo("score", "other", "score", "Score", direction="max")
-    entry = describe(logged_series("aux/loss"), loss_series("train_subset"), cost, score)
+    entry = describe(logged_series("aux/loss"), loss_series("held_out"), cost, score)
     for name, subset, aux in [("a", 2, 1), ("b", 1, 2)]:
-        series = {"aux/loss": [aux] * 3, "train_subset/loss": [subset] * 3, "score": [1, 3, 2]}
+        series = {"aux/loss": [aux] * 3, "held_out/loss": [subset] * 3, "score": [1, 3, 2]}
         make_run(f"{name}.h5", {}, [entry], **series, cost=STEPS)
     comparison = nbmonitor.compare("a.h5", "b.h5")
     table = comparison.to_pandas()
     assert list(table.index) == ["b", "a"]
-    assert table.loc["a"].to_dict() == {"status": "finished", "steps": 30} | {
+    assert table.loc["a"].drop(["best step", "best epoch"]).to_dict() == {
+        "status": "finished",
+        "steps": 30,
+    } | {
         f"{which} {name}": value
-        for name, values in [("train_subset/loss", (2, 2)), ("aux/loss", (1, 1)), ("score", (3, 2))]
+        for name, values in [("held_out/loss", (2, 2)), ("aux/loss", (1, 1)), ("score", (1, 2))]
         for which, value in zip(("best", "final"), values, strict=True)
     }
     frames = unpack_page(comparison._repr_mimebundle_()["text/html"])[1]
-    assert "/cost" not in unpack_table(frames["run 0"])
+    assert "/cost" not in unpack_table(next(frames[name] for name in frames if "run " in name))
 
 
 def test_nested_config_keys_keep_their_order_and_an_empty_mapping_is_a_value():
@@ -129,8 +141,18 @@ def test_without_configs_the_optimizers_tell_runs_apart(warms_up):
 def test_mistakes_name_the_fix(sweep, tmp_path):
     with pytest.raises(KeyError, match=r"group_by 'lr'.*'optim\.lr'"):
         nbmonitor.compare("runs", group_by="lr")
-    with pytest.raises(TypeError, match="one config key"):
-        nbmonitor.compare("runs", group_by=["seed"])
+    with pytest.raises(TypeError, match="config key"):
+        nbmonitor.compare("runs", group_by=3)
+    with pytest.raises(KeyError, match=r"group_by 'sed'.*'seed'"):
+        nbmonitor.compare("runs", group_by=["optim.lr", "sed"])
+    with pytest.raises(ValueError, match=r"goal 'validation/acc'.*'validation/accuracy'"):
+        nbmonitor.compare("runs", goal="validation/acc")
+    with pytest.raises(ValueError, match="whether a higher 'mine' is better"):
+        nbmonitor.compare("runs", goal="mine")
+    with pytest.raises(KeyError, match=r"run '0.1-'.*'0.1-"):
+        nbmonitor.compare("runs")["0.1-"]
+    with pytest.raises(KeyError, match="tensor for layers 'head'"):
+        nbmonitor.compare("runs", layers="head")
     with pytest.raises(ValueError, match="group_by="):
         nbmonitor.compare("runs").to_pandas(grouped=True)
     before = (tmp_path / "runs/0.1-0.h5").read_bytes()

@@ -24,5 +24,7 @@ def test_compared_runs_share_an_epoch_axis():
         clock = Clock(steps, 1e9 + steps, (steps - 1) // 2 + base)
         write_run(f"{name}.h5", [clock, Entry(6, "progress", progress)])
     _, frames = unpack_page(nbmonitor.compare("a.h5", "b.h5").to_html("page.html").read_text())
-    for frame in ("run 0", "run 1"):
+    runs = [name for name in frames if name.startswith("run ")]
+    assert len(runs) == 2
+    for frame in runs:
         assert unpack_table(frames[frame])["epoch_starts"] == {1: 0, 3: 1, 5: 2}

@@ -38,6 +38,9 @@ export interface Line {
   dashed?: boolean;
   /** Hidden until the user asks for it. */
   optional?: boolean;
+  /** Of a compared run or group: its place from 0, and for downloads how it stands. */
+  rank?: number;
+  status?: string;
   /** The edges of a band around the line. */
   spread?: [low: Series, high: Series];
   /** The stretches of steps across which this line alone is not drawn. */
@@ -199,7 +202,7 @@ export class LineChart {
       snap: (aim) => [aimedAt(drawn, x, y, aim) ?? aim.x, aim.y],
       probe: (position) => {
         const tip = this.#tip(pointsAt(drawn, x.value(position), domain), write, axis);
-        return tip && { ...tip, notes: marksNear(x, marks, position) };
+        return tip && { ...tip, notes: [...(tip.notes ?? []), ...marksNear(x, marks, position)] };
       },
       pick: (position) => {
         const point = closestOf(pointsAt(drawn, x.value(position), domain));
@@ -224,8 +227,13 @@ export class LineChart {
     if (!closest) return undefined;
     const stepOf = ({ each, index }: Found) => at(each.steps, index);
     const value = ({ each, index }: Found) => at(each.smoothed ?? each.values, index);
-    const ordered = found.length > 4 ? [...found].sort((a, b) => value(b) - value(a)) : found;
-    const rows = ordered.slice(0, MAX_TIP_ROWS).map((point) => {
+    const highestFirst = (a: Found, b: Found) => value(b) - value(a);
+    const rankOf = ({ each }: Found) => each.line.rank ?? 0;
+    const kept = [...found]
+      .sort((a, b) => rankOf(a) - rankOf(b) || highestFirst(a, b))
+      .slice(0, MAX_TIP_ROWS);
+    const ordered = found.length > 4 ? kept.sort(highestFirst) : found;
+    const rows = ordered.map((point) => {
       const { line, values, smoothed, color } = point.each;
       const asides = [
         smoothed && Number.isFinite(value(point)) && `smoothed ${write(value(point))}`,
@@ -234,7 +242,9 @@ export class LineChart {
       const aside = asides.filter(Boolean).join(", ");
       return { label: line.label, value: write(values[point.index]), color, aside };
     });
-    return { title: describeStep(axis, closest.each.line.timeline, stepOf(closest)), rows };
+    const notes =
+      found.length > rows.length ? [`and ${integer(found.length - rows.length)} more`] : [];
+    return { title: describeStep(axis, closest.each.line.timeline, stepOf(closest)), rows, notes };
   }
 }
 

@@ -22,13 +22,31 @@ export function offer<Data>(
   return { ...tabulate(held), ...derive(excerpt, tabulate) };
 }
 
-export function offerLines(lines: { name: string; series: Series }[]): Download {
+interface Offered {
+  name: string;
+  series: Series;
+  spread?: [low: Series, high: Series];
+  status?: string;
+}
+
+/** A band's edges are series of their own, since thinning may leave them other steps. */
+export function offerLines(drawn: Offered[]): Download {
+  const lines = drawn.flatMap((line) => [
+    line,
+    ...(line.spread ?? []).map((series, side) => ({
+      ...line,
+      series,
+      name: `${line.name}, mean ${side ? "+" : "-"} std`,
+    })),
+  ]);
+  const hasStatus = lines.some(({ status }) => status);
+  const statusOf = (line: number) => (hasStatus ? [lines[line]?.status] : []);
   const held = lines.map(({ series }) => series.recorded ?? series);
   return offer(held, together(held), (all) => ({
     rows: () => [
-      ["series", "step", "value"],
+      ["series", "step", "value", ...(hasStatus ? ["status"] : [])],
       ...all.flatMap(({ steps, values }, line) =>
-        Array.from(steps, (step, i) => [lines[line]?.name, step, values[i]]),
+        Array.from(steps, (step, i) => [lines[line]?.name, step, values[i], ...statusOf(line)]),
       ),
     ],
     steps: () =>

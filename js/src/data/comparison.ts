@@ -22,7 +22,6 @@ export interface Measure {
 }
 
 export interface ComparisonHeader {
-  view: "comparison";
   schema: SentSchema;
   keys: string[];
   measures: Measure[];
@@ -32,16 +31,37 @@ export interface ComparisonHeader {
     name: string;
     /** For each key, its value in a list, which is empty if the run lacks the key. */
     config: unknown[][];
+    replacedBy: string | null;
   }[];
-  groupBy: string | null;
-  groups: { value: unknown; members: number[]; summaries: ([Sent, Sent] | null)[] }[];
+  groupBy: string[];
 }
+
+interface Standings {
+  /** What the order is by, in words. */
+  basis: string;
+  /** The runs' ids, best first. So are the groups. */
+  order: string[];
+  groups: {
+    values: unknown[];
+    counted: string[];
+    leftOut: string[];
+    reasons: Record<string, number>;
+    summaries: ([Sent, Sent] | null)[];
+  }[];
+  verdicts: Record<Listed, { hasWinner: boolean; caveats: string[] }>;
+}
+
+export type Listed = "runs" | "groups";
 
 /** The header of a run's own frame. */
 interface RunHeader extends TableHeader {
   version: string;
   status: Status;
   steps: number;
+  endedInNan: boolean;
+  goalSeries: string | null;
+  bestStep: number | null;
+  bestEpoch: number | null;
   /** By the measures' titles. */
   results: Record<string, Sent>;
 }
@@ -55,8 +75,20 @@ export interface Candidate {
   name: string;
   /** Its place in the palette. */
   color: number;
+  /** Its place in the standings, from 0. */
+  rank: number;
   status?: Status;
-  /** Its steps, or its number of runs. */
+  endedInNan?: boolean;
+  /** Of an earlier attempt, the name of the run that stands in its place. */
+  replacedBy?: string | null;
+  /** Its own name for the series that ranks the runs. */
+  goalSeries?: string;
+  bestStep?: number;
+  bestEpoch?: number;
+  /** A group's runs that are not behind its figures, and how many for each reason. */
+  leftOut?: string[];
+  reasons?: Record<string, number>;
+  /** Its steps, or the number of runs behind its figures. */
   size: number;
   /** For each key, the values that its runs have. */
   config: unknown[][];
@@ -67,11 +99,15 @@ export interface Candidate {
   band?: [low: Map<string, Series>, high: Map<string, Series>];
 }
 
-export interface Comparison extends Omit<ComparisonHeader, "schema" | "runs" | "groups"> {
+export interface Comparison
+  extends Omit<ComparisonHeader, "schema" | "runs">,
+    Pick<Standings, "basis" | "verdicts"> {
   schema: Schema;
   counters: Counters;
   runs: Candidate[];
   groups: Candidate[];
+  /** The frame of layers that a saved copy has. */
+  layers?: ArrayBufferView;
   /** Where the runs' files can be asked for detail. */
   kernel?: Kernel;
   /** The address of a run's dashboard, where it has one. */
@@ -80,6 +116,19 @@ export interface Comparison extends Omit<ComparisonHeader, "schema" | "runs" | "
 
 export function titleOf({ which, series }: Measure): string {
   return `${which} ${series}`;
+}
+
+/** A run's status, and what else is amiss with it. */
+export function stateOf({ status, endedInNan, replacedBy }: Candidate): string {
+  return [status, endedInNan && "ended in NaN", replacedBy && "earlier attempt"]
+    .filter(Boolean)
+    .join(", ");
+}
+
+/** What all of a candidate's lines share. */
+export function lineOf(candidate: Candidate) {
+  const { name, color, rank } = candidate;
+  return { name, label: name, color, rank, status: stateOf(candidate) || undefined };
 }
 
 function received(value: Sent | null | undefined): number | undefined {
@@ -99,56 +148,68 @@ function readCurves(bytes: ArrayBufferView | undefined) {
   return bytes && decoded.get(bytes);
 }
 
-export function readComparison(sent: { data: ComparisonHeader; arrays: Frames }): Comparison {
-  const { data, arrays } = sent;
+export function readComparison(frames: Frames): Comparison {
+  const read = <Data>(name: string) => decode<Data>(frames.get(name) as ArrayBufferView).data;
+  const [data, standings] = [read<ComparisonHeader>("index"), read<Standings>("standings")];
   const table = (name: string): Map<string, Series> =>
-    readCurves(arrays.get(name))?.table ?? new Map();
+    readCurves(frames.get(name))?.table ?? new Map();
   const schema = new Schema(data.schema);
+  // A group's frames are named after its first run.
   const tables = [
     ...data.runs.map(({ id }) => table(`run ${id}`)),
-    ...data.groups.map((_, number) => table(`mean ${number}`)),
+    ...standings.groups.map(({ counted }) => table(`mean ${counted[0]}`)),
   ];
   const counters = new Counters(tables.map((table) => ({ table })));
   const curves = (number: number) => ({
     timelines: counters.runs[number] as Timelines,
     series: recorded(tables[number] ?? new Map()),
   });
-  const runs = data.runs.map((run, color): Candidate => {
-    const header = readCurves(arrays.get(`run ${run.id}`))?.header;
+  const ranks = new Map(standings.order.map((id, rank) => [id, rank]));
+  const runs = data.runs.map((run, number): Candidate => {
+    const header = readCurves(frames.get(`run ${run.id}`))?.header;
+    const rank = ranks.get(run.id) ?? number;
     return {
       ...run,
-      color,
+      rank,
+      // The best get the first and clearest colours.
+      color: rank,
       version: header?.version,
       status: header?.status,
+      endedInNan: header?.endedInNan,
+      goalSeries: header?.goalSeries ?? undefined,
+      bestStep: header?.bestStep ?? undefined,
+      bestEpoch: header?.bestEpoch ?? undefined,
       size: header?.steps ?? 0,
       values: data.measures.map((measure) => received(header?.results[titleOf(measure)])),
-      ...curves(color),
+      ...curves(number),
     };
   });
-  const groups = data.groups.map(({ value, members, summaries }, color): Candidate => {
+  const byId = new Map(runs.map((run) => [run.id, run]));
+  const groups = standings.groups.map((group, rank): Candidate => {
+    const { values, counted, leftOut, reasons, summaries } = group;
     const distinct = (key: number) => {
-      const values = members.flatMap((member) => runs[member]?.config[key] ?? []);
-      return [...new Map(values.map((each) => [jsonText(each), each])).values()];
+      const members = counted.length ? counted : leftOut;
+      const all = members.flatMap((id) => byId.get(id)?.config[key] ?? []);
+      return [...new Map(all.map((each) => [jsonText(each), each])).values()];
     };
     return {
-      name: `${data.groupBy} = ${literal(value)}`,
-      color,
-      size: members.length,
+      name: data.groupBy.map((key, index) => `${key} = ${literal(values[index])}`).join(", "),
+      rank,
+      color: rank,
+      size: counted.length,
+      leftOut,
+      reasons,
+      endedInNan: counted.some((id) => byId.get(id)?.endedInNan),
+      goalSeries: byId.get(counted[0])?.goalSeries,
       config: data.keys.map((_, key) => distinct(key)),
       values: summaries.map((summary) => received(summary?.[0])),
       spreads: summaries.map((summary) => received(summary?.[1])),
-      band: [recorded(table(`low ${color}`)), recorded(table(`high ${color}`))],
-      ...curves(runs.length + color),
+      band: [recorded(table(`low ${counted[0]}`)), recorded(table(`high ${counted[0]}`))],
+      ...curves(runs.length + rank),
     };
   });
-  // The best get the first and clearest colours.
-  for (const candidates of [runs, groups]) {
-    const index = data.ranking ?? -1;
-    const descending = (data.measures[index]?.direction ?? 0) > 0;
-    const ranked = sortedBy(candidates, ({ values }) => values[index], descending);
-    for (const [place, candidate] of ranked.entries()) candidate.color = place;
-  }
-  return { ...data, schema, counters, runs, groups };
+  const { basis, verdicts } = standings;
+  return { ...data, basis, verdicts, schema, counters, runs, groups, layers: frames.get("layers") };
 }
 
 /** Sorts numbers by size and the rest as text. What is missing or NaN comes last either way. */
@@ -177,6 +238,8 @@ export function winner(
   index: number,
 ): Candidate | undefined {
   const direction = measures[index]?.direction;
-  const finite = candidates.filter(({ values }) => Number.isFinite(values[index]));
+  const finite = candidates.filter(
+    ({ values, replacedBy }) => Number.isFinite(values[index]) && !replacedBy,
+  );
   return direction ? sortedBy(finite, ({ values }) => values[index], direction > 0)[0] : undefined;
 }

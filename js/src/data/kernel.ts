@@ -5,6 +5,8 @@ export interface Query {
     | "series"
     | "tensor"
     | "heatmap"
+    | "layer"
+    | "layer_names"
     | "norms"
     | "batch"
     | "media"

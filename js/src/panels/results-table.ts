@@ -1,7 +1,15 @@
 /** A comparison's sortable table. It is also the key to the charts. */
 
 import { saveCsv } from "../charts/download";
-import { type Candidate, type Comparison, sortedBy, titleOf, winner } from "../data/comparison";
+import {
+  type Candidate,
+  type Comparison,
+  type Listed,
+  sortedBy,
+  stateOf,
+  titleOf,
+  winner,
+} from "../data/comparison";
 import { integer, inUnit, literal, MISSING, number, sentence } from "../format";
 import { numeric } from "../json";
 import { button } from "../ui/controls";
@@ -9,6 +17,8 @@ import { arrange, type Child, changeDetector, clipped, el, refill, set } from ".
 import type { Stage } from "../ui/stage";
 import { linePaint } from "../ui/theme";
 import { swatch } from "../ui/tooltip";
+
+type Extra = [title: string, value: (candidate: Candidate) => unknown];
 
 interface SortableColumn {
   id: string;
@@ -20,10 +30,16 @@ interface SortableColumn {
   descending?: boolean;
   value: (candidate: Candidate) => unknown;
   cell: (candidate: Candidate) => Child;
+  /** The columns that follow it in a download, which on screen are part of its cell. */
+  extras?: Extra[];
 }
 
 export function isShown(stage: Stage, { name }: Pick<Candidate, "name">): boolean {
   return stage.isOn(`candidate ${name}`, true);
+}
+
+function badge(text: string, attributes: Record<string, string>): HTMLElement {
+  return set(el("span", "status", text), attributes);
 }
 
 export class ResultsTable {
@@ -38,7 +54,7 @@ export class ResultsTable {
   constructor(
     private readonly stage: Stage,
     private readonly comparison: Comparison,
-    private readonly listed: "runs" | "groups",
+    private readonly listed: Listed,
   ) {
     this.element.addEventListener("pointerleave", () => this.#spotlight(undefined));
   }
@@ -64,13 +80,17 @@ export class ResultsTable {
 
   saveCsv(): void {
     const heading = ({ id, over, title }: SortableColumn) =>
-      id.startsWith("measure") ? `${title} ${over}` : title;
+      id.startsWith("measure") ? `${title} ${over}` : id.startsWith("best ") ? id : title;
+    const columns = this.#columns.flatMap((it): Extra[] => [
+      [heading(it), it.value],
+      ...(it.extras ?? []),
+    ]);
     const cells = (candidate: Candidate) =>
-      this.#columns.map((column) => {
-        const value = column.value(candidate);
+      columns.map(([, read]) => {
+        const value = read(candidate);
         return value === undefined ? value : (numeric(value) ?? literal(value));
       });
-    saveCsv(["comparison"], [this.#columns.map(heading), ...this.#sorted().map(cells)]);
+    saveCsv(["comparison"], [columns.map(([title]) => title), ...this.#sorted().map(cells)]);
   }
 
   #row(candidate: Candidate): HTMLElement {
@@ -100,7 +120,9 @@ export class ResultsTable {
 
   #sorted(): Candidate[] {
     const { column, descending } = this.#sort;
-    return column ? sortedBy(this.candidates, column.value, descending) : this.candidates;
+    const ranked = sortedBy(this.candidates, ({ rank }) => rank, false);
+    const isChosen = column && column.id === this.stage.state.sort?.column;
+    return isChosen ? sortedBy(ranked, column.value, descending) : ranked;
   }
 
   #spotlight(candidate: Pick<Candidate, "name"> | undefined): void {
@@ -142,7 +164,7 @@ export class ResultsTable {
 
   #nameCell(candidate: Candidate): HTMLElement {
     const { stage } = this;
-    const { id, name, status } = candidate;
+    const { id, name, status, endedInNan, replacedBy } = candidate;
     const shown = isShown(stage, candidate);
     const { color, dashed } = linePaint(stage.theme, candidate.color);
     const toggle = () => {
@@ -150,8 +172,18 @@ export class ResultsTable {
       this.#spotlight({ name });
     };
     const unusual = status && status !== "finished";
-    const badge = unusual && set(el("span", "status", sentence(status)), { "data-status": status });
-    const control = button("legend-item", toggle, swatch(color, dashed), clipped("", name), badge);
+    const badges = [
+      unusual && badge(sentence(status), { "data-status": status }),
+      endedInNan && badge("Ended in NaN", { "data-severity": "error" }),
+      replacedBy && badge("Earlier attempt", { title: `It was set aside for ${replacedBy}` }),
+    ];
+    const control = button(
+      "legend-item",
+      toggle,
+      swatch(color, dashed),
+      clipped("", name),
+      ...badges,
+    );
     set(control, { "aria-pressed": shown, "data-control": `candidate ${name}` });
     const href = id && this.comparison.linkTo?.(id);
     if (!href) return control;
@@ -176,7 +208,37 @@ export class ResultsTable {
       numeric: true,
       value: (candidate) => candidate.size,
       cell: (candidate) => integer(candidate.size),
+      extras: grouped ? [] : [["Status", stateOf]],
     };
+    const why = ({ reasons = {} }: Candidate) => Object.entries(reasons).filter(([, n]) => n);
+    const leftOut: SortableColumn = {
+      id: "left out",
+      over: "",
+      title: "Left out",
+      descending: true,
+      value: (group) => group.leftOut?.length,
+      cell: (group) =>
+        el(
+          "span",
+          "alarm",
+          why(group)
+            .map(([reason, count]) => `${integer(count)} ${reason}`)
+            .join(", "),
+        ),
+      extras: Object.keys(groups[0]?.reasons ?? {}).map((reason) => [
+        sentence(reason),
+        ({ reasons }) => reasons?.[reason],
+      ]),
+    };
+    const moment = (title: string, value: (run: Candidate) => number | undefined) => {
+      const cell = (run: Candidate) => inUnit(value(run));
+      const column = { id: `best ${title}`, over: "best at", title, numeric: true, value, cell };
+      return this.candidates.some((run) => value(run) !== undefined) ? [column] : [];
+    };
+    const moments = [
+      ...moment("step", (run) => run.bestStep),
+      ...moment("epoch", (run) => run.bestEpoch),
+    ];
     const config = keys.map((key, index): SortableColumn => {
       const text = ({ config }: Candidate) => config[index]?.map(literal).join(", ") || MISSING;
       const value = (candidate: Candidate) => {
@@ -215,9 +277,15 @@ export class ResultsTable {
         descending: direction > 0,
         value,
         cell,
+        extras: grouped ? [[`${titleOf(measure)} std`, ({ spreads }) => spreads?.[index]]] : [],
       };
     });
-    const differing = config.filter(({ title }) => !grouped || title !== groupBy);
-    return [name, size, ...differing, ...results];
+    const differing = config.filter(({ title }) => !grouped || !groupBy.includes(title));
+    const filled = results.filter(({ value }) =>
+      this.candidates.some((it) => value(it) !== undefined),
+    );
+    const counts =
+      grouped && groups.some((group) => group.leftOut?.length) ? [size, leftOut] : [size];
+    return [name, ...counts, ...differing, ...moments, ...filled];
   }
 }

@@ -1,11 +1,16 @@
 """All the runs in a catalog, kept up to date with little work."""
 
 import contextlib
+import math
+import threading
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from time import monotonic, thread_time
+from typing import NamedTuple, Protocol
 
-from nbmonitor.server.catalog import Catalog, Place
+from nbmonitor.store.reader import RunReader
+from nbmonitor.view.standings import Referee, Standings
 from nbmonitor.view.tracked_run import TrackedRun
 
 # For all the runs' curves, at up to 18 bytes each.
@@ -17,11 +22,52 @@ _IDLE_SHARE, _READING_SHARE = 0.01, 0.25
 _LEAST_REST, _LONGEST_READING_REST = 0.5, 10.0
 # What failed may mend with no change in its file, as when a folder's logs or a disk come back.
 _RETRY_SECONDS = 10.0
+# A large tree is searched less often, so that searching takes this share of a core.
+_SEARCH_SHARE, _LEAST_SEARCH_REST = 0.015, 0.8
 
 
-def points_for_each(count: int) -> int:
+class Place(NamedTuple):
+    """`path` is what to open. Any file may be a run, but only some are `expected` to be."""
+
+    name: str
+    path: Path
+    expected: bool
+
+
+class Catalog(Protocol):
+    def search(self) -> dict[str, Place]:
+        """The places that may hold a run, by id."""
+
+    def open(self, place: Place) -> RunReader: ...
+
+    def complaint(self, place: Place, error: Exception) -> str | None:
+        """What to say of a place that cannot be read, if anything."""
+
+
+class Listing:
+    """A catalog's places as they were last found. Any thread may ask it."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self._lock = threading.Lock()
+        self._places: dict[str, Place] = {}
+        self._due = 0.0
+
+    def places(self, *, anew: bool = False) -> dict[str, Place]:
+        """It is the same object until something comes or goes."""
+        with self._lock:
+            if anew or monotonic() >= self._due:
+                began = thread_time()
+                if (found := self.catalog.search()) != self._places:
+                    self._places, began = found, thread_time()
+                rest = (thread_time() - began) / _SEARCH_SHARE
+                self._due = monotonic() + max(rest, _LEAST_SEARCH_REST)
+            return self._places
+
+
+def points_for_each(count: int, most: int = _RUN_POINTS) -> int:
     """Shares halve as runs come, so that it is seldom that every run is sent again."""
-    return min(TOTAL_POINTS >> max(count - 1, 0).bit_length(), _RUN_POINTS)
+    return min(TOTAL_POINTS >> max(count - 1, 0).bit_length(), most)
 
 
 @dataclass
@@ -44,11 +90,15 @@ class _Slot:
 
 
 class Sweep:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    """It holds up to `most_points` of any one run."""
+
+    def __init__(self, listing: Listing, referee: Referee, most_points: int = _RUN_POINTS) -> None:
+        self._listing, self._catalog, self._referee = listing, listing.catalog, referee
+        # A kernel may answer a widget on one thread while it runs a cell on another.
+        self._lock = threading.Lock()
         self._places: dict[str, Place] = {}
         self._slots: dict[str, _Slot] = {}
-        self._budget = points_for_each(1)
+        self._budget = self._most_points = most_points
 
     @property
     def runs(self) -> dict[str, TrackedRun]:
@@ -63,44 +113,53 @@ class Sweep:
         """How many likely runs have not been looked at yet."""
         return sum(slot.place.expected and not slot.due for slot in self._slots.values())
 
-    def catch_up(self, seconds: float) -> set[str]:
-        """Look at what is due, for about this long. Returns the ids of the runs that changed."""
-        self._take_places()
-        now, changed = monotonic(), self._share_points()
+    def catch_up(self, seconds: float) -> Standings:
+        """Look at what is due, for about this long."""
+        return self._update(seconds, is_all_due=False)
+
+    def read_all(self) -> Standings:
+        """Look at everything as it is now."""
+        return self._update(math.inf, is_all_due=True)
+
+    def _update(self, seconds: float, *, is_all_due: bool) -> Standings:
+        with self._lock:
+            self._take_places(self._listing.places(anew=is_all_due))
+            self._share_points()
+            self._look_around(seconds, is_all_due=is_all_due)
+            return self._referee.standings(self.runs)
+
+    def _look_around(self, seconds: float, *, is_all_due: bool) -> None:
+        now = monotonic()
         counts = Counter(slot.kind for slot in self._slots.values())
         # The longest overdue first, so that none starves; but files that are hardly runs last.
-        due = [(key, slot) for key, slot in self._slots.items() if slot.due <= now]
-        due.sort(key=lambda pair: (pair[1].kind == "other", pair[1].due))
-        for key, slot in due:
+        due = [slot for slot in self._slots.values() if is_all_due or slot.due <= now]
+        due.sort(key=lambda slot: (slot.kind == "other", slot.due))
+        for slot in due:
             began = thread_time()
             has_changed = self._look(slot)
             cost = thread_time() - began
             if has_changed:
-                changed.add(key)
                 rest = min(cost * max(counts["running"], 1) / _READING_SHARE, _LONGEST_READING_REST)
             else:
                 rest = cost * counts[slot.kind] / _IDLE_SHARE
             slot.due = monotonic() + max(rest, _LEAST_REST)
             if monotonic() > now + seconds:
                 break
-        return changed
 
-    def _take_places(self) -> None:
-        if (places := self._catalog.places()) is self._places:
+    def _take_places(self, places: dict[str, Place]) -> None:
+        if places is self._places:
             return
         known, self._places, self._slots = self._slots, places, {}
         for key, place in places.items():
             is_same = key in known and known[key].place == place
             self._slots[key] = known[key] if is_same else _Slot(place)
 
-    def _share_points(self) -> set[str]:
+    def _share_points(self) -> None:
         count = sum(bool(slot.run or slot.place.expected) for slot in self._slots.values())
-        if (budget := points_for_each(count)) == self._budget:
-            return set()
-        self._budget = budget
-        for run in self.runs.values():
-            run.curves.fit(budget)
-        return set(self.runs)
+        if (budget := points_for_each(count, self._most_points)) != self._budget:
+            self._budget = budget
+            for run in self.runs.values():
+                run.curves.fit(budget)
 
     def _look(self, slot: _Slot) -> bool:
         """Whether anything had to be read."""
