@@ -199,7 +199,7 @@ def test_every_tab_fits_and_the_page_follows_the_systems_theme(open_page, html, 
     page = open_page(viewport={"width": width, "height": 800}, color_scheme="dark")
     dashboard = open_dashboard(page, html)
     dashboard.await_curve(colour=DARK_LINE)
-    for tab in ["Layers", "Model", "System", "Findings", "Overview"]:
+    for tab in ["Evaluation", "Layers", "Model", "System", "Findings", "Overview"]:
         dashboard.open(tab)
         assert dashboard.root.evaluate(OVERFLOWING) == []
     page.emulate_media(color_scheme="light")

@@ -156,7 +156,7 @@ def test_a_pass_that_the_view_lacks_is_fetched_or_said_to_be_missing(open_page):
     view.root.get_by_label("Step of the pass").fill("1")
     expect_step(view, 2)
     expect(view.chart("confusion").locator("canvas")).to_be_visible()
-    expect(view.chart("hardest")).to_contain_text("of 40 passes. The run file has all.")
+    expect(view.chart("hardest")).to_contain_text("of 40 passes. run.dashboard() has all.")
     view.chart("hardest").get_by_role("button", name="Go to step 1").click()
     expect(view.chart("hardest")).to_contain_text("100 of 300")
 

@@ -49,7 +49,7 @@ export class Absence {
     if (isElsewhere) {
       text = stage.source.kernel
         ? "This pass shows once the kernel is idle."
-        : `This view has it for ${integer(steps.length)} of ${integer(count)} passes. The run file has all.`;
+        : `This view has it for ${integer(steps.length)} of ${integer(count)} passes. run.dashboard() has all.`;
     }
     const step = isElsewhere ? steps[nearest(steps, pass.step)] : undefined;
     if (this.#changed(text, step)) {
