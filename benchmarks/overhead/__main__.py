@@ -6,7 +6,16 @@ from importlib.metadata import distributions
 
 import torch
 
-from benchmarks.overhead import event_files, growth, live, peers, sampling, sizes, summary_writer
+from benchmarks.overhead import (
+    evaluation,
+    event_files,
+    growth,
+    live,
+    peers,
+    sampling,
+    sizes,
+    summary_writer,
+)
 from nbmonitor.torch_utils.environment import describe_environment
 
 PARTS = {
@@ -17,7 +26,7 @@ PARTS = {
         *(sampling.coverage, sampling.operators),
         *(sizes.sizes, sizes.writer),
         *(summary_writer.add_scalar, summary_writer.add_image, summary_writer.image_memory),
-        event_files.event_files,
+        *(event_files.event_files, evaluation.evaluation),
     )
 }
 

@@ -1,7 +1,7 @@
 """What counts cannot tell of a pass: its worst examples, and the order of its scores.
 
-Batches wait as copies until a million scores have come. So small ones are judged together, and by
-then it is plain whether they are logits.
+Batches wait as copies until many have come. So small ones are judged together, and by then it is
+plain whether they are logits.
 """
 
 import copy
@@ -29,7 +29,7 @@ from nbmonitor.records import Floats
 from nbmonitor.torch_utils import devices
 from nbmonitor.torch_utils.shards import Shard
 
-_MOST_WAITING_BATCHES, _MOST_WITH_METADATA = 1024, 2**16
+_MOST_WAITING_BATCHES, _MOST_WAITING_EXAMPLES = 1024, 2**15
 # Of curves that nobody asked for, what a rank sends to the others.
 _MOST_SENT_CELLS = 2**15
 
@@ -113,7 +113,7 @@ class DetailCollector:
         self._rows = self._details.hardest and ExampleRows(self._details.hardest)
         # Each batch with its step and its first position.
         self._waiting: list[tuple[int, int, Aligned]] = []
-        self._waiting_scores = self._scores = self._with_metadata = 0
+        self._waiting_scores = self._scores = self._first_waiting = 0
 
     def add(self, step: int, batch: Aligned, example_axis: int, metadata: Any) -> None:
         """`example_axis` counts the axes without the classes'."""
@@ -124,12 +124,11 @@ class DetailCollector:
             return
         if self._rows and metadata is not None:
             self._rows.metadata.append(BatchMetadata(start, size, metadata))
-            self._with_metadata += size
         self._waiting_scores += scores
         if (
             self._waiting_scores > EXACT_SCORES
             or len(self._waiting) >= _MOST_WAITING_BATCHES
-            or self._with_metadata > _MOST_WITH_METADATA
+            or details.examples - self._first_waiting > _MOST_WAITING_EXAMPLES
         ):
             self._judge([*self._joined(), (start, batch)])
         else:
@@ -197,8 +196,8 @@ class DetailCollector:
             yield starts[0], Aligned(torch.cat(outputs), torch.cat(targets), mask)
 
     def _judge(self, batches: list[tuple[int, Aligned]]) -> None:
-        self._waiting, self._waiting_scores, self._with_metadata = [], 0, 0
         details = self._details
+        self._waiting, self._waiting_scores, self._first_waiting = [], 0, details.examples
         self._scores += sum(batch.outputs.numel() for _, batch in batches)
         if self._scores > EXACT_SCORES:
             details.ranking, details.targets = details.ranking if self._is_asked else None, None

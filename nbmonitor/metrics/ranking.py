@@ -84,13 +84,15 @@ class Ranking:
         if self._waiting:
             keys, self._waiting = np.concatenate(self._waiting), []
             keys.sort()
-            positive = (keys & _ONE).view(np.int64)
-            self._join(keys, np.stack([1 - positive, positive]))
+            counts = np.empty((2, len(keys)), np.int64)
+            np.bitwise_and(keys.view(np.int64), 1, out=counts[1])
+            np.subtract(1, counts[1], out=counts[0])
+            self._join(keys, counts)
         if len(self.cells) > most:
             # Two neighbours merge once the highest bit in which they differ is lost.
             differing = np.frexp((self.cells[1:] ^ self.cells[:-1]).astype(np.float64))[1]
             left = len(differing) - np.bincount(differing, minlength=65).cumsum()
-            enough = int(np.argmax(left < most // 2))
+            enough = int(np.argmax(left < most // 4))
             # The class and the exponent stay, so that a cell has finite edges.
             self.lost_bits = max(min(enough, 52 - self._class_bits), self.lost_bits)
             self._join(self.cells[:0], self.counts[:, :0])
@@ -98,7 +100,7 @@ class Ranking:
     def merge(self, other: "Ranking") -> None:
         """Take in another's scores, which have been settled."""
         self.lost_bits = max(self.lost_bits, other.lost_bits)
-        self._join(other.cells, other.counts)
+        self._join(other.cells.copy(), other.counts)
         self.settle()
 
     def classes(self) -> Iterator[Ranked]:
@@ -116,14 +118,18 @@ class Ranking:
                 yield Ranked(column, keys, *counts, lost + self._class_bits, lost == 1)
 
     def _join(self, cells: Keys, counts: Ints) -> None:
-        """With more cells, which are in order."""
+        """With more cells, which are in order and may be written to."""
         if len(cells) and len(self.cells):
             cells = np.concatenate([self.cells, cells])
             order = np.argsort(cells, kind="stable")
-            cells, counts = cells[order], np.hstack([self.counts, counts])[:, order]
+            cells, self.cells = cells[order], cells[:0].copy()
+            counts = np.hstack([self.counts, counts])
+            self.counts = counts[:, :0].copy()
+            for row in counts:
+                row[:] = row[order]
         elif not len(cells):
             cells, counts = self.cells, self.counts
-        cells = cells & ~np.uint64((1 << self.lost_bits) - 1)
+        cells &= ~np.uint64((1 << self.lost_bits) - 1)
         if not (is_first := np.append(True, cells[1:] != cells[:-1])).all():
             starts = np.flatnonzero(is_first)
             cells, counts = cells[starts], np.add.reduceat(counts, starts, axis=1)

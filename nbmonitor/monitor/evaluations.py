@@ -20,7 +20,7 @@ from nbmonitor.torch_utils.scalars import leading_size
 _WHAT = "the hardest examples and the ranking metrics"
 _NO_EPOCH = "they are computed for each of monitor.epochs(), and for evaluation passes"
 # What is kept of the first passes of a head, in case its outputs turn out to be logits.
-_MOST_REREAD_SCORES, _MOST_REREAD_PASSES = 2**17, 16
+_MOST_REREAD_SCORES, _MOST_REREAD_PASSES = 2**15, 16
 
 Rereadings = Mapping[str, Callable[[], Details] | None]
 

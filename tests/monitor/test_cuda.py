@@ -12,6 +12,7 @@ from nbmonitor import Every, Listener, MonitorWarning, check_gradients, open_run
 from nbmonitor.schema import BASE_STATISTICS
 from nbmonitor.stats.summary import summarise
 from tests import reference
+from tests.metrics.passes import classified, evaluated
 from tests.monitor import planted
 from tests.monitor.helpers import batches, classifier, update, watch
 
@@ -256,3 +257,15 @@ def test_branches_on_two_streams_keep_their_own_statistics():
 def test_the_gradient_check_passes_a_correct_model():
     model, _, [(x, y)] = on_gpu(1)
     assert check_gradients(model, lambda net: F.cross_entropy(net(x), y)).passed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pass_has_the_hosts_metrics_and_hardest_examples(dtype):
+    logits, targets = classified(3000, 10)
+    names, found = ["auroc", "average_precision", "top_3", "iou", "perplexity"], []
+    for device in ("cpu", "cuda"):
+        run = evaluated(logits.to(device, dtype), targets.to(device), metrics=names)
+        values = [run.series(f"validation/{name}").item() for name in names]
+        found.append([*values, *run.hardest().loss])
+        assert not run.gaps
+    assert found[1] == pytest.approx(found[0], rel=1e-5)
