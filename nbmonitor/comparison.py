@@ -148,7 +148,7 @@ class Comparison:
         from IPython.display import display
 
         if in_notebook():
-            self.dashboard().display_with(self._fragment, repr(self))
+            self.dashboard().display_with(self._fragment, repr(self)[1:-1])
         else:
             display(self._repr_mimebundle_(), raw=True)
 
@@ -207,7 +207,7 @@ def _readers(standings: Standings) -> dict[str, RunReader]:
 
 
 def _run(result: RunResult, standings: Standings) -> Run:
-    return _ComparedRun(result.tracked.reader, standings.roster.goals[result.id] or standings.goal)
+    return _ComparedRun(result.tracked.reader, standings.roster.aims[result.id])
 
 
 def _sources(source: object) -> Iterator[RunReader | Path]:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from nbmonitor.errors import RunFileError
-from nbmonitor.goal import direction_of
+from nbmonitor.goal import Goal, direction_of
 from nbmonitor.json_values import to_json
 from nbmonitor.view import wire, wire_schema
 from nbmonitor.view.overlay import drawn, pack_group
@@ -36,8 +36,9 @@ class ComparisonFrames:
 
         frames = {"index": wire.pack(_index(standings)), "standings": wire.pack(_order(standings))}
         for run in standings.runs:
+            goal = standings.roster.goals[run.id]
             key = run.id, run.tracked.edition, standings.goal, budget
-            frames |= packed(key, partial(_pack_run, run, budget))
+            frames |= packed(key, partial(_pack_run, run, goal, budget))
         for group in standings.groups:
             readers = [run.tracked.reader for run in group.counted]
             editions = budget, *(run.tracked.edition for run in group.counted)
@@ -115,14 +116,14 @@ def _order(standings: Standings) -> dict[str, Any]:
     }
 
 
-def _pack_run(run: RunResult, budget: int) -> Frames:
+def _pack_run(run: RunResult, goal: Goal | None, budget: int) -> Frames:
     frame = run.tracked.curves.pack(
         budget,
         version=run.tracked.version,
         status=run.status,
         steps=run.steps,
         endedInNan=run.ended_in_nan,
-        goalSeries=run.tracked.goal and run.tracked.goal.series,
+        goalSeries=goal and goal.series,
         bestStep=run.best and run.best.step,
         bestEpoch=run.best and run.best.epoch,
         results={str(measure): to_json(value) for measure, value in run.values.items()},

@@ -25,6 +25,8 @@ Tensor = tuple[Kind, str]
 _SAVED_POINTS, _ANSWER_POINTS = 50_000, 20_000
 # A curve in a saved page may be thinned to this, and its name costs as much as a few points.
 _LEAST_POINTS, _NAME_POINTS = 40, 4
+# Unless layers are asked for. Reading those of a large sweep takes seconds.
+_SAVED_RUNS = 24
 
 
 def tensors_of(readers: Mapping[str, RunReader]) -> Counter[Tensor]:
@@ -56,7 +58,12 @@ def pack_statistic(
 
 
 def pack_saved(readers: Mapping[str, RunReader], patterns: Sequence[str]) -> bytes:
-    """The names of all tensors, and the statistics of those that fit or that `patterns` name."""
+    """The names of all tensors, and the statistics of those that fit or that `patterns` name.
+
+    `readers` come best first.
+    """
+    is_some = len(readers) > _SAVED_RUNS and not patterns
+    readers = dict(itertools.islice(readers.items(), _SAVED_RUNS)) if is_some else readers
     points = tensors_of(readers)
     wanted = [tensor for tensor in points if not patterns or matches(tensor[1], patterns)]
     # A layer at a time, with all its kinds.
@@ -65,7 +72,8 @@ def pack_saved(readers: Mapping[str, RunReader], patterns: Sequence[str]) -> byt
     totals = itertools.accumulate(points[each] * len(_charted(each[0])) for each in wanted)
     room = _SAVED_POINTS * (3 if patterns else 1)
     held = wanted[: max(sum(total <= room for total in totals), bool(patterns))]
-    return wire.nest({**_menu(points), "held": held}, _curves(readers, held, None, room))
+    about = {**_menu(points), "held": held, "bestRuns": _SAVED_RUNS if is_some else None}
+    return wire.nest(about, _curves(readers, held, None, room))
 
 
 def _charted(kind: Kind) -> list[str]:

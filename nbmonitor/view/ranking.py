@@ -44,3 +44,9 @@ def ranking_of(given: Goal | None, outlines: Sequence[Outline], schema: Schema) 
         return Ranking(goal, whose)
     default = default_goal(schema)
     return default and Ranking(default, "the default goal")
+
+
+def own_goal(outline: Outline) -> Goal | None:
+    """What one run would be ranked by, were it alone."""
+    ranking = ranking_of(None, [outline], outline.schema)
+    return ranking.goal if ranking else None

@@ -10,7 +10,7 @@ from nbmonitor.text import counted, name_list
 from nbmonitor.view import verdicts
 from nbmonitor.view.attempts import replacements
 from nbmonitor.view.groups import Group, check_keys, groups_of
-from nbmonitor.view.ranking import ranking_of
+from nbmonitor.view.ranking import own_goal, ranking_of
 from nbmonitor.view.results import Measure, RunResult, joint_schema, measures_of, values_of
 from nbmonitor.view.settings import differing_keys
 from nbmonitor.view.tracked_run import TrackedRun
@@ -48,6 +48,8 @@ class Roster:
             key: self.ranking.goal_in(outline.schema, self.schema) if self.ranking else None
             for key, outline in outlines.items()
         }
+        # A run that lacks the goal cannot win, but it has a best step all the same.
+        self.aims = {key: self.goals[key] or own_goal(it) for key, it in outlines.items()}
 
 
 class Standings:
@@ -105,8 +107,8 @@ class Standings:
 
     def _result(self, key: str, run: TrackedRun) -> RunResult:
         roster = self.roster
-        run.aim_at(roster.goals[key])
-        values = values_of(run, roster.schema, self.goal)
+        run.aim_at(roster.aims[key])
+        values = values_of(run, roster.schema, self.goal if roster.goals[key] else None)
         score = values.get(self.measure, math.nan) if self.measure else 0.0
         return RunResult(
             key,
@@ -139,7 +141,7 @@ class Referee:
     """Makes the standings, and does again only what a change in the runs calls for."""
 
     def __init__(self, request: Request, name: Callable[[Sequence[TrackedRun]], list[str]]) -> None:
-        self._request, self._name = request, name
+        self.request, self._name = request, name
         self._outlines: object = None
         self._editions: object = None
 
@@ -147,10 +149,10 @@ class Referee:
         """The same object until a run changes."""
         outlines = [(key, run.reader.name, run.outline) for key, run in runs.items()]
         if outlines != self._outlines:
-            self._roster = Roster(runs, self._name(list(runs.values())), self._request)
+            self._roster = Roster(runs, self._name(list(runs.values())), self.request)
             self._outlines = outlines
         editions = self._roster, [run.edition for run in runs.values()]
         if editions != self._editions:
-            self._standings = Standings(runs, self._roster, self._request.group_by)
+            self._standings = Standings(runs, self._roster, self.request.group_by)
             self._editions = editions
         return self._standings

@@ -172,7 +172,8 @@ class Sweep:
                 stamp = stat.st_ino, stat.st_size, stat.st_ctime_ns
             if slot.due and stamp == slot.stamp and monotonic() < slot.retry:
                 return False
-            slot.run, slot.problem = TrackedRun(self._catalog.open(slot.place), self._budget), None
+            reader, goal = self._catalog.open(slot.place), self._referee.request.goal
+            slot.run, slot.problem = TrackedRun(reader, self._budget, goal), None
         # Whatever is wrong with one file, the others are shown.
         except Exception as error:
             slot.run, slot.stamp = None, stamp

@@ -44,6 +44,7 @@ class _Look(NamedTuple):
     clock: Clock
     changes: list[SeriesChange]
     unread: list[str]
+    best: Best | None
 
 
 class TrackedRun:
@@ -52,12 +53,12 @@ class TrackedRun:
     `edition` changes with anything that it holds, and no other run has the same.
     """
 
-    def __init__(self, reader: RunReader, budget: int) -> None:
+    def __init__(self, reader: RunReader, budget: int, goal: Goal | None = None) -> None:
+        """`goal` is what it is likely to be aimed at, if not its own. That saves a read."""
         self.reader = reader
         self._revision: object = None
         self._resumes: list[int] | None = None
-        self.goal: Goal | None = None
-        self.best: Best | None = None
+        self.goal = goal
         self._begin(budget)
         self.catch_up()
 
@@ -73,9 +74,14 @@ class TrackedRun:
 
     def aim_at(self, goal: Goal | None) -> None:
         """From now on, `best` is by this goal."""
-        if goal != self.goal:
-            self.goal, self.best = goal, None
-            self._judge()
+        known, self.goal = self.best.goal if self.best else self.goal, goal
+        if goal != known:
+            self.best, self.edition = None, next(_editions)
+            try:
+                self.best = _best_of(self.reader, goal)
+            except (OSError, RunFileError):
+                # The file has just gone, or been replaced, which the next look will find.
+                self._revision = None
 
     def catch_up(self) -> bool:
         """Read what the run has gained. Returns whether its file had changed."""
@@ -92,16 +98,7 @@ class TrackedRun:
             look = self.reader.at_once(self._look)
         self._add(look)
         self._revision = revision
-        self._judge()
         return True
-
-    def _judge(self) -> None:
-        self.edition = next(_editions)
-        try:
-            self.best = self.goal and best_of(self.reader, self.goal)
-        except (OSError, RunFileError):
-            # The file has just gone, or been replaced, which the next look will find.
-            self._revision = None
 
     def _begin(self, budget: int) -> None:
         self.curves = Curves(budget)
@@ -131,10 +128,12 @@ class TrackedRun:
             shared_clock(reader, self.curves.last_step + 1),
             changes,
             unread,
+            _best_of(reader, self.goal),
         )
 
     def _add(self, look: _Look) -> None:
         self._resumes, self.steps, self.outline = look.resumes, look.steps, look.outline
+        self.best, self.edition = look.best, next(_editions)
         # The writer may have ended in good order since the commit that was looked at.
         self.status = self.reader.status() if look.status == "killed" else look.status
         self.curves.add_clock(look.clock, look.pauses)
@@ -148,3 +147,11 @@ class TrackedRun:
             if is_whole:
                 self.curves.drop(name)
         self.curves.add({c.name: c.points for c in changes}, {c.name: c.times for c in changes})
+
+
+def _best_of(reader: RunReader, goal: Goal | None) -> Best | None:
+    """None also where the goal has no direction, which the ranking reports."""
+    try:
+        return best_of(reader, goal)
+    except ValueError:
+        return None

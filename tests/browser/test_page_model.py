@@ -158,4 +158,4 @@ def test_long_integers_are_shown_sorted_and_exported_exactly(page):
     expect(view.root.locator("[data-run] td:nth-child(3)")).to_have_text(ordered)
     with page.expect_download() as download:
         view.root.locator(".nbm-table-tool").click()
-    assert [cells[2] for cells in rows_of(Path(download.value.path()))[1:]] == ordered
+    assert [cells[3] for cells in rows_of(Path(download.value.path()))[1:]] == ordered

@@ -66,10 +66,12 @@ def test_validation_under_any_usual_name_is_ranked_together_and_no_other_series(
     table = nbmonitor.compare(".").to_pandas()
     assert list(table.index) == ["b", "c", "a", "d", "e"]
     np.testing.assert_equal(table[LOSS].to_numpy(), [2, 3, 4, np.nan, np.nan])
+    assert table.loc["e", ["best step", "best loss/total"]].tolist() == [30, 0]
     assert "called val/loss in 1 run" in table.attrs["ranking"]
     assert "lack of a value: d, e." in table.attrs["ranking"]
+    make_run("f.h5", {}, mine=[1, 2, 3])
     with pytest.raises(LookupError, match="no best run"):
-        make_run("f.h5", {}, mine=[1, 2, 3]) or nbmonitor.compare("f.h5").best
+        _ = nbmonitor.compare("f.h5").best
 
 
 def test_a_winner_that_ended_badly_is_marked():

@@ -11,6 +11,8 @@ export interface LayerMenu {
   statistics: Record<Kind, string[]>;
   /** In a saved copy, the tensors whose statistics it has. */
   held?: [Kind, string][];
+  /** How many runs it has them of, if only of the best. */
+  bestRuns?: number | null;
 }
 
 export interface LayerChoice {

@@ -63,7 +63,8 @@ export class ComparedLayersPanel implements Part {
         const series = isShown(this.stage, run) && seriesOf(run.id ?? "");
         return series ? [{ ...lineOf(run), series, timeline: run.timelines.loop }] : [];
       });
-      this.#chart.show({ title, unit, scale: magnitude ? "wide" : undefined, lines });
+      const remark = menu.bestRuns ? `the best ${menu.bestRuns} runs` : "";
+      this.#chart.show({ title, remark, unit, scale: magnitude ? "wide" : undefined, lines });
     }
   }
 
