@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from nbmonitor.errors import RunFileError
 from nbmonitor.hosts import running_cell
-from nbmonitor.records import Entry, Record
+from nbmonitor.records import Clock, Entry, Record
 from nbmonitor.redaction import short_path
 from nbmonitor.store.reader import RunReader
 from nbmonitor.view.bundle import bundle
@@ -105,7 +105,7 @@ class CellDisplay:
         self._view_id: str | None = None
         self._cell: str | None = None
         self._status: object = None
-        self._outdated = False
+        self._outdated = self._has_stepped = False
 
     def add(self, record: Record) -> None:
         """Note whether the saved copy lacks `record`, as after a test pass in a later cell."""
@@ -115,6 +115,7 @@ class CellDisplay:
             self._status = status
         else:
             self._outdated = True
+            self._has_stepped |= isinstance(record, Clock)
 
     def refresh(self) -> None:
         """Display the widget in the running cell, or send it what is new."""
@@ -147,6 +148,9 @@ class CellDisplay:
     def settle(self) -> None:
         """Replace the widget, which a reopened notebook could not draw, with the saved copy."""
         with _lock:
+            # A run that begins with a pass may end before the next refresh is due.
+            if self._outputs is None and self._has_stepped:
+                self._open()
             # Detached first: whatever happens below, the next cell gets a display of its own.
             live, self._live, self._joined_at, self.drawn_at = self._live, None, None, None
             if live is None and not self._outdated:

@@ -86,7 +86,8 @@ def test_charts_follow_the_schema_in_a_run_and_in_a_comparison(page, monkeypatch
     view = open_dashboard(page, nbmonitor.open_run("run.h5").to_html("run.html"))
     assert view.value_range("loss") == [4, 5]
     assert charts(view)[:4] == ["loss", "auc", "accuracy", "regulariser/loss"]
-    expect(view.root.locator("header")).to_contain_text(f"Loss4Loss, a/b5{HOSTILE}, a/b3")
+    tiles = f"Loss, a/b5Best, in 1st epoch5Loss4{HOSTILE}, a/b3"
+    expect(view.root.locator("header")).to_contain_text(tiles)
     expect(page.locator("img")).to_have_count(0)
 
     view = open_dashboard(page, nbmonitor.compare("run.h5").to_html("runs.html"))

@@ -15,6 +15,8 @@ from IPython.display import clear_output
 from nbmonitor.view.history import History
 
 def train(monitor, trial, seconds=0):
+    with monitor.validation():
+        monitor.observe(99)
     for epoch in monitor.epochs(3):
         monitor.step(1.0)
         time.sleep(seconds / 2)
