@@ -65,7 +65,7 @@ def hardest(reader: RunReader, phase: str, step: int | None, head: str | None) -
     with signals.deferred():
         import pandas as pd
 
-    kept = f"One is kept at the end of each {_SCORED}"
+    kept = f"One is kept at the end of each {_SCORED}, unless an earlier version recorded it"
     entry = _find(reader, ["evaluation"], "list of hardest examples", kept, phase, step, head)
     found = _part(entry, "hardest", "hardest examples")
     rows = {name: values[: found["worst"]] for name, values in found["columns"].items()}
@@ -113,7 +113,11 @@ def _find(
     if not found:
         raise KeyError(f"This run has no {what}. {kept}.")
     found = _narrow(found, what, "phase", phase)
-    if head is not None or len({label.head for label in found}) > 1:
+    if head is None and len(heads := dict.fromkeys(label.head for label in found)) > 1:
+        raise KeyError(
+            f"{phase} has several heads. Pass head=, one of {', '.join(map(repr, heads))}."
+        )
+    if head is not None:
         found = _narrow(found, what, "head", head)
     if step is not None:
         found = _narrow(found, what, "step", step)

@@ -74,6 +74,8 @@ class Returns:
         if size is None and not scored and driver.loop.phase.batch is None:
             # Of a batch's several updates, the earlier ones have ended their steps.
             size = leading_size(batch)
+        if scored and driver.loop.phase is not driver.loop.training:
+            scored["metadata"] = returned.get("metadata")
         driver.monitor.observe(loss, batch_size=size, **scored)
 
     def _scored(self, returned: Mapping[str, Any], batch: Any) -> dict[str, Any]:

@@ -115,6 +115,11 @@ class DetailCollector:
         self._waiting: list[tuple[int, int, Aligned]] = []
         self._waiting_scores = self._scores = self._first_waiting = 0
 
+    @property
+    def examples(self) -> int:
+        """The position of the next one."""
+        return self._details.examples
+
     def add(self, step: int, batch: Aligned, example_axis: int, metadata: Any) -> None:
         """`example_axis` counts the axes without the classes'."""
         batch, details = self._arranged(batch, example_axis), self._details

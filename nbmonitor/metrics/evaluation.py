@@ -17,6 +17,14 @@ CLASSIFICATION_METRICS, REGRESSION_METRICS = (
 )
 
 
+_OTHER_NAMES = {
+    **dict.fromkeys(("auc", "roc_auc"), "auroc"),
+    **dict.fromkeys(("ap", "map", "pr_auc", "auprc"), "average_precision"),
+    **dict.fromkeys(("jaccard", "miou"), "iou"),
+    "ppl": "perplexity",
+}
+
+
 class _UsualIndex(int):
     """torch's `ignore_index`, told apart from one that the user gave."""
 
@@ -105,4 +113,6 @@ class Evaluation:
             if name not in known and not (has_classes and top_k(name)):
                 problem = unknown_name("metric", name, [*known, *["top_5"] * has_classes])
                 hint = ' It needs task="regression".' if name in REGRESSION_METRICS else ""
+                if (ours := _OTHER_NAMES.get(text := str(name).lower(), text)) in known:
+                    hint = f" Here it is called {ours!r}."
                 raise ValueError(f"Evaluation(metrics=...): {problem}{hint}")

@@ -1,6 +1,7 @@
 """One head's pass in detail: the data of its "evaluation" entry, and its ranking metrics."""
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from nbmonitor.records import Floats
 
 # A language model's vocabulary would add megabytes at each pass.
 MAX_TABLE_CLASSES, _MAX_CURVES = 25_000, 1_000
+_MOST_LABELS = 16
 _NAN = "some outputs were NaN"
 _UNDEFINED = {
     "auroc": "it is undefined with only one class among the targets",
@@ -35,9 +37,14 @@ class Report(NamedTuple):
 
 
 def report(
-    step: int, scorer: Scorer, counts: Tensor, details: Details | None, mistakes: Mistakes
+    step: int,
+    scorer: Scorer,
+    counts: Tensor,
+    details: Details | None,
+    mistakes: Mistakes,
+    input_widths: Collection[int],
 ) -> Report | None:
-    """From counts on the host. None if nothing was counted."""
+    """From counts on the host. None if nothing was counted. The widths are the model's layers'."""
     scorer, counts = scorer.resolved(counts)
     options, task = scorer.options, scorer.layout.task
     values = counts.numpy().astype(np.float64)
@@ -67,10 +74,17 @@ def report(
     data["examples"] = details and details.examples
     if details and details.hardest:
         data["hardest"] = _hardest(step, details.hardest, details, scorer, mistakes)
+        if task == "regression" and _may_be_inputs(details.elements, input_widths):
+            del data["hardest"]["columns"]["target"], data["hardest"]["columns"]["prediction"]
     else:
         missing["hardest"] = "they are kept for evaluation passes, unless run.gaps names an error"
     data["missing"] = missing
     return found
+
+
+def _may_be_inputs(targets: int, input_widths: Collection[int]) -> bool:
+    """Whether an example with so many is data, as for an autoencoder, and not a few labels."""
+    return targets > _MOST_LABELS or (targets > 1 and targets in input_widths)
 
 
 def _add_ranking(found: Report, ranking: Ranking, scorer: Scorer) -> None:

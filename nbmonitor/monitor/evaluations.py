@@ -1,17 +1,19 @@
 """Collects the details of a pass's or an epoch's batches, and records them."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from nbmonitor.metrics.alignment import example_shape
+from nbmonitor.metrics.alignment import Aligned, example_shape
 from nbmonitor.metrics.details import DetailCollector, Details
+from nbmonitor.metrics.example_metadata import by_example
 from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.metrics.mistakes import Mistakes
 from nbmonitor.metrics.readings import EitherScorer
 from nbmonitor.metrics.report import Report, report
+from nbmonitor.monitor.phase import plain_metadata
 from nbmonitor.records import Entry
 from nbmonitor.schema import TRAIN, TRAIN_EPOCH, metric_series
 from nbmonitor.session.session import Session
@@ -37,7 +39,7 @@ class BatchDetails:
         self._is_whole = True
 
     def add(self, outputs: Any, targets: Any, mask: Any, metadata: Any, batch: Any) -> None:
-        """A batch that has been scored, with its metadata in JSON types, and the loader's batch."""
+        """A batch that has been scored. `batch` is the loader's."""
         heads, trains = self._heads, self._phase == TRAIN
         if trains and self._position.epoch is None:
             self._guard.unavailable("the ranking metrics of training", _NO_EPOCH)
@@ -46,16 +48,21 @@ class BatchDetails:
             return
         self._is_whole = False
         with self._guard(_WHAT):
+            by_size: dict[int, list[tuple[DetailCollector, Aligned, int]]] = {}
             for head, aligned in heads.aligned(outputs, targets, mask):
-                scorer = heads.scorers[head]
-                if trains and not scorer.options.ranking_metrics:
-                    continue
-                if head not in self._collectors:
-                    reading = heads.readings[self._phase, head]
-                    self._collectors[head] = DetailCollector(scorer, reading, examples=not trains)
-                    self._collectors[head].skip(self._skipped)
-                axis = heads.examples.axis(example_shape(scorer.layout, aligned.outputs), batch)
-                self._collectors[head].add(self._position.open_step, aligned, axis, metadata)
+                if not trains or heads.scorers[head].options.ranking_metrics:
+                    shape = example_shape(heads.scorers[head].layout, aligned.outputs) or (1,)
+                    axis = heads.examples.axis(shape, batch)
+                    by_size.setdefault(shape[axis], []).append((self._of(head), aligned, axis))
+            for size, parts in by_size.items():
+                # A head that earlier batches lacked catches up with the others.
+                start, own = max(collector.examples for collector, *_ in parts), None
+                if metadata is not None and not trains:
+                    with self._guard("batch metadata"):
+                        own = by_example(metadata, size, plain_metadata)
+                for collector, aligned, axis in parts:
+                    collector.skip(start - collector.examples)
+                    collector.add(self._position.open_step, aligned, axis, own)
             self._is_whole = True
 
     def skip(self, targets: Any) -> None:
@@ -84,12 +91,20 @@ class BatchDetails:
                 return {head: each.finish(to_send=to_send) for head, each in collectors.items()}
         return dict.fromkeys(self._heads.scorers)
 
+    def _of(self, head: str) -> DetailCollector:
+        if head not in self._collectors:
+            given = self._heads.scorers[head], self._heads.readings[self._phase, head]
+            self._collectors[head] = DetailCollector(*given, examples=self._phase != TRAIN)
+            self._collectors[head].skip(self._skipped)
+        return self._collectors[head]
+
 
 class Evaluations:
     """Records the "evaluation" entries, and remembers each pass's mistakes for the next."""
 
-    def __init__(self, session: Session, heads: Heads) -> None:
+    def __init__(self, session: Session, heads: Heads, modules: Iterable[nn.Module]) -> None:
         self._session, self._guard, self._heads = session, session.guard, heads
+        self._input_widths = {each.in_features for each in modules if isinstance(each, nn.Linear)}
         self._mistakes = {key: Mistakes(each) for key, each in session.start.mistakes.items()}
         self._corrections: dict[tuple[str, str], int] = {}
 
@@ -123,7 +138,9 @@ class Evaluations:
         if not (has_entry or details):
             return None
         mistakes = self._mistakes.setdefault((phase, head), Mistakes())
-        if (found := report(step, scorer, counts, details, mistakes)) and has_entry:
+        if (
+            found := report(step, scorer, counts, details, mistakes, self._input_widths)
+        ) and has_entry:
             data = {"phase": phase, "head": head or None, **found.data}
             self._session.emit(Entry(step, "evaluation", data))
         return found

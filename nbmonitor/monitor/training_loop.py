@@ -19,7 +19,7 @@ from nbmonitor.monitor.loop import FetchTimer, Loop
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.padding import Observed
 from nbmonitor.monitor.passes import Passes
-from nbmonitor.monitor.phase import Phase, plain_metadata
+from nbmonitor.monitor.phase import Phase
 from nbmonitor.monitor.rank_buffer import RankStep
 from nbmonitor.monitor.rank_passes import RankPasses
 from nbmonitor.monitor.rank_sync import RankSync
@@ -70,14 +70,14 @@ class TrainingLoop(Loop[BatchMetrics]):
         self.every_step = self.sampler.every_step
         if self.every_step is not None:
             self.every_step.loaded = functools.partial(getattr, self.training, "batch")
-        modules = (module for _, module, _ in options.models.modules())
+        modules = [module for _, module, _ in options.models.modules()]
         self.heads.examples.follow(modules, self.sampler.activations.take_batch)
         self.system = SystemSampler(session, options, self.clock)
         self.weights = WeightsTracker(session, options.models)
         self.trained_weights = TrainedWeights(session, options, self.weights)
         shared = RankPasses(self.position, ranks, reads=ranks.writes or bool(options.listeners))
         helpers = self.heads, self.transfers, self.weights, self.sampler.probes, self.system
-        self._evaluations, self._ranks = Evaluations(session, self.heads), ranks
+        self._evaluations, self._ranks = Evaluations(session, self.heads, modules), ranks
         self.passes = Passes(session, *helpers, self._evaluations, shared, ranks)
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:
@@ -134,7 +134,7 @@ class TrainingLoop(Loop[BatchMetrics]):
         if not (metadata is outputs is targets is None):
             labels = self._read_metadata(metadata)
             if outputs is not None or targets is not None:
-                self.score(outputs, targets, mask, None if phase is self.training else metadata)
+                self.score(outputs, targets, mask, metadata)
             phase.metadata += labels
         phase.batches.append(batch)
         if phase is not self.training:
@@ -156,11 +156,7 @@ class TrainingLoop(Loop[BatchMetrics]):
         """
         if self.options.every.metrics if self.phase is self.training else targets is not None:
             with (self._guard.annotation or contextlib.nullcontext)():
-                plain = None
-                if metadata is not None:
-                    with self._guard("batch metadata"):
-                        plain = plain_metadata(metadata)
-                self.phase.metrics.score(outputs, targets, mask, plain, self.phase.batch)
+                self.phase.metrics.score(outputs, targets, mask, metadata, self.phase.batch)
                 if self.phase is not self.training:
                     self.passes.scored(outputs)
             if not self._has_scored:

@@ -1,5 +1,6 @@
 """Counts the examples of a batch, where its shapes allow several answers."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -64,6 +65,8 @@ class ExampleCounter:
         self._axes = {batch_dim or 0}
         self._take_seen: Callable[[], SeenBatch | None] = lambda: None
         self._has_seen = self._has_lists = False
+        # Where the examples lay in the latest batch whose two axes could be told apart.
+        self._last_axis: int | None = None
 
     def follow(self, modules: Iterable[nn.Module], take: Callable[[], SeenBatch | None]) -> None:
         """`take` gives what has been seen of the open step's first batch, once."""
@@ -89,6 +92,9 @@ class ExampleCounter:
                 axes = {self.batch_dim} if seen.axes({0: count}, is_loaded=is_loaded) else set()
             self._axes = axes & self._axes or axes
             self._has_seen = True
+            inputs = (shape for call in seen.inputs for shape in call)
+            for shape, sequences in itertools.product([*inputs, *shapes], seen.sequences):
+                self._learn(shape, sequences)
         if not self._has_seen and batch is None and _is_flattened(outputs):
             return math.nan
         if len(shapes) == 1 and self.batch_dim is None and self._axes == _FIRST:
@@ -104,9 +110,15 @@ class ExampleCounter:
         """The axis of examples, in outputs of this shape without their class axis."""
         if len(shape) < 2:
             return 0
-        if self.batch_dim is not None or self._axes == {1}:
-            return min(self.batch_dim if self.batch_dim is not None else 1, len(shape) - 1)
-        return int(shape[0] != examples_among(shape, batch) == shape[1])
+        if self.batch_dim is not None:
+            return min(self.batch_dim, len(shape) - 1)
+        if batch is not None:
+            self._learn(shape, examples_among(shape, batch))
+        return int(self._axes == {1}) if self._last_axis is None else self._last_axis
+
+    def _learn(self, shape: Shape, examples: int) -> None:
+        if len(shape) > 1 and shape[0] != shape[1] and examples in shape[:2]:
+            self._last_axis = int(examples == shape[1])
 
     def _along(
         self, axis: int, shapes: Sequence[Shape], outputs: Any, targets: Any, batch: Any

@@ -164,6 +164,10 @@ def test_a_sequence_is_one_example_and_scratch_is_bounded(time_first, monkeypatc
         ([torch.arange(3), ("a", "b", "c")], [1, "b"]),
         ([{"id": 1}, {"id": 2}, {"id": 3}], {"id": 2}),
         ("abc", "abc"),
+        (torch.arange(9).reshape(3, 3), [3, 4, 5]),
+        ([torch.arange(3), torch.arange(3) + 5, ("a", "b", "c")], [1, 6, "b"]),
+        (range(4, 7), 5),
+        (pd.DataFrame({"file": ["a", "b", "c"]}, index=[5, 9, 2]), {"file": "b"}),
     ],
 )
 def test_an_example_has_its_own_entry_of_the_metadata(metadata, expected):
@@ -209,7 +213,8 @@ def passes_over(monitor, seeds, *, shuffled=False, named=None):
         metadata = {"ids": order, "counter": torch.arange(300), "source": order % 2}.get(named)
         monitor.step(1.0)
         given = {} if metadata is None else {"metadata": metadata}
-        observe_all(monitor, logits[order], targets[order], **given)
+        # The last batch has one example.
+        observe_all(monitor, logits[order], targets[order], 23, **given)
     return wrong, order
 
 
@@ -253,9 +258,62 @@ def test_choosing_a_pass():
     assert run.per_class("val", head="kind").attrs["step"] == 2
     for arguments, message in [
         (("vall",), "Choose from: 'val'"),
-        (("val",), "Unknown head .*'(kind|age)', '(kind|age)'"),
+        (("val",), "Pass head=, one of 'kind', 'age'"),
         (("val", 3, "kind"), "Unknown step .*'[12]', '[12]'"),
         (("val", 1, "age"), "regression has no classes"),
     ]:
         with pytest.raises(KeyError, match=message):
             run.per_class(*arguments)
+
+
+def test_a_head_that_some_batches_lack_keeps_the_passs_positions():
+    logits, targets = classified(30, 3)
+    with watch(nn.Linear(1, 1)) as monitor, monitor.validation():
+        for heads, rows in zip(["a", "ab", "ab"], torch.arange(30).split(10), strict=True):
+            outputs, true = (dict.fromkeys(heads, each[rows]) for each in (logits, targets))
+            monitor.observe(outputs=outputs, targets=true, metadata=rows)
+    table = monitor.run.hardest(head="b")
+    assert table.position.tolist() == table.metadata.tolist()
+    assert sorted(table.position) == [*range(10, 30)]
+
+
+@pytest.mark.parametrize("wraps_training", [False, True])
+@pytest.mark.parametrize("wraps_validation", [False, True])
+def test_a_time_first_model_needs_no_option(wraps_training, wraps_validation):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.recurrent, self.head = nn.LSTM(4, 8), nn.Linear(8, 3)
+
+        def forward(self, x):
+            return self.head(self.recurrent(x.transpose(0, 1))[0])
+
+    def scored(loader, is_wrapped):
+        for x, y in monitor.batches(loader) if is_wrapped else loader:
+            yield model(x), y.T
+
+    torch.manual_seed(0)
+    model, x, y = Tagger(), torch.randn(22, 6, 4), torch.randint(3, (22, 6))
+    # The last batch is square.
+    loader = [*zip(x.split(8), y.split(8), strict=True)]
+    with watch(model, torch.optim.SGD(model.parameters())) as monitor:
+        for outputs, targets in scored(loader, wraps_training):
+            (loss := F.cross_entropy(outputs.flatten(0, 1), targets.flatten())).backward()
+            monitor.step(loss, outputs=outputs, targets=targets)
+        with monitor.validation(), torch.no_grad():
+            for outputs, targets in scored(loader, wraps_validation):
+                monitor.observe(outputs=outputs, targets=targets)
+    losses = F.cross_entropy(model(x).permute(1, 2, 0), y, reduction="none").mean(1).detach()
+    assert monitor.run.hardest().position.tolist() == worst_of(losses).tolist()
+
+
+@pytest.mark.parametrize("shape", [(6,), (1, 5, 5)])
+def test_an_autoencoders_inputs_stay_out_of_the_file(shape):
+    x = torch.rand(20, *shape, dtype=torch.float64)
+    model = nn.Linear(6, 6) if len(shape) == 1 else nn.Conv2d(1, 1, 1)
+    with watch(model.double(), evaluation=Evaluation("regression")) as monitor:
+        observe_all(monitor, outputs := model(x).detach(), x)
+    table, text = monitor.run.hardest(), monitor.path.read_bytes()
+    assert table.position.tolist() == worst_of((outputs - x).abs().flatten(1).mean(1)).tolist()
+    assert table[["target", "prediction"]].isna().all(axis=None)
+    assert not [value for value in x.flatten().tolist() if repr(value)[:12].encode() in text]

@@ -167,6 +167,7 @@ def test_a_nan_output_is_no_score():
     ("options", "message"),
     [
         ({"metrics": ["auc"]}, "nearest are: 'auroc'"),
+        ({"metrics": ["mAP"]}, "called 'average_precision'"),
         ({"metrics": ["top5"]}, "nearest are: 'top_5'"),
         ({"metrics": ["top_0"]}, "nearest are: 'top_5'"),
         ({"metrics": ["top_5"], "task": "multilabel"}, "one class for each example"),
