@@ -38,7 +38,8 @@ def about_runs(
         return
     lead = abs(best.values[measure] - rival.values[measure])
     yield from _within_spread(best.name, rival.name, lead, (own, group_of[rival]), measure)
-    means = [(sign * each.summary(measure)[0], each) for each in groups if len(each.counted) > 1]
+    whole = [group for group in groups if len(group.counted) > 1 and not group.left_out]
+    means = [(sign * group.summary(measure)[0], group) for group in whole]
     mean, better = max(means, key=lambda pair: pair[0], default=(math.nan, own))
     if mean > sign * own.summary(measure)[0]:
         yield f"On average over its seeds, {better.name} is better."

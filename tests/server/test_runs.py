@@ -75,6 +75,19 @@ def test_no_link_leads_out_of_the_folder():
         viewer.until(lambda: viewer.ids.keys() == {"board/train"})
 
 
+def test_the_options_rank_and_group_the_served_runs():
+    finished("runs/low.h5", floor=1)
+    finished("runs/high.h5", floor=2)
+    options = ("--no-browser", "--goal", "loss/total:max", "--group-by", "rate")
+    with Served("runs", options) as server:
+        viewer = Viewer(server)
+        viewer.until(lambda: len(viewer.ids) == 2)
+        standings = unpack(viewer.frames["standings"])[0]
+    assert standings["order"] == [viewer.ids["high"], viewer.ids["low"]]
+    assert "highest final loss/total (the given goal)" in standings["basis"]
+    assert "group_by 'rate'" in standings["verdicts"]["runs"]["caveats"][0]
+
+
 def test_a_tracked_run_stays_small_and_its_results_exact():
     recording = Recording("run.h5").go_to(250_000)
     recording.writer.write(own("val/loss", [1, 2], [3, 0.5]))
