@@ -59,6 +59,7 @@ class TrackedRun:
         self._revision: object = None
         self._resumes: list[int] | None = None
         self.goal = goal
+        self.best: Best | None = None
         self._begin(budget)
         self.catch_up()
 
