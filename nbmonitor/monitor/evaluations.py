@@ -20,7 +20,6 @@ from nbmonitor.session.session import Session
 from nbmonitor.torch_utils.scalars import leading_size
 
 _WHAT = "the hardest examples and the ranking metrics"
-_NO_EPOCH = "they are computed for each of monitor.epochs(), and for evaluation passes"
 # What is kept of the first passes of a head, in case its outputs turn out to be logits.
 _MOST_REREAD_SCORES, _MOST_REREAD_PASSES = 2**15, 16
 
@@ -42,7 +41,7 @@ class BatchDetails:
         """A batch that has been scored. `batch` is the loader's."""
         heads, trains = self._heads, self._phase == TRAIN
         if trains and self._position.epoch is None:
-            self._guard.unavailable("the ranking metrics of training", _NO_EPOCH)
+            self._guard.label("ranking metrics", "only of epochs and passes, and not of steps")
             return
         if not self._is_whole:
             return

@@ -128,6 +128,17 @@ def test_training_has_them_for_each_epoch():
     assert monitor.run.gaps == []
 
 
+def test_steps_outside_epochs_have_none_and_say_so():
+    logits, targets = classified(100, 4)
+    with watch(nn.Linear(1, 1), goal="validation/auroc") as monitor:
+        monitor.step(1.0, outputs=logits, targets=targets)
+        observe_all(monitor, logits, targets)
+    run = monitor.run
+    assert run.best.value == pytest.approx(of_classes(logits.softmax(1), targets)["auroc"])
+    assert ("train/auroc" in run.names, run.gaps) == (False, [])
+    assert "ranking metrics" in [label["about"] for label in run.labels]
+
+
 @pytest.mark.parametrize("count", [10**6, 1_300_000])
 def test_a_million_scores_are_exact_and_more_are_within_the_stated_error(count):
     generator = torch.Generator().manual_seed(0)
