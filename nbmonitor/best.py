@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbmonitor.goal import Goal, default_goal, recorded_goal, resolve
+from nbmonitor.goal import Goal, default_goal, recorded_goal, resolve, series_for
 from nbmonitor.records import NO_EPOCH, Points
 from nbmonitor.schema import CLIPPED, TRAINING_LOSS, SeriesInfo, is_restored
 
@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
 
 _RESULT_ROLES = ("loss", "metric", "other")
+
+
+class OwnStep(int):
+    """A step that the user chose, such as an epoch's number, and the step that the loop was at."""
+
+    in_loop: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,20 +91,23 @@ def is_result(info: SeriesInfo) -> bool:
 def _best_of(reader: RunReader, given: Goal | None) -> Best | None:
     schema, given = reader.schema(), given or stored_goal(reader)
     goal = given or default_goal(schema)
-    if goal is None or goal.series not in schema:
+    if goal is None or series_for(goal.series, schema) is None:
         return None
-    goal, points = resolve(goal, schema), reader.series(goal.series)
+    goal = resolve(goal, schema)
+    points = reader.series(goal.series)
     if (index := best_index(points, goal)) is None:
         return None
     judged, step = schema[goal.series], int(points.steps[index])
     moment = _time_of(reader, judged, step)
+    in_loop = _loop_step(reader, judged, points, index, moment)
     results = {goal.series: float(points.values[index])}
     for name, info in schema.items():
         # A restored pass ran with the weights of another step.
         if name == goal.series or not is_result(info) or is_restored(info) != is_restored(judged):
             continue
-        values = reader.series(name, first=step, last=step).values
-        counts_alike = not (info.own_steps or judged.own_steps)
+        at = step if info.own_steps or in_loop is None else in_loop
+        values = reader.series(name, first=at, last=at).values
+        counts_alike = not info.own_steps and in_loop is not None
         if len(values) and (counts_alike or _coincides(reader, info, step, moment, points)):
             results[name] = float(values[0])
     endings = [points.values[-1]]
@@ -108,7 +117,30 @@ def _best_of(reader: RunReader, given: Goal | None) -> Best | None:
     epoch = _epoch_of(reader, judged, step, moment)
     if epoch is None and results.get("epoch", math.nan).is_integer():
         epoch = int(results["epoch"])
+    if in_loop is not None and in_loop != step:
+        step = OwnStep(step)
+        step.in_loop = in_loop
     return Best(step, epoch, results, goal, given is None, not np.isfinite(endings).all())
+
+
+def _loop_step(
+    reader: RunReader, judged: SeriesInfo, points: Points, index: int, moment: float
+) -> int | None:
+    """Where the loop was when a point was logged. None without one, or if several came at once."""
+    step = int(points.steps[index])
+    if not judged.own_steps:
+        return step
+    clock = reader.clock()
+
+    def at(when: float) -> int:
+        return int(clock.steps[clock.times <= when].max(initial=0))
+
+    beside = [each for each in points.steps[max(index - 1, 0) : index + 2].tolist() if each != step]
+    found = at(moment)
+    if not len(clock.steps) or found in (at(_time_of(reader, judged, each)) for each in beside):
+        return None
+    # A value may be logged at a step's number just before the step ends.
+    return step if step == found + 1 else found
 
 
 def _time_of(reader: RunReader, info: SeriesInfo, step: int) -> float:

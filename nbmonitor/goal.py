@@ -1,5 +1,6 @@
 """The series that a run is judged by: the user's, or else the validation loss."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
@@ -26,6 +27,8 @@ _QUALIFIERS = {
     *("total", "mean", "avg", "average", "epoch", "logged"),
     *("score", "macro", "micro", "weighted"),
 }
+_SUFFIX = re.compile(r"dataloader|idx|top\d*|\d+")
+_JOINED = re.compile(r"(v|val|valid|train|test)(loss|acc)")
 _OTHER_MEASURES: dict[str, Direction] = {
     **dict.fromkeys(("loss", "mse", "error", "err", "nll", "ppl", "wer", "cer"), "min"),
     **dict.fromkeys(("acc", "acc1", "acc5", "auc", "miou", "bleu"), "max"),
@@ -85,11 +88,11 @@ def recorded_goal(session: Mapping[str, Any]) -> Goal | None:
 
 
 def resolve(goal: Goal, schema: Schema) -> Goal:
-    """`goal` with its direction. Raises `ValueError` if that or its series is unknown."""
-    if goal.series not in schema:
+    """`goal` with its series' own name and direction. Raises `ValueError` if one is unknown."""
+    if (name := series_for(goal.series, schema)) is None:
         raise ValueError(unknown_name("goal", goal.series, schema))
-    if direction := goal.direction or direction_of(schema[goal.series]):
-        return Goal(goal.series, direction)
+    if direction := goal.direction or direction_of(schema[name]):
+        return Goal(name, direction)
     raise ValueError(
         f"It is not known whether a higher {goal.series!r} is better. {_with_direction(goal)}"
     )
@@ -100,7 +103,7 @@ def direction_of(info: SeriesInfo) -> Direction | None:
     if info.direction or info.role != "other":
         return info.direction
     words = [word for word in _essence(_words(info.name)) if not _is_place(word)]
-    measure = words[-1] if words else ""
+    measure = next((word for word in reversed(words) if not _SUFFIX.fullmatch(word)), "")
     metric = metric_named(measure)
     return metric.direction if metric else _OTHER_MEASURES.get(measure)
 
@@ -111,17 +114,31 @@ def default_goal(schema: Schema) -> Goal | None:
     return resolve(Goal(min(ranked)[1]), schema) if ranked else None
 
 
-def synonym(info: SeriesInfo, schema: Schema) -> str | None:
-    """The series that is `info` under another usual name, as "val_loss" is "validation/loss"."""
+def series_for(name: str, schema: Schema) -> str | None:
+    """The series that a goal means. A name that says no place may have been logged in a pass."""
+    if name in schema:
+        return name
+    if any(map(_is_place, _words(name))):
+        return synonym(name, schema)
+    return synonym(f"{VALIDATION}/{name}", {at: info for at, info in schema.items() if info.logged})
 
-    def meaning(name: str) -> tuple[set[str], bool]:
-        words = {_VALIDATION[0] if word in _VALIDATION else word for word in _words(name)}
-        if words - {"total", "epoch", TRAIN, "training", "step"} == {"loss"}:
-            words = {TRAIN, "loss"}
-        return words - {"total", "epoch"}, Goal(name).counts_last
 
-    wanted = meaning(info.name)
-    return min((name for name in schema if meaning(name) == wanted), key=len, default=None)
+def synonym(name: str, schema: Schema) -> str | None:
+    """The series with the same meaning, as "val_loss" is "validation/loss". A logged one first."""
+    wanted = _meaning(name)
+    found = [info for info in schema.values() if _meaning(info.name) == wanted]
+    ranked = sorted(found, key=lambda info: (not info.logged, info.phase == TRAIN, len(info.name)))
+    return ranked[0].name if ranked else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _meaning(name: str) -> tuple[frozenset[str], bool]:
+    same = {**dict.fromkeys(_VALIDATION, VALIDATION), "acc": "accuracy"}
+    words = {same.get(word, word) for word in _words(name)}
+    words -= {"total", "epoch", "logged", "dataloader", "idx"}
+    if words - {TRAIN, "training", "step"} == {"loss"}:
+        words = {TRAIN, "loss"}
+    return frozenset(words), Goal(name).counts_last
 
 
 def _rank(info: SeriesInfo) -> tuple[int, ...] | None:
@@ -154,7 +171,15 @@ def _with_direction(goal: Goal) -> str:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
+    chart, _, line = name.rpartition("/")
+    if line and "vs" in (title := _words(chart) if chart else []):
+        # As in "Training vs. Validation Loss/Validation", only the line says which it is.
+        return [word for word in title if word != "vs" and not _is_place(word)] + _words(line)
+    words = []
+    for word in re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()):
+        joined = _JOINED.fullmatch(word)
+        words += ["val" if joined[1] == "v" else joined[1], joined[2]] if joined else [word]
+    return words
 
 
 def _essence(words: list[str]) -> list[str]:

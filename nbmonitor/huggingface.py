@@ -8,7 +8,7 @@ from typing import Any
 from nbmonitor.frameworks.callback import BaseCallback
 from nbmonitor.frameworks.callback_run import ResumePoint, TrainerInfo
 from nbmonitor.frameworks.huggingface_batches import Batches
-from nbmonitor.frameworks.huggingface_logs import Results, own_log, prefix_of, series_of
+from nbmonitor.frameworks.huggingface_logs import Results, own_log, prefix_of
 from nbmonitor.frameworks.intercept import intercept
 from nbmonitor.frameworks.settings import plain_settings
 from nbmonitor.summary import SummaryWriter
@@ -40,7 +40,6 @@ class MonitorCallback(BaseCallback, TrainerCallback):
     It takes the path and the keyword options of `nbmonitor.watch`.
     """
 
-    _series_of = staticmethod(series_of)
     # These last for one call of the trainer.
     _batches: Batches | None = None
     _results: Results | None = None

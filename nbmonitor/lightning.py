@@ -16,7 +16,6 @@ from nbmonitor.frameworks.lightning_returns import Returns
 from nbmonitor.frameworks.lightning_values import (
     LoggedValues,
     logged_loss,
-    series_of,
     split_by_loader,
     without_phase,
 )
@@ -47,7 +46,6 @@ class MonitorCallback(BaseCallback, Callback):
     `{"loss": ..., "logits": ..., "targets": ...}` from the step methods.
     """
 
-    _series_of = staticmethod(series_of)
     # These last for one call of the trainer.
     _loaded: ResumePoint | None = None
     _fit: Fit | None = None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbmonitor import signals
+from nbmonitor.best import OwnStep
 from nbmonitor.errors import unknown_name
 from nbmonitor.records import Entry, Topic
 
@@ -120,7 +121,7 @@ def _find(
     if head is not None:
         found = _narrow(found, what, "head", head)
     if step is not None:
-        found = _narrow(found, what, "step", step)
+        found = _narrow(found, what, "step", step.in_loop if isinstance(step, OwnStep) else step)
     label = max(reversed(found), key=lambda label: label.step)
     if not (entries := reader.pass_entries([label])):
         raise KeyError(f"The {what} of step {label.step} has just been superseded.")

@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from nbmonitor.frameworks.callback_run import CallbackRun
-from nbmonitor.goal import read_goal
 from nbmonitor.monitor import Monitor
 from nbmonitor.run import Run
 
@@ -13,14 +12,7 @@ class BaseCallback:
     """The arguments and attributes that the callbacks share."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        if goal := read_goal(options.get("goal")):
-            options["goal"] = self._series_of(goal.series), goal.direction
         self._run = CallbackRun(path, options)
-
-    @staticmethod
-    def _series_of(name: str) -> str:
-        """The series in which a value is recorded that has this name in the framework."""
-        return name
 
     @property
     def monitor(self) -> Monitor | None:

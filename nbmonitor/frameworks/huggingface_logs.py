@@ -21,11 +21,6 @@ def own_log(logs: Mapping[str, Any]) -> dict[str, Any]:
     return {_SERIES.get(name, name): value for name, value in logs.items() if name != "epoch"}
 
 
-def series_of(name: str) -> str:
-    """The series of a result that the Trainer calls "eval_accuracy" or the like."""
-    return f"validation/{name.removeprefix('eval_')}" if name.startswith("eval_") else name
-
-
 def prefix_of(metrics: Mapping[str, Any]) -> str:
     """The `metric_key_prefix` of an evaluation's results."""
     prefixes = (name.removesuffix("_runtime") for name in metrics if name.endswith("_runtime"))

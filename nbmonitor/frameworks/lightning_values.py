@@ -85,14 +85,6 @@ def without_phase(logged: Mapping[str, Any]) -> dict[str, Any]:
     return short if len(short) == len(logged) else dict(logged)
 
 
-def series_of(name: str) -> str:
-    """The series of a value that a module logs in validation as "val_acc" or "val/acc"."""
-    if not re.match("(val|valid|validation|eval)[_./]", name) or name.startswith("validation/"):
-        return name
-    short = "loss" if LOSS_NAME.fullmatch(name) else _PHASE_FOLDER.sub("", name)
-    return f"validation/{short}"
-
-
 def split_by_loader(logged: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Where there are several loaders: one's own values, without their suffix, and the rest."""
     own = {_LOADER_SUFFIX.sub("", n): v for n, v in logged.items() if _LOADER_SUFFIX.search(n)}

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from nbmonitor.errors import unknown_name, warn
-from nbmonitor.goal import Goal
+from nbmonitor.goal import Goal, series_for
 from nbmonitor.session.series import SeriesRegistry
 
 
@@ -24,6 +24,6 @@ class GoalCheck:
     def conclude(self) -> None:
         """The series should have appeared by now."""
         name, self._name = self._name, None
-        if name and name not in (known := self._series.names()):
+        if name and series_for(name, known := self._series.known()) is None:
             problem = unknown_name("goal", name, known)
             warn(f"{problem} Until it is recorded, the run has no best step.")

@@ -38,6 +38,8 @@ class Logger:
         self.read_number: Callable[[str, Any], SupportsFloat] = host_number
         # How many times something has been logged at a step of its own.
         self.own_calls = 0
+        # The monitor may compute this series only because it is the goal, so it is never refused.
+        self.goal: str | None = None
 
     def read(
         self, values: Any, step: int, in_pass: str | None, own_step: int | None = None
@@ -57,7 +59,12 @@ class Logger:
                     good.media[name] = copy
                 else:
                     number = value if type(value) is float else self._number(key, value)
-                    self._series.claim_logged(name, in_pass, own_steps=own_step is not None)
+                    if name == self.goal:
+                        name = self._series.claim_apart(
+                            name, in_pass, own_steps=own_step is not None
+                        )
+                    else:
+                        self._series.claim_logged(name, in_pass, own_steps=own_step is not None)
                     good.numbers[name] = number
             except Exception as error:
                 self._guard.bad_input("logged values", error, step, name=name, own_step=own_step)

@@ -32,9 +32,9 @@ class SeriesRegistry:
         self._counts = Counter[Quota]({"logged values": len(earlier)})
         self._passes = {info.phase for info in earlier.values() if info.phase and info.is_pass}
 
-    def names(self) -> list[str]:
-        """Of the series that this session or an earlier one has described."""
-        return list({**self._earlier, **self._described})
+    def known(self) -> Schema:
+        """The series that this session or an earlier one has described."""
+        return {**self._earlier, **self._described}
 
     def claim(self, series: Iterable[SeriesInfo], quota: Quota | None = None) -> None:
         """Describe these series in the run, unless that has been done."""

@@ -54,6 +54,7 @@ class Session:
         self._encoder = MediaEncoder(self.queue, self.commit, self.redactor)
         encoder = self._encoder if writer else None
         self.logger = Logger(self.queue, self.guard, self.series, encoder)
+        self.logger.goal = self.goal.series if self.goal else None
         self.listeners = Listeners(listeners, self.position, self.guard)
         self.findings = list(start.findings)
         self.diagnoses = writer is not None and not self._silenced.issuperset(RULES)

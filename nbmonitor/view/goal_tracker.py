@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nbmonitor.best import best_index, stored_goal
-from nbmonitor.goal import Goal, default_goal, direction_of, recorded_goal
+from nbmonitor.goal import Goal, default_goal, direction_of, recorded_goal, series_for
 from nbmonitor.records import NO_EPOCH, Clock, Entry, Ints, Points, Record, Scalars
 from nbmonitor.schema import TRAIN_EPOCH, SeriesInfo, from_entry, loss_series, other_series
 
@@ -134,6 +134,8 @@ class GoalTracker:
 
     def _choose(self, among: dict[str, SeriesInfo] | None = None) -> None:
         goal = self._given or default_goal(among or self._recorded)
+        if self._given and (name := series_for(self._given.series, self._recorded)):
+            goal = self._given._replace(series=name)
         if goal and not goal.direction:
             goal = goal._replace(direction=direction_of(self._info(goal.series)))
         if goal != self._goal:

@@ -16,10 +16,10 @@ class Ranking(NamedTuple):
     goal: Goal
     source: str
 
-    def goal_in(self, own: Schema, joint: Schema) -> Goal | None:
+    def goal_in(self, own: Schema) -> Goal | None:
         """The goal under the name that one run has for it."""
         name = self.goal.series
-        found = name if name in own else synonym(joint[name], own)
+        found = name if name in own else synonym(name, own)
         return None if found is None else self.goal._replace(series=found)
 
     def __str__(self) -> str:

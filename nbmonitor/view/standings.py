@@ -45,7 +45,7 @@ class Roster:
         except ValueError as error:
             self.mistake = error
         self.goals = {
-            key: self.ranking.goal_in(outline.schema, self.schema) if self.ranking else None
+            key: self.ranking.goal_in(outline.schema) if self.ranking else None
             for key, outline in outlines.items()
         }
         # A run that lacks the goal cannot win, but it has a best step all the same.

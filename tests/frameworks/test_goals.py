@@ -1,5 +1,6 @@
 """A callback's goal may have the framework's name, and its best step is the framework's."""
 
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -34,3 +35,13 @@ def test_the_trainers_best_step():
     passes = [entry for entry in trainer.state.log_history if "eval_loss" in entry]
     assert ours.run.best.step == min(passes, key=lambda entry: entry["eval_loss"])["step"]
     assert {"validation/accuracy", "train_epoch/loss"} <= ours.run.best.results.keys()
+
+
+@pytest.mark.parametrize("goal", ["eval_f1", "f1"])
+def test_the_trainers_name_means_its_own_value_where_the_monitor_has_one_too(goal):
+    ours, data = huggingface.MonitorCallback("run.h5", goal=goal), huggingface_parts.classified()
+    values = iter([7.0, 9.0, 8.0])
+    given = {"eval_dataset": data, "compute_metrics": lambda _: {"f1": next(values)}}
+    settings = {"given": given, "eval_strategy": "epoch", "num_train_epochs": 3}
+    huggingface_parts.trainer_with(huggingface_parts.bert(), data, ours, **settings).train()
+    assert (ours.run.best.step, ours.run.best.value) == (10, 9)

@@ -77,6 +77,12 @@ def test_the_earliest_finite_value_wins_and_an_ending_in_nan_is_told():
         (["eval_train", "test", "zurich"], [], "zurich/loss"),
         (["zurich"], ["val_loss", "val_kl_loss"], "val_loss"),
         ([], ["Loss/test", "Loss/train", "Loss/val", "val_acc"], "Loss/val"),
+        ([], ["avg_vloss", "loss"], "avg_vloss"),
+        (
+            [],
+            ["Training vs. Validation Loss/Training", "Training vs. Validation Loss/Validation"],
+            "Training vs. Validation Loss/Validation",
+        ),
         (["test", "train_eval", "validation_restored"], ["test_loss"], "train_epoch/loss"),
     ],
 )
@@ -133,7 +139,7 @@ def test_a_bad_goal_raises_before_there_is_a_file(goal, error, message, tmp_path
     assert not (tmp_path / "run.h5").exists()
 
 
-@pytest.mark.parametrize("goal", ["val/loss", ("validation/los", "min")])
+@pytest.mark.parametrize("goal", ["valdation/loss", ("validation/los", "min")])
 def test_a_goal_that_never_appears_warns_once_and_training_goes_on(goal):
     with pytest.warns(MonitorWarning, match="Unknown goal.*: 'validation/loss'") as warned:
         run = epochs_with([0.5, 0.4, 0.3], goal=goal)
@@ -157,3 +163,41 @@ def test_the_goal_leads_the_last_line_with_the_best_of_all_sessions(capsys):
         monitor.step(2.0)
         validate(monitor, 0.625)
     assert capsys.readouterr().err.endswith("  val loss 0.625  best 0.25 at step 4  loss 2\n")
+
+
+@pytest.mark.parametrize(
+    ("goal", "logged", "series"),
+    [
+        ("val_acc", "val_acc", "validation/val_acc"),
+        ("val_acc", "other", "validation/accuracy"),
+        ("val_loss", "other", "validation/loss"),
+        (("score", "max"), "score", "validation/score"),
+        ("validation/auroc", "auroc", "validation/auroc"),
+    ],
+)
+def test_a_goal_may_have_the_name_that_the_user_knows(goal, logged, series):
+    (model, _), ((x, y),) = classifier(), batches(1, size=30)
+    with watch(model, goal=goal) as monitor:
+        monitor.step(1.0)
+        with monitor.validation():
+            monitor.observe(0.5, outputs=model(x), targets=y)
+            monitor.log({logged: 0.125})
+    best = monitor.run.best
+    assert (best.goal.series, monitor.run.gaps) == (series, [])
+    assert 0.125 in best.results.values()
+    assert nbmonitor.compare("run.h5").goal == best.goal
+
+
+@pytest.mark.parametrize("steps_in_an_epoch", [1, 3])
+def test_a_goal_that_is_logged_by_epoch_leads_to_that_epochs_pass(steps_in_an_epoch):
+    (model, _), ((x, y),) = classifier(), batches(1)
+    with watch(model, goal="val_error") as monitor:
+        for epoch in monitor.epochs(4):
+            for _ in range(steps_in_an_epoch):
+                monitor.step(1.0)
+            with monitor.validation():
+                monitor.observe(epoch + 1.0, outputs=model(x), targets=y)
+            monitor.log({"val_error": abs(epoch - 2)}, step=epoch)
+    run, best = monitor.run, monitor.run.best
+    assert (best.step, best.epoch, best.results["validation/loss"]) == (2, 2, 3)
+    assert run.hardest(step=best.step).attrs["step"] == 3 * steps_in_an_epoch

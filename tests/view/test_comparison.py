@@ -145,8 +145,8 @@ def test_mistakes_name_the_fix(sweep, tmp_path):
         nbmonitor.compare("runs", group_by=3)
     with pytest.raises(KeyError, match=r"group_by 'sed'.*'seed'"):
         nbmonitor.compare("runs", group_by=["optim.lr", "sed"])
-    with pytest.raises(ValueError, match=r"goal 'validation/acc'.*'validation/accuracy'"):
-        nbmonitor.compare("runs", goal="validation/acc")
+    with pytest.raises(ValueError, match=r"goal 'validation/acuracy'.*'validation/accuracy'"):
+        nbmonitor.compare("runs", goal="validation/acuracy")
     with pytest.raises(ValueError, match="whether a higher 'mine' is better"):
         nbmonitor.compare("runs", goal="mine")
     with pytest.raises(KeyError, match=r"run '0.1-'.*'0.1-"):
