@@ -11,6 +11,7 @@ import numpy as np
 from nbmonitor.goal import Goal, default_goal, recorded_goal, resolve, series_for
 from nbmonitor.records import NO_EPOCH, Points
 from nbmonitor.schema import CLIPPED, TRAINING_LOSS, SeriesInfo, is_restored
+from nbmonitor.store.leftovers import latest_attempt
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
@@ -94,7 +95,7 @@ def _best_of(reader: RunReader, given: Goal | None) -> Best | None:
     if goal is None or series_for(goal.series, schema) is None:
         return None
     goal = resolve(goal, schema)
-    points = reader.series(goal.series)
+    points = latest_attempt(reader, goal.series)
     if (index := best_index(points, goal)) is None:
         return None
     judged, step = schema[goal.series], int(points.steps[index])

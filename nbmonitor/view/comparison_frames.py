@@ -63,7 +63,7 @@ def _index(standings: Standings) -> dict[str, Any]:
             "id": run_id,
             "name": roster.names[run_id],
             "config": [[config[key]] if key in config else [] for key in roster.keys],
-            "replacedBy": roster.names.get(roster.replaced.get(run_id, "")),
+            "replacedBy": roster.heir_of(run_id),
         }
         for run_id, config in roster.configs.items()
     ]
@@ -90,10 +90,10 @@ def _order(standings: Standings) -> dict[str, Any]:
             "counted": [run.id for run in group.counted],
             "leftOut": [run.id for run in group.left_out],
             "reasons": group.reasons,
+            "nanEndings": group.ended_in_nan,
+            "isDepleted": group.is_depleted,
             "summaries": [
-                to_json(group.summary(measure))
-                if any(measure in run.values for run in group.counted)
-                else None
+                to_json(group.summary(measure)) if group.has(measure) else None
                 for measure in standings.measures
             ],
         }

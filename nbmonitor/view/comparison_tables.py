@@ -62,6 +62,7 @@ def group_table(standings: Standings) -> pd.DataFrame:
         "runs": [len(group.counted) for group in groups],
         "left out": [len(group.left_out) for group in groups],
         **{reason: [group.reasons[reason] for group in groups] for reason in REASONS},
+        "ended in NaN": [group.ended_in_nan for group in groups],
     }
     for measure in standings.measures:
         summaries = [group.summary(measure) for group in groups]

@@ -10,6 +10,7 @@ from nbmonitor.best import best_index, stored_goal
 from nbmonitor.goal import Goal, default_goal, direction_of, recorded_goal, series_for
 from nbmonitor.records import NO_EPOCH, Clock, Entry, Ints, Points, Record, Scalars
 from nbmonitor.schema import TRAIN_EPOCH, SeriesInfo, from_entry, loss_series, other_series
+from nbmonitor.store.leftovers import latest_attempt
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
@@ -74,7 +75,7 @@ class GoalTracker:
     @classmethod
     def load(cls, reader: "RunReader") -> "GoalTracker":
         """Of what the file holds now, without its epochs. More records can be added."""
-        tracker = cls(reader.series)
+        tracker = cls(lambda name: latest_attempt(reader, name))
         tracker._given, tracker._recorded = stored_goal(reader), reader.schema()
         tracker._described = dict(tracker._recorded)
         tracker._choose()

@@ -32,12 +32,37 @@ class Group(NamedTuple):
         counts = Counter(run.flaw for run in self.left_out)
         return {reason: counts[reason] for reason in REASONS}
 
+    @property
+    def members(self) -> list[RunResult]:
+        return [*self.counted, *self.left_out]
+
+    @property
+    def ended_in_nan(self) -> int:
+        """How many of its runs did, counted or not."""
+        return sum(run.ended_in_nan for run in self.members)
+
+    @property
+    def lost(self) -> int:
+        """How many of its runs were left out or ended in NaN."""
+        return len(self.left_out) + sum(run.ended_in_nan for run in self.counted)
+
+    @property
+    def is_depleted(self) -> bool:
+        """Whether it lost half its runs or more, so that its mean may be that of the lucky ones."""
+        return 2 * self.lost >= len(self.members)
+
+    def has(self, measure: Measure | None) -> bool:
+        """Whether every counted run has it. A mean of only some would belie their count."""
+        return bool(self.counted) and all(measure in run.values for run in self.counted)
+
     def summary(self, measure: Measure | None) -> tuple[float, float]:
-        """The mean and sample standard deviation over the runs that have the measure."""
-        values = [run.values[measure] for run in self.counted if measure and measure in run.values]
+        """The mean and sample standard deviation over the counted runs, if it `has` the measure."""
+        if measure is None or not self.has(measure):
+            return math.nan, math.nan
+        values = [run.values[measure] for run in self.counted]
         with np.errstate(all="ignore"):
             spread = np.std(values, ddof=1) if len(values) > 1 else math.nan
-            return float(np.mean(values)) if values else math.nan, float(spread)
+            return float(np.mean(values)), float(spread)
 
 
 def read_group_by(value: object) -> tuple[str, ...]:
@@ -64,6 +89,9 @@ def groups_of(results: Sequence[RunResult], keys: Sequence[str]) -> list[Group]:
             empty = Group({key: run.config.get(key) for key in keys}, [], [])
             group = groups.setdefault(tuple(identity(run.config, key) for key in keys), empty)
             (group.left_out if run.flaw else group.counted).append(run)
+            # Of equal values the plainest, as 0.1 beside a float32's.
+            for key, value in empty.settings.items():
+                group.settings[key] = min(group.settings[key], value, key=lambda it: len(str(it)))
     ordered = list(groups.values())
     if all(isinstance(value, int | float) for each in ordered for value in each.settings.values()):
         ordered.sort(key=lambda group: list(group.settings.values()))

@@ -38,6 +38,10 @@ def ranking_of(given: Goal | None, outlines: Sequence[Outline], schema: Schema) 
         with contextlib.suppress(ValueError):
             watched.update([resolve(outline.goal, schema)] if outline.goal else [])
     for goal, count in watched.most_common(1):
+        ranking = Ranking(goal, "")
+        # A run with no goal of its own goes along, unless it could not be ranked.
+        if sum(not it.goal and not ranking.goal_in(it.schema) for it in outlines) > count:
+            break
         whose = "the runs' own goal"
         if count < len(outlines):
             whose = f"the goal of {count:,} of the {len(outlines):,} runs"

@@ -7,13 +7,20 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nbmonitor.redaction import Redactor
 
 if TYPE_CHECKING:
     from nbmonitor.store.reader import RunReader
 
 
-_SEED = re.compile(r"(.*[._/-])?((random|manual)?seeds?|random_state|repeat|trial|fold)", re.I)
+_SEED = re.compile(
+    r"(.*[._/-])?((random|manual)?seeds?|random_state|rep(eat|etition|licate)?|trial|fold)"
+    r"|run(_?(idx|index|number))?",
+    re.I,
+)
+_LABEL = re.compile(r"((exp|experiment)_?)?(name|id|tag|label|comment)", re.I)
 _INCIDENTAL = re.compile(
     r"(.*[._/-])?((out|output|log|logging|save|run|checkpoint|ckpt|results?|work|root)_?dir"
     r"|(run|job)_?(name|id)|timestamp|date|(start|started|created)_(time|at)|started|hostname|pid)",
@@ -31,12 +38,42 @@ def is_incidental(key: str) -> bool:
     return bool(_INCIDENTAL.fullmatch(key))
 
 
+def essence(config: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
+    """Equal for two recordings of one experiment with one seed."""
+    return frozenset((key, identity(config, key)) for key in config if not is_incidental(key))
+
+
+def experiment_keys(configs: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[str]:
+    """Of the `keys` that differ, those that are settings: no seed, place or name of a run."""
+    seeds = list(filter(is_seed, keys))
+
+    def is_unique_text(key: str) -> bool:
+        texts = {value for config in configs if isinstance(value := config.get(key), str)}
+        return len(texts) == len(configs)
+
+    def spells_seed(key: str) -> bool:
+        return any(all(str(it.get(seed)) in it[key] for it in configs) for seed in seeds)
+
+    found = [key for key in keys if not (is_seed(key) or is_incidental(key))]
+    found = [key for key in found if not (is_unique_text(key) and spells_seed(key))]
+    # Where nothing else differs, the name is the setting.
+    return [key for key in found if not (_LABEL.fullmatch(key) and is_unique_text(key))] or found
+
+
 def identity(config: Mapping[str, Any], key: str) -> str:
     """Text that is equal for equal values. A missing key differs from None, and True from 1."""
-    value = config.get(key)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return json.dumps(value, sort_keys=True) if key in config else ""
+    return json.dumps(_plain(config[key]), sort_keys=True) if key in config else ""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if not isinstance(value, float):
+        return value
+    if value.is_integer():
+        return int(value)
+    # A float32's 0.1 is recorded as 0.10000000149011612.
+    return float(str(single)) if float(single := np.float32(value)) == value else value
 
 
 def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -51,6 +51,10 @@ class Roster:
         # A run that lacks the goal cannot win, but it has a best step all the same.
         self.aims = {key: self.goals[key] or own_goal(it) for key, it in outlines.items()}
 
+    def heir_of(self, run_id: str) -> str | None:
+        """The name of the run that replaced an earlier attempt."""
+        return self.names[self.replaced[run_id].heir] if run_id in self.replaced else None
+
 
 class Standings:
     """`runs` and `groups` come best first. `mistakes` are what the request names and no run has."""
@@ -73,6 +77,7 @@ class Standings:
             self.group_by = ()
         groups = groups_of(results, group_by) if self.group_by else []
         self.groups = self._ranked(groups, self._mean)
+        self.groups.sort(key=lambda each: (not math.isfinite(self._mean(each)), each.is_depleted))
         self.contenders = [
             run for run in self.runs if run.replaced_by is None and math.isfinite(self._score(run))
         ]
@@ -92,7 +97,12 @@ class Standings:
         if lacking := [run.name for run in current[len(self.contenders) :]]:
             sentences.append(f"Not ranked, for lack of a value: {name_list(lacking)}.")
         if roster.replaced:
-            sentences.append(f"Not counted: {counted(len(roster.replaced), 'earlier attempt')}.")
+            keys = dict.fromkeys(key for each in roster.replaced.values() for key in each.changed)
+            changes = f", after which the config changed in {name_list(list(keys))}" if keys else ""
+            attempts = counted(len(roster.replaced), "earlier attempt")
+            sentences.append(f"Not counted: {attempts}{changes}.")
+        if reused := [run.name for run in current if run.tracked.with_leftovers]:
+            sentences.append(f"Not counted: an earlier attempt's steps in {name_list(reused)}.")
         return " ".join(sentences)
 
     def caveats(self, *, grouped: bool) -> list[str]:
@@ -100,10 +110,13 @@ class Standings:
         said = [str(mistake.args[0]) for mistake in self.mistakes]
         if self.measure is None:
             return said
+        scale = verdicts.Scale(self.measure, self._sign)
         if grouped:
-            return [*said, *verdicts.about_groups(self.contending_groups, self.measure)]
-        found = verdicts.about_runs(self.contenders, self.roster.keys, self.measure, self._sign)
-        return [*said, *found]
+            said += verdicts.about_groups(self.groups, scale)
+        else:
+            said += verdicts.about_runs(self.contenders, self.roster.keys, scale)
+        said += verdicts.about_attempts(self.runs, self.roster.replaced, scale)
+        return [*said, *verdicts.about_repeats(self.contenders, self.roster.keys)]
 
     def _result(self, key: str, run: TrackedRun) -> RunResult:
         roster = self.roster
@@ -121,7 +134,7 @@ class Standings:
             values,
             has_result=math.isfinite(score),
             ended_in_nan=run.ended_in_nan,
-            replaced_by=roster.names.get(roster.replaced.get(key, "")),
+            replaced_by=roster.heir_of(key),
         )
 
     def _score(self, run: RunResult) -> float:

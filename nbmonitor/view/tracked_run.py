@@ -6,11 +6,14 @@ import itertools
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from nbmonitor.best import Best, best_of, stored_goal
 from nbmonitor.errors import RunFileError
 from nbmonitor.goal import Goal
 from nbmonitor.records import Clock, Status
 from nbmonitor.schema import TRAINING_LOSS, SeriesInfo
+from nbmonitor.store.leftovers import latest_attempt, without_leftovers
 from nbmonitor.view.overlay import POINTS_AT_ONCE, Curves, drawn, pauses_of, shared_clock
 from nbmonitor.view.settings import config_of, set_up_of
 
@@ -73,6 +76,21 @@ class TrackedRun:
         names = [TRAINING_LOSS, *([self.goal.series] if self.goal else [])]
         return not all(math.isfinite(self.finals.get(name, 0)) for name in names)
 
+    def late_mean(self) -> float:
+        """The goal's mean over the last tenth of the steps up to the best one."""
+        if (best := self.best) is None:
+            return math.nan
+        name, first = best.goal.series, best.step - max(best.step // 10, 1) + 1
+        try:
+            if name in self.with_leftovers:
+                steps, values = latest_attempt(self.reader, name)
+            else:
+                steps, values = self.reader.series(name, first=first)
+        except (OSError, RunFileError, KeyError):
+            return math.nan
+        late = values[(steps >= first) & np.isfinite(values)]
+        return float(late.mean()) if len(late) else math.nan
+
     def aim_at(self, goal: Goal | None) -> None:
         """From now on, `best` is by this goal."""
         known, self.goal = self.best.goal if self.best else self.goal, goal
@@ -104,6 +122,8 @@ class TrackedRun:
     def _begin(self, budget: int) -> None:
         self.curves = Curves(budget)
         self.finals: dict[str, float] = {}
+        # The series that hold points of an earlier attempt, which no result is taken from.
+        self.with_leftovers: set[str] = set()
         self.outline = Outline({}, {}, {})
         self._cursors: dict[str, SeriesCursor] = {}
 
@@ -143,10 +163,14 @@ class TrackedRun:
             self._add_series([change])
 
     def _add_series(self, changes: list[SeriesChange]) -> None:
-        for name, points, _, is_whole, cursor in changes:
-            self.finals[name], self._cursors[name] = float(points.values[-1]), cursor
+        for name, points, times, is_whole, cursor in changes:
+            latest = without_leftovers(self.reader, points, times) if is_whole else points
+            self.finals[name], self._cursors[name] = float(latest.values[-1]), cursor
             if is_whole:
                 self.curves.drop(name)
+                self.with_leftovers.discard(name)
+            if len(latest.steps) < len(points.steps):
+                self.with_leftovers.add(name)
         self.curves.add({c.name: c.points for c in changes}, {c.name: c.times for c in changes})
 
 

@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.utils.tensorboard import SummaryWriter
 
 import nbmonitor
 from nbmonitor.cli import main
 from nbmonitor.records import Entry
 from tests.store.helpers import status, writer_at
 from tests.view.frames import clock, scalars, unpack, unpack_page, unpack_table
+from tests.view.run_files import points, write_run
 from tests.view.test_comparison import first_of, make_run
 
 LOSS = "best validation/loss"
@@ -92,7 +94,8 @@ def test_groups_by_several_keys_count_only_finished_runs_as_pandas_does():
     comparison = nbmonitor.compare(".", group_by=["lr", "width"])
     table = comparison.to_pandas(grouped=True)
     expected = pd.DataFrame(rows).query("ending == 'finished'").groupby(["lr", "width"])
-    assert table.index.equals(expected["best"].mean().sort_values().index)
+    ranked = list(expected["best"].mean().sort_values().index)
+    assert list(table.index) == sorted(ranked, key=lambda group: group == (0.1, 8))
     table = table.sort_index()
     assert table["runs"].tolist() == expected.size().tolist()
     for which in ("best", "final"):
@@ -105,21 +108,78 @@ def test_groups_by_several_keys_count_only_finished_runs_as_pandas_does():
     np.testing.assert_allclose(list(mean.values()), np.mean(curves, axis=0))
 
 
-def test_one_surviving_seed_is_no_clear_winner():
+def test_a_group_that_lost_half_its_runs_does_not_win():
     for seed, ending in enumerate(["finished", "failed", "running"]):
         ends_at(f"fast{seed}.h5", {"lr": 1, "seed": seed}, 0.1 - seed / 100, ending)
         ends_at(f"slow{seed}.h5", {"lr": 0.1, "seed": seed}, 0.5 + seed / 100)
+        make_run(f"nan{seed}.h5", {"lr": 2, "seed": seed}, **{"validation/loss": [1, 0.2, np.nan]})
     assert caveats(".", group_by="lr") == (
-        "No clear winner: lr = 1 leads on only 1 of its 3 runs (1 failed, 1 killed). "
-        "The best group with all its runs is lr = 0.1."
+        "lr = 1 has a better figure, 0.1 from 1 run, but ranks lower as it lost 2 of its 3 runs "
+        "(1 failed, 1 killed). lr = 2 has a better figure, 0.2 from 3 runs, but ranks lower as it "
+        "lost 3 of its 3 runs (3 ended in NaN)."
     )
-    assert nbmonitor.compare(".", group_by="lr").best.path.name == "fast0.h5"
+    comparison = nbmonitor.compare(".", group_by="lr")
+    assert comparison.best.path.name == "slow0.h5"
+    counts = comparison.to_pandas(grouped=True)["ended in NaN"]
+    assert list(counts.items()) == [(0.1, 0), (1, 0), (2, 3)]
+    assert caveats("fast*", "nan*", group_by="lr") == (
+        "The best group, lr = 1, lost 2 of its 3 runs (1 failed, 1 killed)."
+    )
+
+
+def test_a_mean_is_over_all_the_counted_runs_or_missing():
+    make_run("a.h5", {"lr": np.float32(0.1).item()}, val_loss=[3, 2, 1], test_loss=[1, 1, 1])
+    make_run("b.h5", {"lr": 0.1}, val_loss=[4, 3, 2])
+    comparison = nbmonitor.compare(".", group_by="lr")
+    row = comparison.to_pandas(grouped=True).loc[0.1, ["runs", "best val_loss", "best test_loss"]]
+    np.testing.assert_equal(row.to_numpy(), [2, 1.5, np.nan])
+    frames = unpack_page(comparison.to_html("page.html").read_text())[1]
+    assert unpack(frames["standings"])[0]["groups"][0]["summaries"][2:] == [None, None]
+
+
+def test_ties_and_repeats_are_said():
+    for name in "ab":
+        ends_at(f"{name}.h5", {"seed": 0}, 1)
+    assert caveats(".") == "a ties with b. a, b have the same config and seed, and each counts."
+
+
+def test_a_lead_by_the_last_batch_alone_is_said():
+    for name, losses in {"a": [1] * 99 + [0.3], "b": [0.6] * 100}.items():
+        write_run({"loss/total": points(losses)}, path=f"{name}.h5")
+    assert "tenth of the steps, b wins, with 0.6 against 0.93." in caveats(".")
+
+
+def test_one_runs_goal_does_not_leave_most_runs_unranked():
+    own = Entry(0, "session", {"goal": ["validation/f1", "max"]})
+    make_run("a.h5", {}, [own], **{"validation/loss": [3] * 3, "validation/f1": [1] * 3})
+    ends_at("b.h5", {}, 1)
+    assert nbmonitor.compare(".").goal.series == "validation/f1"
+    ends_at("c.h5", {}, 2)
+    assert list(nbmonitor.compare(".").runs) == ["b", "c", "a"]
+
+
+@pytest.mark.parametrize("writer", [nbmonitor.SummaryWriter, SummaryWriter])
+@pytest.mark.parametrize(
+    ("again", "step", "final"),
+    [([0, 2, 4], 4, 96), ([0, 3, 6, 9], 9, 91), ([2, 4], 0, 96), ([2], 8, 2), ([2, 9], 8, 91)],
+)
+def test_a_rerun_into_a_log_folder_is_judged_without_the_old_steps(writer, again, step, final):
+    for steps, start in (([0, 2, 4, 6, 8], 10), (again, 100)):
+        with writer("logs/a", filename_suffix=f".{start}") as log:
+            for at in steps:
+                log.add_scalar("val_loss", start - at, at, walltime=1.7e9 + start + at)
+    comparison = nbmonitor.compare("logs")
+    row = comparison.to_pandas().loc["a"]
+    assert (row["best step"], row["final val_loss"]) == (step, final)
+    assert ("an earlier attempt's steps in a" in repr(comparison)) == (step != 8)
+    run = nbmonitor.open_run("logs/a")
+    assert (run.best.step, run.series("val_loss").loc[8]) == (step, 2)
 
 
 @pytest.mark.parametrize(("gap", "is_within"), [(0.05, True), (0.5, False)])
 def test_a_lead_within_the_spread_of_the_seeds_is_said(gap, is_within):
     for lr, seed in itertools.product([0, 1], range(3)):
-        config = {"lr": lr, "seed": seed, "output_dir": f"{lr}/{seed}"}
+        config = {"lr": lr, "seed": seed, "output_dir": f"{lr}/{seed}", "name": f"{lr}-{seed}"}
         ends_at(f"{lr}-{seed}.h5", config, 1 + lr * gap + seed / 10)
     for options in ({}, {"group_by": "lr"}):
         assert ("within the spread of their seeds (± 0.1)" in caveats(".", **options)) == is_within
@@ -145,8 +205,24 @@ def test_a_run_is_not_averaged_with_its_corrected_version():
         watched("runs/run.h5", epochs, config={"lr": 1, "seed": 0, "epochs": epochs})
     table = nbmonitor.compare("runs", group_by="lr").to_pandas(grouped=True)
     assert table.loc[1, ["runs", "final loss/total"]].tolist() == [1, 2]
-    assert "Not counted: 1 earlier attempt." in table.attrs["ranking"]
+    assert "1 earlier attempt, after which the config changed in epochs." in table.attrs["ranking"]
+    assert nbmonitor.compare("runs").best.path.name == "run.h5"
+    assert caveats("runs").startswith("run.1 would be the best run, with 1, but is an earlier")
     assert nbmonitor.compare("runs", group_by="epochs").best.path.name == "run.1.h5"
+
+
+@pytest.mark.parametrize("options", [{}, {"group_by": "lr"}])
+def test_a_sweep_to_one_path_and_repeats_are_no_attempts(options):
+    def attempts():
+        table = nbmonitor.compare("runs", **options).to_pandas()
+        return sorted(table.get("earlier attempt of", pd.Series()).dropna().index)
+
+    for decay in range(3):
+        watched("runs/a.h5", decay, config={"lr": 1, "decay": decay})
+    assert attempts() == []
+    for rep in range(2):
+        watched("runs/b.h5", rep, config={"lr": 1, "rep": rep})
+    assert attempts() == ["a.1", "a.2"]
 
 
 def test_users_own_numbers_are_no_attempts():

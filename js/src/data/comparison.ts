@@ -46,6 +46,8 @@ interface Standings {
     counted: string[];
     leftOut: string[];
     reasons: Record<string, number>;
+    nanEndings: number;
+    isDepleted: boolean;
     summaries: ([Sent, Sent] | null)[];
   }[];
   verdicts: Record<Listed, { hasWinner: boolean; caveats: string[] }>;
@@ -88,6 +90,10 @@ export interface Candidate {
   /** A group's runs that are not behind its figures, and how many for each reason. */
   leftOut?: string[];
   reasons?: Record<string, number>;
+  /** How many of a group's runs ended in NaN, counted or not. */
+  nanEndings?: number;
+  /** Whether a group lost half its runs or more, and so ranks below those that did not. */
+  isDepleted?: boolean;
   /** Its steps, or the number of runs behind its figures. */
   size: number;
   /** For each key, the values that its runs have. */
@@ -186,7 +192,7 @@ export function readComparison(frames: Frames): Comparison {
   });
   const byId = new Map(runs.map((run) => [run.id, run]));
   const groups = standings.groups.map((group, rank): Candidate => {
-    const { values, counted, leftOut, reasons, summaries } = group;
+    const { values, counted, leftOut, reasons, nanEndings, isDepleted, summaries } = group;
     const distinct = (key: number) => {
       const members = counted.length ? counted : leftOut;
       const all = members.flatMap((id) => byId.get(id)?.config[key] ?? []);
@@ -199,6 +205,8 @@ export function readComparison(frames: Frames): Comparison {
       size: counted.length,
       leftOut,
       reasons,
+      nanEndings,
+      isDepleted,
       endedInNan: counted.some((id) => byId.get(id)?.endedInNan),
       goalSeries: byId.get(counted[0])?.goalSeries,
       config: data.keys.map((_, key) => distinct(key)),
@@ -241,5 +249,7 @@ export function winner(
   const finite = candidates.filter(
     ({ values, replacedBy }) => Number.isFinite(values[index]) && !replacedBy,
   );
-  return direction ? sortedBy(finite, ({ values }) => values[index], direction > 0)[0] : undefined;
+  if (!direction) return undefined;
+  const ranked = sortedBy(finite, ({ values }) => values[index], direction > 0);
+  return ranked.find(({ isDepleted }) => !isDepleted) ?? ranked[0];
 }

@@ -59,7 +59,8 @@ export class ComparedLayersPanel implements Part {
     } else if (!seriesOf) {
       card.showHint({ title }, waiting);
     } else {
-      const lines = this.comparison.runs.flatMap((run): Line[] => {
+      const ranked = [...this.comparison.runs].sort((a, b) => a.rank - b.rank);
+      const lines = ranked.flatMap((run): Line[] => {
         const series = isShown(this.stage, run) && seriesOf(run.id ?? "");
         return series ? [{ ...lineOf(run), series, timeline: run.timelines.loop }] : [];
       });

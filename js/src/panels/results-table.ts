@@ -230,6 +230,15 @@ export class ResultsTable {
         ({ reasons }) => reasons?.[reason],
       ]),
     };
+    const nanEndings: SortableColumn = {
+      id: "ended in NaN",
+      over: "",
+      title: "Ended in NaN",
+      numeric: true,
+      descending: true,
+      value: (group) => group.nanEndings,
+      cell: ({ nanEndings }) => el("span", "alarm", nanEndings ? integer(nanEndings) : ""),
+    };
     const moment = (title: string, value: (run: Candidate) => number | undefined) => {
       const cell = (run: Candidate) => inUnit(value(run));
       const column = { id: `best ${title}`, over: "best at", title, numeric: true, value, cell };
@@ -284,8 +293,7 @@ export class ResultsTable {
     const filled = results.filter(({ value }) =>
       this.candidates.some((it) => value(it) !== undefined),
     );
-    const counts =
-      grouped && groups.some((group) => group.leftOut?.length) ? [size, leftOut] : [size];
-    return [name, ...counts, ...differing, ...moments, ...filled];
+    const losses = [leftOut, nanEndings].filter(({ value }) => grouped && groups.some(value));
+    return [name, size, ...losses, ...differing, ...moments, ...filled];
   }
 }
