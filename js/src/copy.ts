@@ -31,7 +31,7 @@ export async function showCopy(
   const selector = `[data-nbmonitor-copy="${key}"]`;
   const own = script?.closest<HTMLElement>(selector);
   const containers = own ? [own] : [...document.querySelectorAll<HTMLElement>(selector)];
-  expectCopy();
+  expectCopy(standbyFor);
   for (const container of containers) {
     const stop = new AbortController();
     const show = () => {

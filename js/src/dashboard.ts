@@ -45,7 +45,7 @@ export function dashboard(run: Run, viewId: string | null, source: Source): View
         header: new Header(run, source, stage, root),
         tabs: [
           tab("Overview", "all", new Overview(run, stage)),
-          tab("Evaluation", "none", new Evaluation(run, stage), hasPasses),
+          tab("Evaluation", "none", new Evaluation(run, stage, viewId), hasPasses),
           tab("Media", "all", new MediaPanel(run, stage), () => run.media.tracks.length > 0),
           tab("Layers", "axis", new Layers(run, stage), hasModel),
           tab("Incidents", "axis", new Incidents(run, stage), () => run.notes.incidents.length > 0),

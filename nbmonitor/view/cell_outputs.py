@@ -66,7 +66,7 @@ class CellOutputs:
     def __init__(self, request: str | None) -> None:
         self.request = request
         self._table, self._table_output, self._table_drawn_at = SweepTable(), Output(), 0.0
-        self._runs = 0
+        self._runs, self._has_ended = 0, False
         self._tenants: dict[Tenant, Slot] = {}
         self._latest: Tenant | None = None
         self._shared: Slot | None = None
@@ -101,8 +101,10 @@ class CellOutputs:
 
     def finish(self) -> None:
         """The cell has ended. A sweep keeps the dashboard of its last run."""
-        latest = self._latest
+        latest, self._has_ended = self._latest, True
         try:
+            if self._shared is not None:
+                self._draw_table()
             if self._shared is not None and latest is not None and latest not in self._tenants:
                 self._evict()
                 latest.save_in(self._shared)
@@ -121,7 +123,8 @@ class CellOutputs:
 
     def _draw_table(self) -> None:
         self._table_drawn_at = monotonic()
-        self._table_output.fill({"text/html": self._table.html(), "text/plain": "<nbmonitor runs>"})
+        html = self._table.html(is_final=self._has_ended)
+        self._table_output.fill({"text/html": html, "text/plain": "<nbmonitor runs>"})
 
 
 _current: CellOutputs | None = None

@@ -120,17 +120,20 @@ def _hardest(found: Json | None, redactor: Redactor, limits: Limits) -> Json | N
     columns, is_cut = dict(found.get("columns") or {}), False
     if metadata := columns.get("metadata"):
         shown = [_as_cell(value, redactor) for value in metadata]
-        most = limits.characters
-        columns["metadata"] = [
-            f"{each[:most]}…" if isinstance(each, str) and len(each) > most else each
-            for each in shown
-        ]
+        columns["metadata"] = [_cut(each, limits.characters) for each in shown]
         is_cut = columns["metadata"] != shown
     return {
         **{key: found.get(key) for key in ("worst", "passes")},
         "columns": columns,
         "cut": is_cut,
     }
+
+
+def _cut(value: str | float | None, most: int) -> str | float | None:
+    """A long text keeps both ends, since paths differ in their last part."""
+    if not isinstance(value, str) or len(value) <= most:
+        return value
+    return f"{value[: most - most // 3]}…{value[-(most // 3) :]}"
 
 
 def _as_cell(value: Any, redactor: Redactor) -> str | float | None:

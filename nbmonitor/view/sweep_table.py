@@ -2,6 +2,7 @@
 
 import json
 import os
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,7 +39,8 @@ class SweepTable:
             del self._rows[next(iter(self._rows))]
             self._dropped += 1
 
-    def html(self) -> str:
+    def html(self, *, is_final: bool) -> str:
+        """A page that is reloaded in mid-cell gets no more updates, so the table is dated."""
         rows = list(self._rows.values())[::-1]
         heading = ("Run", "Status", "Steps", "Goal", "Best", "At step")
         lines = table([heading, *((short_path(row.path), *row.cells) for row in rows)])
@@ -49,7 +51,14 @@ class SweepTable:
             folder = Path(os.path.commonpath([row.path.parent for row in rows]))
             ways += f", or rank them with {_call('compare', folder)}"
         box = '<div style="max-height: 260px; width: fit-content; overflow: auto">'
-        return f"<div><b>{count}</b>, {order}. {ways}.</div>{box}{lines}</div>"
+        when = caveat = ""
+        if not is_final:
+            when = f" as of {datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"
+            caveat = (
+                "<div>The cell was still running then. After a page reload this table stays as it"
+                " is, but those calls read the files as they are now.</div>"
+            )
+        return f"<div><b>{count}</b>{when}, {order}. {ways}.</div>{caveat}{box}{lines}</div>"
 
 
 def _call(function: str, path: Path) -> str:

@@ -75,6 +75,11 @@ def test_an_older_copy_says_when_it_was_made_and_follows_its_own_cell(
     notebook.forgive(console_errors)
 
 
+# As on a busy machine, the standby copy is drawn long after the finished run's.
+SLOW_STANDBY = """{
+    const later = setTimeout;
+    window.setTimeout = (call, wait, ...rest) => later(call, wait === 1500 ? 6000 : wait, ...rest);
+}"""
 SWEEP = """
 for name in "abc":
     job = Job(name)
@@ -94,6 +99,7 @@ def test_a_reloaded_sweep_keeps_its_finished_runs_and_goes_on_to_the_next(
     first, last = (Dashboard(notebook.output(1), index) for index in range(2))
     last.expect(live="true", status="running")
     notebook.save()
+    notebook.page.add_init_script(SLOW_STANDBY)
     notebook.reload()
     names = notebook.output(1).get_by_role("heading", level=2)
     last.expect(live="true", status="running")

@@ -8,6 +8,8 @@ from sklearn import metrics as sk
 
 import nbmonitor
 from nbmonitor import Evaluation
+from nbmonitor.view.history import History
+from nbmonitor.view.page import Origin, fragment
 from nbmonitor.view.saved import saved_bundle
 from tests.browser.jupyter import REPOSITORY
 from tests.browser.lab_dashboard import Dashboard
@@ -17,6 +19,8 @@ from tests.view.pass_runs import classified, scored
 
 RELEASED = REPOSITORY / "tests/fixtures/format-1.h5"
 NAMES = ["ant", "<img src=x>", "cat", "dog"]
+REPLACE_BODY = """(html) =>
+    document.body.replaceChildren(document.createRange().createContextualFragment(html))"""
 
 
 def open_tab(page, run):
@@ -111,6 +115,30 @@ def test_a_classifiers_passes(page):
         view.root.get_by_label("Threshold", exact=True).press("End")
 
 
+def test_a_confident_model_with_long_names_at_the_default_height(page):
+    random = torch.Generator().manual_seed(0)
+    truth = torch.rand(1500, generator=random) < 0.3
+    logits = 25 * (torch.randn(1500, generator=random).double() + 2.5 * truth - 1.2)
+    names = [f"Adenocarcinoma of the lung, stage {n}, differentiated" for n in ("II", "III")]
+    paths = [f"/data/{'images/' * 30}file_{n}.png" for n in range(1500)]
+    observed = {"outputs": logits, "targets": truth.long(), "metadata": paths}
+    page.set_viewport_size({"width": 960, "height": 692})
+    view = open_tab(page, scored([observed] * 2, evaluation=Evaluation(class_names=names)))
+    expect(view.root.get_by_label("At the threshold")).to_be_in_viewport(ratio=1)
+    file_name = view.chart("hardest").get_by_text(f"file_{cells(view.chart('hardest'))[0][0]}.png")
+    assert file_name.first.evaluate("it => it.scrollWidth == it.clientWidth && it.clientWidth")
+    expect(view.chart("classes").get_by_text("III, differentiated", exact=True)).to_be_visible()
+
+    _, *rows = rows_of(view.download("CSV", "roc"))
+    for row in rows:
+        predicted = logits.sigmoid() >= float(row[0])
+        assert [int(row[5]), int(row[6])] == [(predicted & it).sum() for it in (truth, ~truth)]
+    for at in (0, 3, len(rows) // 2, len(rows) - 2):
+        view.root.get_by_label("Threshold", exact=True).fill(str(len(rows) - 1 - at))
+        page.evaluate("new Promise(requestAnimationFrame)")
+        assert float(view.root.locator(".nbm-threshold-value").inner_text()) == float(rows[at][0])
+
+
 def test_each_head_shows_what_its_task_has(page):
     random = torch.Generator().manual_seed(0)
     noise = torch.randn(200, 5, generator=random).double()
@@ -120,7 +148,9 @@ def test_each_head_shows_what_its_task_has(page):
     targets = {head: (truth[:, part] > 0.3).double() for head, part in parts.items()}
     targets["regression"] = truth[:, 4]
     evaluation = {head: Evaluation(task=head) for head in parts}
-    view = open_tab(page, scored([{"outputs": outputs, "targets": targets}], evaluation=evaluation))
+    options = {"evaluation": evaluation, "goal": "validation/regression/mae"}
+    view = open_tab(page, scored([{"outputs": outputs, "targets": targets}], **options))
+    expect(view.root.get_by_label("Head")).to_have_value("regression")
 
     def show(head, *cards):
         view.root.get_by_label("Head").select_option(head)
@@ -131,6 +161,7 @@ def test_each_head_shows_what_its_task_has(page):
     y, logits = show("binary", "confusion", "hardest", "classes", "precision_recall", "roc")
     assert check_threshold(view, y, logits.sigmoid().numpy()) == 0.5
     y, logits = show("multilabel", "hardest", "classes", "precision_recall", "roc")
+    expect(view.root.get_by_title("Unknown for the guess")).to_have_count(1)
     view.root.get_by_label("Class of the curves").select_option("2")
     check_threshold(view, y[:, 2], logits[:, 2].sigmoid().numpy())
     by_label = np.transpose(sk.precision_recall_fscore_support(y, logits.numpy() > 0))
@@ -159,6 +190,17 @@ def test_a_pass_that_the_view_lacks_is_fetched_or_said_to_be_missing(open_page):
     expect(view.chart("hardest")).to_contain_text("of 40 passes. run.dashboard() has all.")
     view.chart("hardest").get_by_role("button", name="Go to step 1").click()
     expect(view.chart("hardest")).to_contain_text("100 of 300")
+
+    # The saved copy takes over from a view that had the pass.
+    history, page = History.load(run._reader), open_page()
+    view = Dashboard(page)
+    for pass_bytes in (400_000, 0):
+        page.evaluate(REPLACE_BODY, fragment(history, Origin("view"), pass_bytes=pass_bytes))
+        if pass_bytes:
+            view.open("Evaluation")
+            view.root.get_by_label("Step of the pass").fill("0")
+        expect_step(view, 1)
+        expect(view.chart("hardest")).to_contain_text("100 of 300")
 
     with joined_to_run(open_page(), nbmonitor.open_run("run.h5")) as view:
         view.open("Evaluation")

@@ -40,6 +40,17 @@ monitors = [nbmonitor.watch(path=f"open/{trial}.h5") for trial in range(7)]
 for trial, monitor in enumerate(monitors):
     train(monitor, trial)
 """,
+    "frozen": """
+def drop_updates(message):
+    return None if message["msg_type"] == "update_display_data" else message
+
+for trial in range(7):
+    with nbmonitor.watch() as monitor:
+        train(monitor, trial)
+    if trial == 5:
+        get_ipython().display_pub.register_hook(drop_updates)
+""",
+    "thawed": "get_ipython().display_pub.unregister_hook(drop_updates)",
     "cleared": """
 for trial in range(7):
     if trial == 6:
@@ -88,6 +99,11 @@ def test_monitors_that_are_left_open_make_a_sweep_too(executed):
     cell = executed[1]["left open"]
     assert len(pages(cell)) == 2
     assert [row[:2] for row in rows(cell)] == [[f"open/{n}.h5", "finished"] for n in range(7)][::-1]
+
+
+def test_a_table_that_gets_no_more_updates_says_as_of_when_it_is(executed):
+    assert re.search(r"6 runs</b> as of 20.*reload", pages(executed[1]["frozen"])[0])
+    assert "as of" not in pages(executed[1]["sweep"])[0]
 
 
 def test_a_run_after_clear_output_has_a_dashboard(executed):

@@ -1,7 +1,7 @@
 /** A precision-recall or ROC curve, with a threshold that can be dragged along it. */
 
 import type { Curve } from "../data/passes";
-import { leastAt, type Outcome, outcomes, thresholdText } from "../data/thresholds";
+import { leastAt, type Outcome, outcomes, stops, thresholdText } from "../data/thresholds";
 import { score } from "../format";
 import { faded, type Theme } from "../ui/theme";
 import type { Chart } from "./card";
@@ -15,7 +15,7 @@ export interface CurveSpec {
   curve: Curve;
   /** Drawn faintly, to read `curve` against. */
   others: Curve[];
-  /** Of the threshold, among the curve's. */
+  /** Of the threshold, among the curve's stops. */
   place: number;
   onMove: (place: number) => void;
 }
@@ -58,7 +58,7 @@ export function curveChart(
   { form, curve, others, place, onMove }: CurveSpec,
   theme: Theme,
 ): Pick<Chart, "compose" | "key" | "rows"> {
-  const all = outcomes(curve);
+  const all = stops(curve);
   const placed = all.map((each) => pointOf(form, each).map(UNIT.position) as Point);
   const nearest = (x: number, y: number) =>
     leastAt(placed, (point) => Math.hypot(point[0] - x, point[1] - y));
@@ -70,7 +70,7 @@ export function curveChart(
   ];
   return {
     key: () => [
-      { label: `threshold ${thresholdText(all, place)}`, color: theme.accent },
+      { label: `threshold ${thresholdText(all[place])}`, color: theme.accent },
       { label: "chance", color: theme.muted },
     ],
     rows: () => [
@@ -86,7 +86,7 @@ export function curveChart(
       strokes: [
         ...others.map((each) => stroke(path(form, outcomes(each)), faded(theme.frozen, 0.45), 1)),
         stroke(chance, theme.muted, 1, true),
-        stroke(path(form, all), theme.accent, 2),
+        stroke(path(form, outcomes(curve)), theme.accent, 2),
       ],
       over: (painter) => {
         const handle = placed.slice(place, place + 1);
@@ -103,7 +103,7 @@ export function curveChart(
             ? { label: "False-positive rate", value: score(outcome.falsePositiveRate) }
             : { label: "Precision", value: score(outcome.precision) };
         const rows = [second, { label: "Recall", value: score(outcome.recall) }];
-        return { title: `Threshold ${thresholdText(all, at)}`, rows };
+        return { title: `Threshold ${thresholdText(outcome)}`, rows };
       },
       pick: move,
       drag: move,

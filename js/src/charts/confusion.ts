@@ -1,5 +1,6 @@
 /** A confusion matrix, shaded by each cell's share of its true class. */
 
+import { abridged, splitter } from "../data/abridge";
 import { className, type Matrix } from "../data/passes";
 import { compact, integer, inUnit } from "../format";
 import { clamp } from "../numbers";
@@ -23,6 +24,7 @@ export function confusionChart(
   const counts = confusion.counts ?? [];
   const classes = counts.length;
   const names = counts.map((_, index) => className(confusion, index));
+  const split = splitter(names);
   const totals = counts.map((row) => row.reduce((sum, count) => sum + count, 0));
   const share = (row: number, column: number) => (counts[row]?.[column] ?? 0) / (totals[row] || 1);
   const index = (position: number) => clamp(Math.floor(position * classes), 0, classes - 1);
@@ -34,7 +36,7 @@ export function confusionChart(
       names.flatMap((name, index) => {
         if (index % Math.ceil(classes / Math.max(room, 1))) return [];
         const centre = (index + 0.5) / classes;
-        const label = name.length > length ? `${name.slice(0, length - 1)}…` : name;
+        const label = abridged(split(name), length);
         return [{ position: downwards ? 1 - centre : centre, label }];
       }),
   });

@@ -3,6 +3,9 @@
 import { at } from "../numbers";
 import { type Curve, toNumber } from "./passes";
 
+// Nearer to 1, a float has too few digits to lie between two neighbouring scores.
+const SATURATED = 1 - 1e-12;
+
 export interface Outcome {
   threshold: number;
   truePositives: number;
@@ -47,14 +50,18 @@ export function leastAt<Item>(items: Item[], cost: (item: Item) => number): numb
   return costs.reduce((best, each, i) => (each < at(costs, best) ? i : best), 0);
 }
 
-/** A threshold with the digits that tell it from its neighbours, as near 1 it needs many. */
-export function thresholdText(all: Outcome[], place: number): string {
-  const value = all[place]?.threshold ?? Number.NaN;
-  const others = [all[place - 1]?.threshold, all[place + 1]?.threshold, 1];
-  const isClear = (digits: number) =>
-    others.every(
-      (other) => other === value || other?.toPrecision(digits) !== value.toPrecision(digits),
-    );
-  const rounded = Number(value.toPrecision([3, 4, 5, 6, 7, 8, 10, 12].find(isClear) ?? 16));
-  return rounded && rounded < 1e-4 ? rounded.toExponential() : String(rounded);
+/**
+ * The outcomes that hold for their threshold as a probability. Far out, several logits round to
+ * one probability.
+ */
+export function stops(curve: Curve): Outcome[] {
+  return outcomes(curve).filter(
+    ({ threshold }, i, all) => threshold < SATURATED && threshold !== all[i + 1]?.threshold,
+  );
+}
+
+/** With every digit, since a rounded threshold would have other counts. */
+export function thresholdText(outcome: Outcome | undefined): string {
+  const value = outcome?.threshold ?? Number.NaN;
+  return value && value < 1e-4 ? value.toExponential() : String(value);
 }

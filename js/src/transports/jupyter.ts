@@ -35,9 +35,12 @@ const UNCLAIMED = 8;
 const taps = new Map<string, Tap>();
 
 let copiesDue = 0;
+// The views that have a standby copy in this page, however long that takes to be drawn.
+const standingBy = new Set<string>();
 
 /** A copy is about to be drawn. Meanwhile no run is given to a copy that is not its own. */
-export function expectCopy(): void {
+export function expectCopy(standbyFor: string | null): void {
+  if (standbyFor) standingBy.add(standbyFor);
   copiesDue = Date.now() + CHECK_MILLISECONDS;
 }
 
@@ -113,7 +116,7 @@ class Tap {
   /** A run that began after the last save has no copy of its own, and gets its cell's last one. */
   #listenerFor(viewId: string, cell: string | null | undefined): Listener | undefined {
     const own = this.listeners.find((it) => it.viewId === viewId);
-    if (own || !cell || Date.now() < copiesDue) return own;
+    if (own || !cell || standingBy.has(viewId) || Date.now() < copiesDue) return own;
     const follows = (a: Listener, b: Listener) =>
       a.element.compareDocumentPosition(b.element) & Node.DOCUMENT_POSITION_FOLLOWING ? -1 : 1;
     const free = this.listeners.filter((it) => it.cell === cell && !it.isLive());

@@ -44,6 +44,13 @@ export function clipped(classes: string, text: string): HTMLElement {
   return set(el("span", `clip ${classes}`, text), { title: text });
 }
 
+/** Like `clipped`, but the text's `start` is cut before its `rest`. */
+export function clippedInside(classes: string, [start, rest]: [string, string]): HTMLElement {
+  if (!start) return clipped(classes, rest);
+  const parts = [el("span", "clip", start), el("span", "clip", rest)];
+  return set(el("span", `clip split ${classes}`, ...parts), { title: start + rest });
+}
+
 /** Puts `children` in `parent`, moving none that is in place, so that focus stays where it is. */
 export function arrange(parent: Element, children: Element[]): void {
   const wanted = new Set(children);

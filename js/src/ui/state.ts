@@ -15,7 +15,7 @@ export interface PassChoices {
   cell?: [row: number, column: number];
   /** Whose curves are shown. */
   class?: number;
-  threshold?: { value: number; place: number };
+  threshold?: number;
   /** Of the table of classes. */
   order?: { key: string; descending: boolean };
 }

@@ -13,6 +13,10 @@ import { choose, type Pass, phaseTitle } from "./pass";
 const GRACE_MILLISECONDS = 500;
 const TOPICS: Topic[] = ["confusion", "evaluation"];
 
+// By view and session. A cell's saved copy has fewer passes than the widget that it succeeds.
+const lastShown = new Map<string, Pass>();
+const MAX_REMEMBERED = 8;
+
 export class Chooser {
   readonly element: HTMLElement;
   readonly #phases: Menu<string>;
@@ -25,6 +29,7 @@ export class Chooser {
   readonly #best: HTMLButtonElement;
   readonly #latest: HTMLButtonElement;
   readonly #travel: HTMLElement;
+  readonly #key: string | undefined;
   /** Those that the slider offers, and its place among them. */
   #steps: number[] = [];
   #place = 0;
@@ -34,7 +39,10 @@ export class Chooser {
   constructor(
     private readonly run: Run,
     private readonly stage: Stage,
+    viewId: string | null,
   ) {
+    this.#key = viewId === null ? undefined : `${viewId} ${run.structure.session.started}`;
+    this.#shown = this.#key === undefined ? undefined : lastShown.get(this.#key);
     this.#phases = new Menu("Pass", (phase) => choose(stage, { phase }));
     const blank = { cell: undefined, class: undefined, threshold: undefined };
     this.#heads = new Menu("Head", (head) => choose(stage, { head, ...blank }));
@@ -71,7 +79,7 @@ export class Chooser {
     this.#steps = kept ? [...steps, chosen].sort((a, b) => a - b) : steps;
     this.#place = chosen === undefined ? steps.length - 1 : nearest(this.#steps, chosen);
     const pass = this.#patiently(this.#passAt(subject, at(this.#steps, this.#place)));
-    this.#shown = pass;
+    this.#remember(pass);
 
     const label = this.#position(pass.step);
     const examples = pass.evaluation?.examples;
@@ -96,22 +104,37 @@ export class Chooser {
     return pass;
   }
 
+  #remember(pass: Pass): void {
+    this.#shown = pass;
+    if (this.#key === undefined) return;
+    lastShown.delete(this.#key);
+    lastShown.set(this.#key, pass);
+    for (const old of [...lastShown.keys()].slice(0, -MAX_REMEMBERED)) lastShown.delete(old);
+  }
+
   /** At the last place, the tab follows the run. */
   #go(place: number): void {
     choose(this.stage, { step: place < this.#steps.length - 1 ? this.#steps[place] : undefined });
   }
 
-  /** Unless the user has chosen, the pass that is run most often, and training last. */
+  /** Unless the user has chosen: the goal's, or the pass that is run most often, and training last. */
   #subject(): Subject | undefined {
     const { subjects } = this.run.passes;
     const { phase, head } = this.stage.state.pass ?? {};
     const weight = (each: Subject) => (each.phase === "train_epoch" ? 0 : passCount(each));
+    const { goal } = this.run.summary;
+    const goalPhase = this.run.seriesInfo.find(({ name }) => name === goal?.series)?.phase;
+    const isFallback = goal?.by_default && goalPhase === "train_epoch";
     const usual =
+      subjects.find((each) => each.phase === goalPhase && !isFallback) ??
       subjects.find((each) => each.phase === "validation") ??
       [...subjects].sort((a, b) => weight(b) - weight(a))[0];
     const named = subjects.find((each) => (each.phase ?? "") === phase) ?? usual;
     const heads = subjects.filter((each) => each.phase === named?.phase);
-    const subject = heads.find((each) => (each.head ?? "") === head) ?? heads[0];
+    const subject =
+      heads.find((each) => (each.head ?? "") === head) ??
+      heads.find((each) => each.head && `${goal?.series}/`.includes(`/${each.head}/`)) ??
+      heads[0];
     const phases = [...new Set(subjects.map((each) => each.phase ?? ""))];
     this.#phases.update(
       phases.map((value) => ({ value, label: phaseTitle(value) })),

@@ -1,12 +1,13 @@
 /** The table of classes. A click on one shows its curves. */
 
 import { Card } from "../../charts/card";
+import { splitter } from "../../data/abridge";
 import { type Classes, className } from "../../data/passes";
 import { rates } from "../../data/thresholds";
 import { integer, score } from "../../format";
 import { at } from "../../numbers";
 import { button } from "../../ui/controls";
-import { changeDetector, clipped, el, fill, set } from "../../ui/dom";
+import { changeDetector, clippedInside, el, fill, set } from "../../ui/dom";
 import type { Stage } from "../../ui/stage";
 import { type Column, table } from "../../ui/table";
 import { Absence, choose, type Pass, passName } from "./pass";
@@ -97,10 +98,12 @@ export class ClassTable {
     };
     const curves = evaluation?.curves ?? [];
     const withCurve = new Set(curves.length > 1 ? curves.map((curve) => curve.class) : []);
+    const split = splitter(sorted.map((row) => row.name));
     const name = ({ index, name }: Row) => {
-      if (!withCurve.has(index)) return clipped("", name);
+      const text = clippedInside("", split(name));
+      if (!withCurve.has(index)) return text;
       // The row takes the click.
-      const link = set(el("button", "link clip", name), { type: "button", title: name });
+      const link = set(el("button", "link clip", text), { type: "button", "aria-label": name });
       return set(link, { "aria-pressed": index === chosen });
     };
     const columns: Column<Row>[] = [

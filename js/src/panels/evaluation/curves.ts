@@ -3,7 +3,7 @@
 import { Card } from "../../charts/card";
 import { curveChart, type Form } from "../../charts/class-curve";
 import { type Curve, className, type Detail, toNumber, type Value } from "../../data/passes";
-import { leastAt, type Outcome, outcomes, thresholdText } from "../../data/thresholds";
+import { leastAt, type Outcome, stops, thresholdText } from "../../data/thresholds";
 import { integer, number, score } from "../../format";
 import { Menu, slider } from "../../ui/controls";
 import { arrange, clipped, el, refill, set, setText } from "../../ui/dom";
@@ -57,7 +57,7 @@ export class Curves {
       arrange(this.element, [first.element]);
       return;
     }
-    this.#outcomes = outcomes(curve);
+    this.#outcomes = stops(curve);
     const place = this.#place(detail);
     const others = curves.length > FEW_CURVES ? [] : curves.filter((each) => each !== curve);
     const show = (form: Form, title: string, remark: string, axes: string) => {
@@ -77,17 +77,13 @@ export class Curves {
   }
 
   #place(detail: Detail): number {
-    const chosen = this.stage.state.pass?.threshold;
-    // Thresholds near 1 may be equal as probabilities.
-    if (chosen && this.#outcomes[chosen.place]?.threshold === chosen.value) return chosen.place;
-    const value = chosen?.value ?? detail.threshold ?? 0.5;
+    const value = this.stage.state.pass?.threshold ?? detail.threshold ?? 0.5;
     return leastAt(this.#outcomes, ({ threshold }) => Math.abs(threshold - value));
   }
 
   #move(place: number): void {
     const value = this.#outcomes[place]?.threshold;
-    if (value !== undefined)
-      choose(this.stage, { threshold: { value, place }, class: this.chosen });
+    if (value !== undefined) choose(this.stage, { threshold: value, class: this.chosen });
   }
 
   #updateControls(detail: Detail, curves: Curve[], place: number): void {
@@ -96,16 +92,19 @@ export class Curves {
       curves.map((each) => ({ value: String(each.class), label: className(detail, each.class) })),
       String(this.chosen),
     );
+    set(this.#classes.element, { title: className(detail, this.chosen) });
     const some = curves.length < count && `the ${curves.length} weakest of ${integer(count)}`;
     const remark = [detail.task === "multiclass" && "against the rest", some]
       .filter(Boolean)
       .join(" · ");
     setText(set(this.#remark, { title: remark }), remark);
-    const text = thresholdText(all, place);
+    const text = thresholdText(all[place]);
     this.#slider.max = String(all.length - 1);
     this.#slider.value = String(all.length - 1 - place);
     set(this.#slider, { "aria-valuetext": text });
     setText(this.#threshold, text);
+    // As wide as the longest, so that the slider stays under the pointer.
+    this.#threshold.style.width = `${Math.max(...all.map((each) => thresholdText(each).length))}ch`;
     const outcome = all[place] as Outcome;
     const figure = (title: string, value: string) =>
       el("div", "", el("dt", "caption clip", title), el("dd", "", value));

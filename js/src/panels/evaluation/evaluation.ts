@@ -27,8 +27,9 @@ export class Evaluation implements Part {
   constructor(
     run: Run,
     private readonly stage: Stage,
+    viewId: string | null,
   ) {
-    this.#chooser = new Chooser(run, stage);
+    this.#chooser = new Chooser(run, stage, viewId);
     this.#matrix = new Card(stage, "confusion");
     this.#absence = new Absence(stage, this.#matrix);
     this.#hardest = new HardestTable(stage);

@@ -1,12 +1,23 @@
 /** A pass's hardest examples, or those of one confusion cell. */
 
 import { Card } from "../../charts/card";
+import { splitter } from "../../data/abridge";
 import type { Cell } from "../../data/csv";
 import { className, type Detail, type Hardest, toNumber } from "../../data/passes";
 import { integer, inUnit, MISSING, plural, score } from "../../format";
 import { LongInteger } from "../../json";
 import { button } from "../../ui/controls";
-import { arrange, type Child, changeDetector, clipped, el, fill, hint, set } from "../../ui/dom";
+import {
+  arrange,
+  type Child,
+  changeDetector,
+  clipped,
+  clippedInside,
+  el,
+  fill,
+  hint,
+  set,
+} from "../../ui/dom";
 import type { Stage } from "../../ui/stage";
 import { table } from "../../ui/table";
 import { Absence, choose, type Pass, passName } from "./pass";
@@ -44,6 +55,7 @@ function fields(detail: Detail, hardest: Hardest): Field[] {
     const cell = (row: number) => (value(row) === undefined ? MISSING : format(value(row) ?? 0));
     return field(key, { title, numeric: true, value, cell }, name);
   };
+  const splitName = splitter(Object.values(detail.names ?? {}));
   const classes = (key: "target" | "prediction" | "label", title: string) => {
     const isNumber = isRegression || (detail.task === "multilabel" && key !== "label");
     if (isNumber) return numbers(key, title);
@@ -51,7 +63,7 @@ function fields(detail: Detail, hardest: Hardest): Field[] {
       const index = columns[key]?.[row] ?? undefined;
       return index === undefined ? undefined : className(detail, index);
     };
-    const cell = (row: number) => clipped("", value(row) ?? MISSING);
+    const cell = (row: number) => clippedInside("", splitName(value(row) ?? MISSING));
     return field(key, { title, numeric: false, value, cell });
   };
   const why = aboutMarks(detail, hardest);
@@ -66,6 +78,8 @@ function fields(detail: Detail, hardest: Hardest): Field[] {
     const value = columns.metadata?.[row];
     return value instanceof LongInteger ? value.exact : value;
   };
+  const text = (row: number) => String(metadata(row) ?? "");
+  const splitText = splitter((columns.metadata ?? []).map((_, row) => text(row)));
   return [
     ...numbers("position", "Position", integer),
     ...numbers("rank", "Rank", integer),
@@ -81,7 +95,7 @@ function fields(detail: Detail, hardest: Hardest): Field[] {
       title: "Metadata",
       numeric: false,
       value: metadata,
-      cell: (row) => clipped("metadata", String(metadata(row) ?? "")),
+      cell: (row) => clippedInside("metadata", splitText(text(row))),
     }),
   ];
 }
@@ -94,6 +108,7 @@ export class HardestTable {
   readonly #clear: HTMLElement;
   readonly #changed = changeDetector();
   readonly #cellChanged = changeDetector();
+  #columns: Field[] = [];
 
   constructor(private readonly stage: Stage) {
     this.card = new Card(stage, "hardest");
@@ -121,13 +136,13 @@ export class HardestTable {
         ? target?.[row] === cell[0] && prediction?.[row] === cell[1]
         : row < (hardest.worst ?? position.length),
     );
-    const columns = fields(detail, hardest);
     const [truth, predicted] = (cell ?? []).map((index) => className(confusion, index));
     const narrowing = cell ? `${truth} predicted as ${predicted}` : "";
     if (this.#changed(hardest, cell)) {
       const none = cell && !inCell ? "This cell is empty." : "None is among the hardest examples.";
-      fill(this.#body, rows.length ? table(columns, rows) : hint(none));
-      fill(this.#narrowing, narrowing);
+      this.#columns = fields(detail, hardest);
+      fill(this.#body, rows.length ? table(this.#columns, rows) : hint(none));
+      fill(set(this.#narrowing, { title: narrowing }), narrowing);
       const isMarked = (row: number) => hardest.columns.always_wrong?.[row];
       const hasMarks = (hardest.passes ?? 0) > 1 && rows.some(isMarked);
       fill(this.card.foot, hasMarks && clipped("remark", aboutMarks(detail, hardest)));
@@ -147,8 +162,8 @@ export class HardestTable {
       table: {
         thinned: hardest.cut,
         rows: () => [
-          columns.map(({ name }) => name),
-          ...rows.map((row) => columns.map(({ value }) => value(row))),
+          this.#columns.map(({ name }) => name),
+          ...rows.map((row) => this.#columns.map(({ value }) => value(row))),
         ],
       },
     });

@@ -6,6 +6,8 @@ import { changeDetector, el, fill, set } from "../../ui/dom";
 import { type Column, table } from "../../ui/table";
 import type { Pass } from "./pass";
 
+const UNKNOWN_FOR_GUESS = "Unknown for the guess: it needs more than the totals that a pass keeps.";
+
 export class Scores {
   readonly element = set(el("div", "pass-scores"), { role: "group", "aria-label": "Results" });
   readonly #changed = changeDetector();
@@ -20,7 +22,10 @@ export class Scores {
       ...scores.map((each) => ({
         title: each[0],
         numeric: true,
-        cell: (row: 1 | 2) => inUnit(toNumber(each[row])),
+        cell: (row: 1 | 2) => {
+          const why = row === 2 && each[row] === null ? UNKNOWN_FOR_GUESS : undefined;
+          return set(el("span", "", inUnit(toNumber(each[row]))), { title: why });
+        },
       })),
     ];
     fill(this.element, scores.length > 0 && table(columns, hasBaseline ? [1, 2] : [1]));
