@@ -22,11 +22,12 @@ _NO_POINTS = Points(np.empty(0, np.int64), np.empty(0))
 
 
 class Peak(NamedTuple):
-    """The goal's best point."""
+    """The goal's best point. An `own_step` is the user's number, and need not be a pass's."""
 
     value: float
     step: int
     epoch: int | None
+    own_step: bool
 
 
 class Standing(NamedTuple):
@@ -163,7 +164,8 @@ class GoalTracker:
             return
         value, step = float(self._kept.values[index]), int(self._kept.steps[index])
         known = self._best if self._best and self._best.step == step else None
-        self._best = Peak(value, step, known.epoch if known else self._epoch_at(step))
+        epoch = known.epoch if known else self._epoch_at(step)
+        self._best = Peak(value, step, epoch, self._goal_info.own_steps)
 
     def _epoch_at(self, step: int) -> int | None:
         at = int(np.searchsorted(self._changes, step, side="right")) - 1

@@ -19,7 +19,7 @@ def test_the_best_of_a_long_run_is_exact_also_when_points_are_superseded():
     assert len(history.points("return").steps) < 3_000
     for _ in range(2):
         row = int(np.argmax(np.where(np.isfinite(values), values, -1)))
-        best = {"value": values[row], "step": row + 1, "epoch": row // 7}
+        best = {"value": values[row], "step": row + 1, "epoch": row // 7, "own_step": False}
         assert history.summary()["goal"]["best"] == best
         values[row] = 0
         history.add(scalars([row + 1], **{"return": [0]}))

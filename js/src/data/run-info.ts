@@ -148,7 +148,7 @@ export interface Goal {
   direction: "min" | "max" | null;
   by_default: boolean;
   /** The epoch is the loop's number. A step's training loss has no best. */
-  best: { value: number; step: number; epoch: number | null } | null;
+  best: { value: number; step: number; epoch: number | null; own_step: boolean } | null;
 }
 
 export interface Summary {

@@ -97,7 +97,7 @@ export class Chooser {
     this.#earlier.disabled = this.#place === 0;
     this.#later.disabled = this.#place === this.#steps.length - 1;
     const { goal } = this.run.summary;
-    this.#best.hidden = !goal?.best || !this.#steps.includes(goal.best.step);
+    this.#best.hidden = !goal?.best || goal.best.own_step || !this.#steps.includes(goal.best.step);
     this.#best.disabled = chosen === goal?.best?.step;
     set(this.#best, { title: goal && `The best pass by ${goal.series}` });
     this.#latest.disabled = chosen === undefined;
