@@ -149,7 +149,8 @@ def read_start(writer: Writer, destination: Destination) -> Start:
     latest = {(label.phase, label.head): label for label in reader.pass_labels("evaluation")}
     for data in (entry.data for entry in reader.pass_entries([*latest.values()])):
         if hardest := data.get("hardest"):
-            start.mistakes[data["phase"], data["head"] or ""] = hardest["memory"]
+            key = str(data.get("phase")), str(data.get("head") or "")
+            start.mistakes[key] = hardest.get("memory") or {}
     start.first_epoch = int(reader.clock(last=1).epochs.max(initial=NO_EPOCH))
     start.schema, start.findings = reader.schema(), reader.findings()
     start.goal = stored_goal(reader)

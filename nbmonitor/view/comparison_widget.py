@@ -15,7 +15,7 @@ from nbmonitor.hosts import ipython_shell, running_cell
 from nbmonitor.view import wire
 from nbmonitor.view.bundle import bundle
 from nbmonitor.view.comparison_publisher import ComparisonPublisher
-from nbmonitor.view.widget import LOADER
+from nbmonitor.view.widget import LOADER, empty
 
 # The same for every comparison, so that tools which compare a notebook's outputs see no change.
 PLAIN_TEXT = "<nbmonitor comparison>"
@@ -56,11 +56,7 @@ class ComparisonWidget(anywidget.AnyWidget):
     def close(self) -> None:
         """Close the widget, and let go of the runs."""
         self._publisher = self._copy = self._copied = None
-        if self.comm is not None:
-            self.layout.close()
-            # JupyterLab keeps a closed widget's last state.
-            with self.hold_sync():
-                self._script, self._state = "", b""
+        empty(self, ["_state"])
         super().close()
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Iterable
 from typing import Any
 
 import anywidget
@@ -30,6 +31,20 @@ export default {
   },
 };
 """
+
+
+def empty(widget: anywidget.AnyWidget, traits: Iterable[str]) -> None:
+    """Free the script and these traits of bytes, ahead of `close`."""
+    if widget.comm is None:
+        return
+    # `layout` is a widget too, which ipywidgets would keep for the kernel's lifetime.
+    widget.layout.close()
+    # JupyterLab keeps a closed widget's last state, and notebook runners save it.
+    with widget.hold_sync():
+        for name, nothing in {"_script": "", **dict.fromkeys(traits, b"")}.items():
+            setattr(widget, name, nothing)
+    # It also keeps the state before the last.
+    widget.send_state("_script")
 
 
 class Dashboard(anywidget.AnyWidget):
@@ -63,16 +78,7 @@ class Dashboard(anywidget.AnyWidget):
     def close(self) -> None:
         """Close the widget, and let go of the run."""
         self._publisher = None
-        if self.comm is not None:
-            # `layout` is a widget too, which ipywidgets would keep for the kernel's lifetime.
-            self.layout.close()
-            # JupyterLab keeps a closed widget's last state, and notebook runners save it.
-            with self.hold_sync():
-                self._script = ""
-                for name in _TRAITS:
-                    setattr(self, name, b"")
-            # It also keeps the state before the last.
-            self.send_state("_script")
+        empty(self, _TRAITS)
         super().close()
 
     def __repr__(self) -> str:

@@ -143,6 +143,8 @@ def use_the_chart_controls(dashboard):
     search.clear()
     root.get_by_role("tab", name="Overview").press("a")
     root.get_by_role("tab", name="Overview").press("ArrowRight")
+    dashboard.expect(tab="evaluation")
+    root.get_by_role("tab", name="Evaluation").press("ArrowRight")
     dashboard.expect(tab="layers")
     assert dashboard.page.locator(".jp-Cell").count() == cells
 
