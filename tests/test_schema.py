@@ -35,7 +35,7 @@ def sent_to(dashboard):
         ("validation/age/rmse", ("metric", "validation", "age/rmse", "min")),
         ("a/b/f1", ("metric", "a/b", "f1", "max")),
         ("accuracy", ("metric", "train", "accuracy", "max")),
-        ("test/perplexity", ("other", "test", "perplexity", "min")),
+        ("test/perplexity", ("metric", "test", "perplexity", "min")),
         ("regulariser/loss", ("other", None, "regulariser/loss", "min")),
         ("train_subset/x", ("other", None, "train_subset/x", None)),
         ("learning_rate/head", ("learning_rate", None, "learning_rate", None)),

@@ -1,6 +1,5 @@
 """No gradient is recorded as a GradScaler has scaled it, whichever scaler that is."""
 
-import gc
 
 import pytest
 import torch
@@ -12,11 +11,6 @@ from tests import reference
 from tests.monitor.helpers import batches, classifier, steps_of, watch
 
 ((X, Y),) = batches(1)
-
-
-@pytest.fixture(autouse=True)
-def _no_scalers_of_other_tests():
-    gc.collect()
 
 
 def backward(model, scaler, factor=1.0):
