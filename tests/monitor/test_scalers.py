@@ -1,6 +1,5 @@
 """No gradient is recorded as a GradScaler has scaled it, whichever scaler that is."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F
