@@ -104,6 +104,24 @@ test("tensors have their past, their gaps and an exact latest histogram", () => 
   for (const { counts } of histograms) expect([...counts]).toEqual([5, 1, 1, 1]);
 });
 
+test("samples that come while the past rests stay, and the next past repeats none", () => {
+  const run = load();
+  const later = decode(FIXTURE).arrays;
+  const send = (name: string, step: number) =>
+    run.receive(new Map([[name, must(later.get(`${name} at ${step}`))]]));
+  const check = () => {
+    const tensors = must(run.tensors.get("gradients"));
+    expect([...tensors.track("w", "max").values]).toEqual([4, 8, 12, 30, 40]);
+    expect(tensors.histograms("w").map(({ step }) => step)).toEqual([1, 10, 20, 30, 40]);
+    expect([tensors.steps("b"), tensors.steps("added")]).toEqual([[10], [40, 50]]);
+    expect(tensors.grid("max").steps).toEqual([1, 10, 20, 30, 40, 50]);
+  };
+  for (const step of [30, 40, 50]) send("latest", step);
+  check();
+  send("past", 50);
+  check();
+});
+
 test("a busy kernel gets one question per topic, and stale or foreign answers are not used", () => {
   const sent: { id: string; query: Query }[] = [];
   const kernel = new Kernel(

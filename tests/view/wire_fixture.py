@@ -10,6 +10,7 @@ from nbmonitor.view.feed import Feed
 from nbmonitor.view.history import History
 from nbmonitor.view.layer_columns import Columns, pack_columns
 from nbmonitor.view.series_history import SeriesHistory
+from nbmonitor.view.tensor_frames import pack_latest, pack_past
 from tests.view.frames import clock, describe, layer_norms, scalars, tensor_stats
 
 PATH = Path(__file__).parents[2] / "js/test/frames.bin"
@@ -42,7 +43,12 @@ def fixture():
     history.add(describe(metric_series("test", "f1")._replace(name="later/loss")))
     history.add(scalars([1], **{name: [1] for name in (*DESCRIBED, "a/b/loss", "later/loss")}))
     history.add(scalars([4, 5], odd=[-4, 5]))
-    return wire.nest(None, frames | feed.frames(force=True))
+    frames |= feed.frames(force=True)
+    for step, names in [(30, ["w"]), (40, ["w", "added"]), (50, ["added"])]:
+        tensors = {name: np.array([0.0, step]) for name in names}
+        history.add(tensor_stats(step, "gradients", tensors, bins=4))
+        frames[f"latest at {step}"] = pack_latest(history.tensors)
+    return wire.nest(None, frames | {"past at 50": pack_past(history.tensors)})
 
 
 if __name__ == "__main__":

@@ -85,6 +85,7 @@ export class Run {
   readonly #names = new Map<Kind, { from: unknown[]; names: Set<string> }>();
   #latest = new Map<string, Samples>();
   #past = new Map<string, Samples>();
+  #between: Map<string, Samples>[] = [];
 
   /** Takes the frames that have changed. */
   receive(frames: ReadonlyMap<string, ArrayBufferView>): void {
@@ -110,6 +111,8 @@ export class Run {
     if (norms || normsTail) this.#joinNorms(normsTail);
 
     const [latest, past] = [read("latest", readKinds), read("past", readKinds)];
+    if (past) this.#between = [];
+    else if (latest) this.#between.push(this.#latest);
     this.#latest = latest ?? this.#latest;
     this.#past = past ?? this.#past;
     if (latest || past) this.#joinTensors();
@@ -299,7 +302,8 @@ export class Run {
     this.tensors = new Map();
     for (const kind of KINDS) {
       const latest = this.#latest.get(kind);
-      if (latest) this.tensors.set(kind, new Tensors(kind, latest, this.#past.get(kind)));
+      const between = this.#between.flatMap((kinds) => kinds.get(kind) ?? []);
+      if (latest) this.tensors.set(kind, new Tensors(kind, latest, this.#past.get(kind), between));
     }
   }
 }
@@ -309,9 +313,8 @@ const joined = new WeakMap<Samples, Tensors>();
 
 function withPast(tensors: Tensors, past: Samples | undefined): Tensors {
   if (!past) return tensors;
-  const known = joined.get(past);
-  const detailed =
-    known?.latest === tensors.latest ? known : new Tensors(tensors.kind, tensors.latest, past);
+  const [known, { kind, latest, between }] = [joined.get(past), tensors];
+  const detailed = known?.latest === latest ? known : new Tensors(kind, latest, past, between);
   joined.set(past, detailed);
   return detailed;
 }

@@ -51,7 +51,10 @@ export function readKinds(bytes: ArrayBufferView): Map<string, Samples> {
   return new Map([...decode(bytes).arrays].map(([kind, frame]) => [kind, decode(frame)]));
 }
 
-/** The tensors of one kind: their past, carried on to the latest sample of each. */
+/**
+ * The tensors of one kind: their past, carried on to the latest sample of each. The past is large
+ * and seldom sent, so the samples that were the latest `between` the two fill the hole.
+ */
 export class Tensors {
   readonly names: string[];
   readonly index: Map<string, number>;
@@ -65,6 +68,7 @@ export class Tensors {
     readonly kind: Kind,
     readonly latest: Samples,
     private readonly past?: Samples,
+    readonly between: readonly Samples[] = [],
   ) {
     this.names = latest.data.names;
     this.index = new Map(this.names.map((name, row) => [name, row]));
@@ -112,7 +116,8 @@ export class Tensors {
   histograms(name: string): Histogram[] {
     return once(this.#histograms, name, () => {
       const past = this.past ? histogramsOf(this.past, this.#pastIndex.get(name)) : [];
-      const latest = histogramsOf(this.latest, this.index.get(name));
+      const row = this.index.get(name);
+      const latest = [...this.between, this.latest].flatMap((frame) => histogramsOf(frame, row));
       // Of two at one step, the later holds, unless only the earlier is exact.
       const all = [...past, ...latest, ...past.filter(({ exact }) => exact)];
       for (const each of all)
@@ -174,16 +179,18 @@ export class Tensors {
   #buildGrid(statistic: string, names: string[]): Grid {
     const past = this.holds(statistic) ? this.past : undefined;
     const pastSteps = past ? Array.from(column(past, "steps")) : [];
-    const latestSteps = column(this.latest, "steps");
     const rows = names.map((name) => this.index.get(name) ?? -1);
-    const newer = rows.map((row) => at(latestSteps, row));
+    // Tensors are only ever added, so each has the same row in all of these.
+    const frames = [...(past ? this.between : []), this.latest].map((frame) => ({
+      steps: column(frame, "steps"),
+      values: column(frame, statistic),
+      nonFinite: column(frame, "non_finite"),
+    }));
+    const newer = frames.flatMap((frame) => rows.map((row) => at(frame.steps, row)));
     const isNewer = (step: number) => step > (pastSteps.length ? last(pastSteps) : -1);
     const steps = [...pastSteps, ...new Set(newer.filter(isNewer).sort((a, b) => a - b))];
     const values = new Float64Array(names.length * steps.length).fill(Number.NaN);
     const states = new Uint8Array(values.length);
-    const [latestValues, nonFinite] = [statistic, "non_finite"].map((key) =>
-      column(this.latest, key),
-    );
     names.forEach((name, position) => {
       const start = position * steps.length;
       const pastRow = this.#pastIndex.get(name);
@@ -192,12 +199,15 @@ export class Tensors {
         values.set(column(past, statistic).subarray(...stretch), start);
         states.set(column(past, "states").subarray(...stretch), start);
       }
-      const [row, step] = [at(rows, position), at(newer, position)];
-      const sample = lowerBound(steps, step);
-      // The latest may be rounded where the past is not.
-      if (steps[sample] !== step || (states[start + sample] && !past?.data.rounded)) return;
-      values[start + sample] = latestValues?.[row] ?? Number.NaN;
-      states[start + sample] = nonFinite?.[row] ? NON_FINITE : FINITE;
+      const row = at(rows, position);
+      for (const frame of frames) {
+        const step = at(frame.steps, row);
+        const sample = lowerBound(steps, step);
+        // The latest may be rounded where the past is not.
+        if (steps[sample] !== step || (states[start + sample] && !past?.data.rounded)) continue;
+        values[start + sample] = at(frame.values, row);
+        states[start + sample] = frame.nonFinite[row] ? NON_FINITE : FINITE;
+      }
     });
     return { steps, values, states };
   }
