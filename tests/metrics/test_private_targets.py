@@ -45,6 +45,53 @@ def test_tokens_have_their_positions_and_losses_only(name, form):
     assert ["may be your data" in label["text"] for label in run.labels].count(True) == 1
 
 
+class Table(nn.Module):
+    def __init__(self, rows, columns):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(rows, columns))
+
+    def forward(self, x):
+        return F.linear(x, self.weight) if x.is_floating_point() else self.weight[x].flatten(1)
+
+
+class LastState(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[1][0]
+
+
+WINDOWS = {
+    "a bare table": (lambda: nn.Sequential(Table(30, 2), nn.Linear(6, 30)), lambda x: x),
+    "a bigram table": (lambda: Table(30, 30), lambda x: x[:, -1:]),
+    "scaled ids": (
+        lambda: nn.Sequential(LastState(1, 8, batch_first=True), nn.Linear(8, 30)),
+        lambda x: x[..., None] / 30,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_the_tokens_after_sliding_windows_are_not_stored(name):
+    (build, encode), windows = WINDOWS[name], TEXT.flatten().unfold(0, 4, 1)
+    run, losses = validated(build(), encode(windows[:, :3]), windows[:, 3], flattens=False)
+    stored = entry_of(run)["hardest"]["columns"]
+    assert {*stored["target"], *stored["prediction"]} == {None}
+    assert len(stored["position"]) == len(losses)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Sequential(nn.Linear(5, 8), Table(30, 8)),
+        lambda: nn.Sequential(nn.Linear(5, 30), nn.ReLU(), nn.Linear(30, 30)),
+        lambda: nn.Sequential(nn.LazyBatchNorm1d(), nn.Linear(5, 30)),
+    ],
+    ids=["a last layer of its own", "as many features as classes", "a lazy layer"],
+)
+def test_a_classifier_of_features_keeps_its_labels(build):
+    table = validated(build(), torch.randn(4, 5), TEXT[:, 0], flattens=False)[0].hardest()
+    assert table.target.tolist() == TEXT[table.position, 0].tolist()
+
+
 def test_an_image_classifier_with_as_many_features_as_classes_keeps_its_labels():
     model = nn.Sequential(nn.Conv2d(1, 30, 3), nn.Flatten(), nn.Linear(30, 30))
     table = validated(model, torch.randn(4, 1, 3, 3), TEXT[:, 0], flattens=False)[0].hardest()
