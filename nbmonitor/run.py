@@ -73,17 +73,7 @@ class Run:
     @property
     def info(self) -> dict[str, Any]:
         """The latest session's config, versions and hardware; `sessions`, `model`, `last_step`."""
-        sessions = self._entries("session")
-        model, status = self._reader.latest("model"), self._reader.latest("status")
-        return {
-            **{key: value for key, value in (sessions or [{}])[-1].items() if key != "step"},
-            "config": self._reader.config(),
-            "run_id": self._reader.run_id,
-            "last_step": self._reader.last_step(),
-            "error": status.data.get("error") if status else None,
-            "sessions": sessions,
-            "model": dict(model.data) if model else None,
-        }
+        return self._reader.at_once(_info)
 
     @property
     def best(self) -> Best | None:
@@ -226,12 +216,12 @@ class Run:
     @property
     def gaps(self) -> list[dict[str, Any]]:
         """What could not be recorded: `what`, `reason`, `step` and, if it ended, `last_step`."""
-        return self._entries("gap")
+        return _entries(self._reader, "gap")
 
     @property
     def labels(self) -> list[dict[str, Any]]:
         """Qualifiers of what was recorded, such as "rank 0 only": `about`, `text` and `step`."""
-        return self._entries("label")
+        return _entries(self._reader, "label")
 
     @property
     def profiles(self) -> dict[int, pd.DataFrame]:
@@ -338,8 +328,23 @@ class Run:
             state = f"unreadable ({error})"
         return f"<Run {without_home(self.path)!r}: {without_home(state)}>"
 
-    def _entries(self, topic: Topic) -> list[dict[str, Any]]:
-        return [{**entry.data, "step": entry.step} for entry in self._reader.entries(topic)]
+
+def _entries(reader: RunReader, topic: Topic) -> list[dict[str, Any]]:
+    return [{**entry.data, "step": entry.step} for entry in reader.entries(topic)]
+
+
+def _info(reader: RunReader) -> dict[str, Any]:
+    sessions = _entries(reader, "session")
+    model, status = reader.latest("model"), reader.latest("status")
+    return {
+        **{key: value for key, value in (sessions or [{}])[-1].items() if key != "step"},
+        "config": reader.config(),
+        "run_id": reader.run_id,
+        "last_step": reader.last_step(),
+        "error": status.data.get("error") if status else None,
+        "sessions": sessions,
+        "model": dict(model.data) if model else None,
+    }
 
 
 def _step_index(steps: Ints) -> pd.Index[int]:
