@@ -22,7 +22,7 @@ _ENDS = (
     "RERAISE",
     "RAISE",
 )
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def running_loop_steps(is_monitor: Callable[[object], bool]) -> bool:
@@ -37,13 +37,18 @@ def running_loop_steps(is_monitor: Callable[[object], bool]) -> bool:
     return False
 
 
+def loaded_name(load: dis.Instruction) -> str:
+    """The variable or attribute that it loads last. Python 3.13 loads two variables at once."""
+    return str(load.argval[-1] if type(load.argval) is tuple else load.argval)
+
+
 @functools.lru_cache(maxsize=64)
 def _stepped(code: CodeType, offset: int) -> list[list[str]]:
     """Each `a.b` of an `a.b.step` that is in a loop around this instruction, and in no branch."""
     found = []
     for loop in _loops([*dis.get_instructions(code)], offset):
         for index, access in enumerate(loop):
-            is_step = access.opname in _ATTRIBUTES and access.argval == "step"
+            is_step = access.opname in ATTRIBUTE_LOADS and access.argval == "step"
             if is_step and not _may_skip(loop, index):
                 found.append(_path(loop[:index]))
     return found
@@ -78,9 +83,8 @@ def _path(before: Sequence[dis.Instruction]) -> list[str]:
     """The variable and the attributes that these instructions load last."""
     path: list[str] = []
     for each in reversed(before):
-        # Python 3.13 loads two variables in one instruction.
-        path.insert(0, str(each.argval[-1] if type(each.argval) is tuple else each.argval))
-        if each.opname not in _ATTRIBUTES:
+        path.insert(0, loaded_name(each))
+        if each.opname not in ATTRIBUTE_LOADS:
             break
     return path
 

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from nbmonitor.monitor.loop_code import ATTRIBUTE_LOADS, loaded_name
+
 _MONITORS_METHODS = ("log", "observe", "batches", "epochs", "validation")
 _LIBRARIES = tuple(
     os.path.join(folder, "")
@@ -30,9 +32,8 @@ def caller_may_step() -> bool:
     for code in _reachable(sys._getframe(1)):
         if "step" in code.co_names or "log" in code.co_names:
             for owner, access in itertools.pairwise(dis.get_instructions(code)):
-                if access.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                    # Python 3.13 loads two variables in one instruction.
-                    name = str(owner.argval[-1] if type(owner.argval) is tuple else owner.argval)
+                if access.opname in ATTRIBUTE_LOADS:
+                    name = loaded_name(owner)
                     stepped.update([name] * (access.argval == "step"))
                     monitors.update([name] * (access.argval in _MONITORS_METHODS))
     return any(name in monitors or "mon" in name.lower() for name in stepped - {"self"})
