@@ -1,6 +1,7 @@
 """Memory of the process, the machine and its devices."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,7 @@ import psutil
 import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
+_STATUS = Path("/proc/self/status")
 
 
 def memory_values(devices: Iterable[torch.device], *, slow_too: bool = True) -> dict[str, float]:
@@ -59,6 +61,10 @@ def bytes_below_peak(device: torch.device) -> float:
 def _process_peak(process: Any) -> int:
     if sys.platform == "win32":
         return int(process.peak_wset)
+    # On Linux, getrusage also counts the peak of the program that started this one.
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"^VmHWM:\s*(\d+) kB", _STATUS.read_bytes(), re.MULTILINE):
+            return int(found[1]) * 1024
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -15,6 +15,7 @@ import torch
 
 from nbmonitor import Every, MonitorWarning
 from tests.monitor.helpers import batches, classifier, train, update, watch
+from tests.store.helpers import run_python
 
 
 def test_each_session_is_described_without_secrets(monkeypatch):
@@ -97,6 +98,19 @@ def test_memory_and_garbage_collections():
     assert 1 <= counted[2] - counted[1] <= gc.get_stats()[2]["collections"] - full_collections + 1
     assert run.series("system/gc/2/seconds")[2] > 0
     assert run.series("system/monitor_seconds")[3] > 0
+
+
+def test_a_script_does_not_inherit_the_peak_of_the_process_that_started_it():
+    ballast = torch.ones(100_000_000)
+    done = run_python("""
+        import torch, nbmonitor
+        with nbmonitor.watch(torch.nn.Linear(1, 1), path="child.h5", show=False) as monitor:
+            monitor.step(1.0)
+        for name in "bytes", "peak_bytes":
+            print(monitor.run.series(f"system/memory/process_{name}").iloc[-1])
+    """)
+    used, peak = map(float, done.stdout.split()[-2:])
+    assert used <= peak < used + ballast.nbytes / 4
 
 
 def test_a_long_run_keeps_a_point_a_second_and_fewer_of_its_slowest_series(monkeypatch):
