@@ -15,7 +15,7 @@ from nbmonitor.torch_utils.scalars import leading_size
 
 _SCORE_NAME = re.compile(
     r"(?<![a-z])(acc|accuracy|top_?\d+|f1|auc|auroc|m?iou|m?ap|r2|psnr|ssim|bleu|precision|recall"
-    r"|ppl|perplexity|score)(?![a-z])(?!.*loss)",
+    r"|ppl|perplexity|score|dice|jaccard|sim|similarity|corr|mcc|kappa|snr|sdr)(?![a-z])(?!.*loss)",
     re.IGNORECASE,
 )
 

@@ -1,7 +1,7 @@
 """Follows one batch's calls of torch, to tell whether a number that comes of them is a loss.
 
 A score such as an F1 has come through predicted classes, ranks or comparisons. A prediction has
-never met the targets. A loss has met them, and would have a gradient.
+never met the targets. A loss has met them, would have a gradient, and rises with the error.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nbmonitor.frameworks.result_direction import Directions
 from nbmonitor.torch_utils.compiled_calls import compiled_calls
 from nbmonitor.torch_utils.internals import CompiledCall
 from nbmonitor.torch_utils.nested import tensors_in
@@ -43,6 +44,8 @@ class ResultOrigin(TorchFunctionMode):
         self._kinds = WeakIdKeyDictionary()
         # Those of the numbers that have left torch.
         self._numbers: dict[float, _Kind] = {}
+        self._directions = Directions(lambda tensor: self._kind(tensor) <= _Kind.DATA)
+        self._scores: set[float] = set()
         self._thread = threading.get_ident()
         self._is_entered = self._has_counts = False
 
@@ -80,6 +83,8 @@ class ResultOrigin(TorchFunctionMode):
             kind = self._numbers.get(float(value), kind)
         if kind is _Kind.COUNT:
             return "a score of its predictions, such as an F1"
+        if self._directions.falls_with_error(value) or float(value) in self._scores:
+            return "a score that rises as the error falls, such as a PSNR"
         if kind is _Kind.OUTPUT and examples == 1:
             return "what may be the prediction for a batch of one"
         may_be_sum = max(self._numbers.values(), default=kind) > _Kind.COUNT
@@ -99,7 +104,9 @@ class ResultOrigin(TorchFunctionMode):
         kinds = {*map(self._kind, operands[:1] if _SHAPING.search(name) else operands)}
         is_array = isinstance(result, np.ndarray) and result.size == 1 and result.dtype.kind == "f"
         if kinds and (is_array or type(result) is float):
-            self._numbers[result.item() if is_array else result] = max(kinds)
+            self._numbers[number := result.item() if is_array else result] = max(kinds)
+            self._scores.update([number] * self._directions.falls_with_error(operands[0]))
+        self._directions.note(name, args, result)
         for tensor in operands[:1] if name == "setitem" else _tensors(result):
             # A kernel outside torch may fill an empty one.
             kind = _Kind.LOSS if "empty" in name else _result_kind(name, kinds, tensor)

@@ -10,7 +10,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from sklearn.metrics import f1_score
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.functional import r2_score
 from torchmetrics.functional.classification import binary_auroc, multiclass_f1_score
+from torchmetrics.functional.image import peak_signal_noise_ratio
 
 from nbmonitor.lightning import MonitorCallback
 from tests.frameworks.helpers import assert_series
@@ -356,7 +358,21 @@ def f1(self, x, y):
     return (2 * hits.sum(0) / (sizes + 1e-3)).mean()
 
 
+def psnr(self, x, y):
+    return -10 * (self.net(x) - x[:, :3]).square().mean().log10()
+
+
+def cosine(self, x, y):
+    return F.cosine_similarity(self.net(x), x[:, :3]).mean()
+
+
 SCORES = {
+    "psnr": psnr,
+    "psnr as a float": lambda self, x, y: psnr(self, x, y).item(),
+    "torchmetrics' psnr": lambda self, x, y: peak_signal_noise_ratio(self.net(x), x[:, :3], 1.0),
+    "r2": lambda self, x, y: r2_score(self.net(x), x[:, :3]),
+    "cosine": cosine,
+    "likelihood": lambda self, x, y: 1 / entropy(self, x, y).exp(),
     "f1": f1,
     "a float": lambda self, x, y: f1(self, x, y).item(),
     "torchmetrics": lambda self, x, y: multiclass_f1_score(self.net(x), y, 3),
@@ -390,6 +406,9 @@ LOSSES = {
     "branching": lambda self, x, y: torch.cond(
         x.sum() > 0, lambda loss: loss.abs(), lambda loss: loss + 0, (entropy(self, x, y),)
     ),
+    "minus a score": lambda self, x, y: -psnr(self, x, y) + 1 - cosine(self, x, y),
+    "adversarial": lambda self, x, y: entropy(self, x, y) - 0.1 * entropy(self, x, y * 0),
+    "minus a known term": lambda self, x, y: written_out(self, x, y) - 0.1 * entropy(self, x, y),
     "floats": lambda self, x, y: entropy(self, x, y).item() + written_out(self, x, y).item(),
     "compiled": lambda self, x, y: torch.compile(F.cross_entropy, backend="eager")(self.net(x), y),
 }
@@ -398,12 +417,11 @@ LOSSES = {
 @pytest.mark.parametrize("batch_size", [1, 3])
 @pytest.mark.parametrize("case", LOSSES)
 def test_a_bare_loss_is_told_from_a_score(case, batch_size):
-    model = Module(entropy, LOSSES[case])
-    run = run_of(model, loader(3, batch_size=batch_size))
+    model, data = Module(entropy, LOSSES[case]), loader(3, batch_size=batch_size)
+    run = run_of(model, data)
     with torch.no_grad():
-        assert_series(
-            run, "validation/loss", [float(LOSSES[case](model, *examples(3)))], [3 // batch_size]
-        )
+        losses = [float(LOSSES[case](model, *batch)) for batch in data]
+    assert_series(run, "validation/loss", [sum(losses) / len(losses)], [3 // batch_size])
     assert run.gaps == []
 
 
