@@ -43,7 +43,7 @@ class Evaluations:
 
     def __init__(self, session: Session, heads: Heads, modules: Iterable[nn.Module]) -> None:
         self._session, self._guard, self._heads = session, session.guard, heads
-        self._inputs, self._room = InputSizes(modules), _MOST_REREAD_SCORES
+        self._inputs, self._room = InputSizes(modules, heads.examples), _MOST_REREAD_SCORES
         stored = {key: Mistakes(each) for key, each in session.start.mistakes.items()}
         self._mistakes = defaultdict(Mistakes, stored)
         # The phases and heads that would be corrected, and training's points as they would be.

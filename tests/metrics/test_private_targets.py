@@ -17,13 +17,17 @@ MODELS = {
 }
 
 
-def validated(model, x, y, *, flattens):
-    with watch(model) as monitor, monitor.validation(), torch.no_grad():
-        for inputs, targets in monitor.batches([(x, y)]):
-            outputs = model(inputs)
-            if flattens:
-                outputs, targets = outputs.flatten(0, 1), targets.flatten()
-            monitor.observe(outputs=outputs, targets=targets)
+def validated(model, x, y, *, flattens, trains=False):
+    with watch(model) as monitor:
+        if trains:
+            (loss := F.cross_entropy(outputs := model(x), y)).backward()
+            monitor.step(loss, outputs=outputs, targets=y)
+        with monitor.validation(), torch.no_grad():
+            for inputs, targets in monitor.batches([(x, y)]):
+                outputs = model(inputs)
+                if flattens:
+                    outputs, targets = outputs.flatten(0, 1), targets.flatten()
+                monitor.observe(outputs=outputs, targets=targets)
     losses = F.cross_entropy(outputs.movedim(-1, 1), targets, reduction="none")
     return monitor.run, losses.reshape(len(losses), -1).mean(1)
 
@@ -59,7 +63,21 @@ class LastState(nn.GRU):
         return super().forward(x)[1][0]
 
 
+class OneHot(nn.Module):
+    def forward(self, x):
+        return F.one_hot(x, 30).flatten(1).float()
+
+
 WINDOWS = {
+    "special tokens": (
+        lambda: nn.Sequential(nn.Embedding(34, 2), nn.Flatten(), nn.Linear(6, 30)),
+        lambda x: x,
+    ),
+    "one-hot channels": (
+        lambda: nn.Sequential(nn.Conv1d(30, 8, 3), nn.Flatten(), nn.Linear(8, 30)),
+        lambda x: F.one_hot(x, 30).float().mT,
+    ),
+    "encoded inside": (lambda: nn.Sequential(OneHot(), nn.Linear(90, 30)), lambda x: x),
     "a bare table": (lambda: nn.Sequential(Table(30, 2), nn.Linear(6, 30)), lambda x: x),
     "a bigram table": (lambda: Table(30, 30), lambda x: x[:, -1:]),
     "scaled ids": (
@@ -69,10 +87,13 @@ WINDOWS = {
 }
 
 
-@pytest.mark.parametrize("name", WINDOWS)
-def test_the_tokens_after_sliding_windows_are_not_stored(name):
+@pytest.mark.parametrize(
+    ("name", "trains"), [*((name, True) for name in WINDOWS), ("a bare table", False)]
+)
+def test_the_tokens_after_sliding_windows_are_not_stored(name, trains):
     (build, encode), windows = WINDOWS[name], TEXT.flatten().unfold(0, 4, 1)
-    run, losses = validated(build(), encode(windows[:, :3]), windows[:, 3], flattens=False)
+    x, y = encode(windows[:, :3]), windows[:, 3]
+    run, losses = validated(build(), x, y, flattens=False, trains=trains)
     stored = entry_of(run)["hardest"]["columns"]
     assert {*stored["target"], *stored["prediction"]} == {None}
     assert len(stored["position"]) == len(losses)
@@ -84,11 +105,13 @@ def test_the_tokens_after_sliding_windows_are_not_stored(name):
         lambda: nn.Sequential(nn.Linear(5, 8), Table(30, 8)),
         lambda: nn.Sequential(nn.Linear(5, 30), nn.ReLU(), nn.Linear(30, 30)),
         lambda: nn.Sequential(nn.LazyBatchNorm1d(), nn.Linear(5, 30)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 30)),
     ],
-    ids=["a last layer of its own", "as many features as classes", "a lazy layer"],
+    ids=["a last layer of its own", "as many features as classes", "a lazy layer", "weight norm"],
 )
 def test_a_classifier_of_features_keeps_its_labels(build):
-    table = validated(build(), torch.randn(4, 5), TEXT[:, 0], flattens=False)[0].hardest()
+    run, _ = validated(build(), torch.randn(4, 5), TEXT[:, 0], flattens=False, trains=True)
+    table = run.hardest()
     assert table.target.tolist() == TEXT[table.position, 0].tolist()
 
 
