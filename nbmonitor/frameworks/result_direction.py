@@ -5,7 +5,7 @@ Any call that is not known to keep or reverse the order leaves the direction unk
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 _ERROR = re.compile("loss|cross_entropy|kl_div|dist")
 _MAGNITUDE = re.compile("abs|square|pow|norm|(linalg_)?vector_norm")
 _KEEPS = re.compile(
-    "sum|mean|log|log10|log2|exp|sqrt|clamp|clone|detach|float|double|to|cpu|squeeze|view|reshape"
+    "sum|mean|log|log10|log2|exp|sqrt|clone|detach|float|double|to|cpu|squeeze|view|reshape"
     "|flatten|getitem"
 )
 _ARITHMETIC = re.compile("(r?)i?(add|sub|mul|div|truediv)")
@@ -32,13 +32,14 @@ class Directions:
         """Whether higher is surely better."""
         return self._of(value) == _FALLS
 
-    def note(self, name: str, args: Sequence[Any], result: Any) -> None:
+    def note(self, name: str, args: Sequence[Any], keywords: Collection[str], result: Any) -> None:
         """A call of torch has returned. Call it before `is_fixed` hears of that."""
         if name == "setitem":
             if not self._is_constant(args[2]):
                 self._known[args[0]] = self._of(args[2]) if self._is_fixed(args[0]) else _UNKNOWN
         elif isinstance(result, Tensor):
-            self._known[result] = self._after(name, *args[:2])
+            # `add` and `sub` multiply their second operand by it.
+            self._known[result] = _UNKNOWN if "alpha" in keywords else self._after(name, *args[:2])
 
     def _after(self, name: str, first: Any = None, second: Any = None) -> int:
         own = self._of(first)
@@ -64,8 +65,10 @@ class Directions:
         direction, constant = own or other, constants[0]
         if operator in ("add", "sub"):
             return direction
-        positive, negative = (_all(constant >= 0), _all(constant <= 0))
-        return direction if positive else -direction if negative else _UNKNOWN
+        if isinstance(constant, Tensor):
+            # Negative ones are labels, which another batch may have the other way round.
+            return direction if (constant >= 0).all() else _UNKNOWN
+        return direction if constant >= 0 else -direction
 
     def _of(self, value: Any) -> int:
         return _UNKNOWN if self._is_constant(value) else int(self._known.get(value, _UNKNOWN))
@@ -74,7 +77,3 @@ class Directions:
         if not isinstance(value, Tensor):
             return True
         return self._is_fixed(value) or self._known.get(value) == _SELECTION
-
-
-def _all(truth: Tensor | bool) -> bool:
-    return bool(truth.all() if isinstance(truth, Tensor) else truth)

@@ -106,7 +106,7 @@ class ResultOrigin(TorchFunctionMode):
         if kinds and (is_array or type(result) is float):
             self._numbers[number := result.item() if is_array else result] = max(kinds)
             self._scores.update([number] * self._directions.falls_with_error(operands[0]))
-        self._directions.note(name, args, result)
+        self._directions.note(name, args, kwargs or (), result)
         for tensor in operands[:1] if name == "setitem" else _tensors(result):
             # A kernel outside torch may fill an empty one.
             kind = _Kind.LOSS if "empty" in name else _result_kind(name, kinds, tensor)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -11,6 +12,7 @@ from nbmonitor.torch_utils.examples import ExampleCounter
 
 # An example with more targets, or a vocabulary with more tokens, can hold data.
 MOST_LABELS = 16
+_SPECIAL_TOKENS = 4
 _RECURRENT = nn.RNNBase, nn.RNNCellBase
 
 
@@ -23,7 +25,8 @@ class InputSizes:
         sizes = (getattr(each, "num_embeddings", None) for each in modules)
         self._vocabularies = {each for each in sizes if isinstance(each, int)}
         self._recurrent = {each.input_size for each in modules if isinstance(each, _RECURRENT)}
-        if any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in modules):
+        self._takes_images = any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in modules)
+        if self._takes_images:
             modules = []
         layers = [each for each in modules if isinstance(each, nn.Linear | nn.Conv1d)][:1]
         first = {it.in_features if isinstance(it, nn.Linear) else it.in_channels for it in layers}
@@ -44,14 +47,17 @@ class InputSizes:
 
     def _reads_tokens(self, classes: int) -> bool:
         """Whether the classes also go in: as ids, one-hot, or scaled to single numbers."""
-        takes_ids = self._examples.takes_ids
-        # Where the input is not ids, a table is a last layer or a set of class centres.
-        lengths = self._vocabularies | (set() if takes_ids is False else self._tables)
-        # A few special tokens may be only read, or one only predicted.
-        margin = classes // 100
-        if any(-1 - margin <= length - classes <= 4 + margin for length in lengths):
+        dtypes = self._examples.input_dtypes
+        takes_floats = bool(dtypes) and all(each.is_floating_point for each in dtypes)
+        takes_ids = bool(dtypes) and dtypes <= {torch.int64, torch.int32} and not self._takes_images
+        # Where no input can be ids, a table is a last layer or a set of class centres.
+        lengths = self._vocabularies | (set() if takes_floats else self._tables)
+        # A few special tokens may be only read, or only predicted.
+        if any(abs(length - classes) <= 1 + classes // 100 for length in lengths):
             return True
-        are_encoded = bool(takes_ids) or classes in self._one_hot or 1 in self._recurrent
+        if 0 < max(lengths, default=0) - classes <= _SPECIAL_TOKENS:
+            return True
+        are_encoded = takes_ids or classes in self._one_hot or 1 in self._recurrent
         return are_encoded and not self._vocabularies
 
 

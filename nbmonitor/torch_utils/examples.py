@@ -26,18 +26,17 @@ class SeenBatch:
     inputs: list[list[Shape]] = field(default_factory=list)
     # The numbers of sequences that recurrent and attention layers were given.
     sequences: set[int] = field(default_factory=set)
-    # Whether the model's first input holds indices, such as tokens. None if it was given none.
-    takes_ids: bool | None = None
+    # Of the tensors that the model was given by position.
+    dtypes: set[torch.dtype] = field(default_factory=set)
 
     def module_started(self, module: nn.Module, inputs: Any, *, is_outer: bool) -> None:
         """A call begins. An outer one is from the user's own code."""
         if is_outer:
             self.inputs.append([])
+            self.dtypes.update(each.dtype for each in inputs if isinstance(each, Tensor))
         if self.inputs and not self.inputs[-1]:
             self.inputs[-1] = [each.shape[:2] for each in inputs if _has_axes(each)]
         given = inputs[0] if inputs else None
-        if is_outer and isinstance(given, Tensor):
-            self.takes_ids = self.takes_ids or given.dtype in (torch.int64, torch.int32)
         if isinstance(module, _SEQUENCE_LAYERS) and isinstance(given, PackedSequence):
             self.sequences.add(int(given.batch_sizes[0]))
         elif isinstance(module, _SEQUENCE_LAYERS) and _has_axes(given, 3):
@@ -70,7 +69,7 @@ class ExampleCounter:
         self._axes = {batch_dim or 0}
         self._take_seen: Callable[[], SeenBatch | None] = lambda: None
         self._has_seen = self._has_lists = False
-        self.takes_ids: bool | None = None
+        self.input_dtypes: set[torch.dtype] = set()
         # Where the examples lay in the latest batch whose two axes could be told apart.
         self._last_axis: int | None = None
 
@@ -97,7 +96,7 @@ class ExampleCounter:
                 count, is_loaded = counts[self.batch_dim], batch is not None
                 axes = {self.batch_dim} if seen.axes({0: count}, is_loaded=is_loaded) else set()
             self._axes = axes & self._axes or axes
-            self._has_seen, self.takes_ids = True, seen.takes_ids
+            self._has_seen, self.input_dtypes = True, seen.dtypes
             inputs = (shape for call in seen.inputs for shape in call)
             for shape, sequences in itertools.product([*inputs, *shapes], seen.sequences):
                 self._learn(shape, sequences)

@@ -407,6 +407,9 @@ LOSSES = {
         x.sum() > 0, lambda loss: loss.abs(), lambda loss: loss + 0, (entropy(self, x, y),)
     ),
     "minus a score": lambda self, x, y: -psnr(self, x, y) + 1 - cosine(self, x, y),
+    "alpha": lambda self, x, y: torch.add(torch.ones(()), cosine(self, x, y), alpha=-1),
+    "negative pairs": lambda self, x, y: (1 - (y * 0 - 1) * cosine(self, x, y)).mean(),
+    "margin": lambda self, x, y: (9.3 - torch.dist(self.net(x), x[:, :3])).clamp(min=0),
     "adversarial": lambda self, x, y: entropy(self, x, y) - 0.1 * entropy(self, x, y * 0),
     "minus a known term": lambda self, x, y: written_out(self, x, y) - 0.1 * entropy(self, x, y),
     "floats": lambda self, x, y: entropy(self, x, y).item() + written_out(self, x, y).item(),

@@ -55,7 +55,9 @@ class Table(nn.Module):
         self.weight = nn.Parameter(torch.randn(rows, columns))
 
     def forward(self, x):
-        return F.linear(x, self.weight) if x.is_floating_point() else self.weight[x].flatten(1)
+        return (
+            F.linear(x, self.weight) if x.is_floating_point() else self.weight[x.long()].flatten(1)
+        )
 
 
 class LastState(nn.GRU):
@@ -79,6 +81,7 @@ WINDOWS = {
     ),
     "encoded inside": (lambda: nn.Sequential(OneHot(), nn.Linear(90, 30)), lambda x: x),
     "a bare table": (lambda: nn.Sequential(Table(30, 2), nn.Linear(6, 30)), lambda x: x),
+    "bytes": (lambda: nn.Sequential(Table(30, 2), nn.Linear(6, 30)), torch.Tensor.byte),
     "a bigram table": (lambda: Table(30, 30), lambda x: x[:, -1:]),
     "scaled ids": (
         lambda: nn.Sequential(LastState(1, 8, batch_first=True), nn.Linear(8, 30)),
@@ -111,6 +114,14 @@ def test_the_tokens_after_sliding_windows_are_not_stored(name, trains):
 )
 def test_a_classifier_of_features_keeps_its_labels(build):
     run, _ = validated(build(), torch.randn(4, 5), TEXT[:, 0], flattens=False, trains=True)
+    table = run.hardest()
+    assert table.target.tolist() == TEXT[table.position, 0].tolist()
+
+
+def test_a_classifier_of_integer_pixels_keeps_its_labels():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2, 30))
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0] / 255)
+    run, _ = validated(model, TEXT.view(4, 1, 3, 3), TEXT[:, 0], flattens=False, trains=True)
     table = run.hardest()
     assert table.target.tolist() == TEXT[table.position, 0].tolist()
 
