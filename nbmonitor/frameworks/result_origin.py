@@ -79,11 +79,12 @@ class ResultOrigin(TorchFunctionMode):
     def doubt(self, value: Tensor | float, examples: int) -> str | None:
         """What `value` is, if it is no loss."""
         kind = self._kind(value) if isinstance(value, Tensor) else _Kind.CONSTANT
+        is_score = self._directions.falls_with_error(value)
         if kind is _Kind.CONSTANT:
-            kind = self._numbers.get(float(value), kind)
+            kind, is_score = self._numbers.get(float(value), kind), float(value) in self._scores
         if kind is _Kind.COUNT:
             return "a score of its predictions, such as an F1"
-        if self._directions.falls_with_error(value) or float(value) in self._scores:
+        if is_score:
             return "a score that rises as the error falls, such as a PSNR"
         if kind is _Kind.OUTPUT and examples == 1:
             return "what may be the prediction for a batch of one"
@@ -105,7 +106,8 @@ class ResultOrigin(TorchFunctionMode):
         is_array = isinstance(result, np.ndarray) and result.size == 1 and result.dtype.kind == "f"
         if kinds and (is_array or type(result) is float):
             self._numbers[number := result.item() if is_array else result] = max(kinds)
-            self._scores.update([number] * self._directions.falls_with_error(operands[0]))
+            if self._directions.falls_with_error(operands[0]):
+                self._scores.add(number)
         self._directions.note(name, args, kwargs or (), result)
         for tensor in operands[:1] if name == "setitem" else _tensors(result):
             # A kernel outside torch may fill an empty one.
