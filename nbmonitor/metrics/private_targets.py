@@ -8,19 +8,22 @@ from torch.nn.parameter import is_lazy
 
 from nbmonitor.metrics.details import Details
 from nbmonitor.metrics.layout import Layout
-from nbmonitor.torch_utils.examples import ExampleCounter
+from nbmonitor.torch_utils.encodings import Encodings
 
 # An example with more targets, or a vocabulary with more tokens, can hold data.
 MOST_LABELS = 16
 _SPECIAL_TOKENS = 4
+# A last layer may be widened to a multiple of this for speed, with classes that never occur.
+_PADDED_TO = 8
+_IDS = torch.int64, torch.int32
 _RECURRENT = nn.RNNBase, nn.RNNCellBase
 
 
 class InputSizes:
-    """What the model's layers take in. `examples` may come to see its input, too."""
+    """What the model's layers take in. `encodings` are filled in the first training step."""
 
-    def __init__(self, modules: Iterable[nn.Module], examples: ExampleCounter) -> None:
-        modules, self._examples = [*modules], examples
+    def __init__(self, modules: Iterable[nn.Module], encodings: Encodings) -> None:
+        modules, self._encodings = [*modules], encodings
         self._widths = {each.in_features for each in modules if isinstance(each, nn.Linear)}
         sizes = (getattr(each, "num_embeddings", None) for each in modules)
         self._vocabularies = {each for each in sizes if isinstance(each, int)}
@@ -43,19 +46,26 @@ class InputSizes:
         classes = layout.width
         if layout.task != "multiclass" or classes <= MOST_LABELS:
             return False
-        return details.is_flattened or self._reads_tokens(classes)
+        highest = details.hardest.rows["target"].max(initial=0) if details.hardest else classes
+        return details.is_flattened or self._reads_tokens(classes, highest)
 
-    def _reads_tokens(self, classes: int) -> bool:
+    def _reads_tokens(self, classes: int, highest_target: float) -> bool:
         """Whether the classes also go in: as ids, one-hot, or scaled to single numbers."""
-        dtypes = self._examples.input_dtypes
+        encodings, dtypes = self._encodings, self._encodings.dtypes
         takes_floats = bool(dtypes) and all(each.is_floating_point for each in dtypes)
-        takes_ids = bool(dtypes) and dtypes <= {torch.int64, torch.int32} and not self._takes_images
+        takes_ids = bool(dtypes) and dtypes[0] in _IDS and not self._takes_images
         # Where no input can be ids, a table is a last layer or a set of class centres.
         lengths = self._vocabularies | (set() if takes_floats else self._tables)
+        if not self._takes_images:
+            lengths |= encodings.one_hot_sizes
+            if any(encodings.has_ids_divided_by(classes + more) for more in (-1, 0, 1)):
+                return True
         # A few special tokens may be only read, or only predicted.
         if any(abs(length - classes) <= 1 + classes // 100 for length in lengths):
             return True
         if 0 < max(lengths, default=0) - classes <= _SPECIAL_TOKENS:
+            return True
+        if classes % _PADDED_TO == 0 and any(highest_target < each < classes for each in lengths):
             return True
         are_encoded = takes_ids or classes in self._one_hot or 1 in self._recurrent
         return are_encoded and not self._vocabularies

@@ -15,6 +15,7 @@ from nbmonitor.schema import TRAIN, Kind
 from nbmonitor.session.session import Session
 from nbmonitor.stats.activations import MOST_VALUES, ActivationSample
 from nbmonitor.stats.module_trace import ModuleTrace
+from nbmonitor.torch_utils.encodings import Encodings
 from nbmonitor.torch_utils.examples import SeenBatch
 from nbmonitor.torch_utils.forward_hooks import ForwardHooks, named_outputs
 from nbmonitor.torch_utils.internals import autograd_is_compiled, is_recomputation
@@ -47,9 +48,9 @@ class ActivationSampler:
         self._hooks = ForwardHooks(options.models, self)
         self.sample: ActivationSample | None = None
         self._sample_kinds: frozenset[Kind] = frozenset()
-        self._ran_in_eval_mode = self._stopped = False
+        self._ran_in_eval_mode = self._stopped = self._has_sampled = False
         self._next_look = 0
-        self.trace = ModuleTrace()
+        self.trace, self.encodings = ModuleTrace(), Encodings()
 
     def open(self, *, statistics: bool) -> None:
         """Sample the next batch; without `statistics`, note only shapes and order."""
@@ -115,6 +116,7 @@ class ActivationSampler:
             scale = gradient_scale() if self._sample_kinds and sample.seen else 1.0
             records = sample.finish(self._position.open_step, scale)
             self._explain(sample)
+        self._has_sampled |= sample.seen
         self.discard()
         return records
 
@@ -180,6 +182,7 @@ class ActivationSampler:
             self.trace,
             lambda: self._guard("activation_gradients"),
             is_exact=options.every.tensors != "auto",
+            encodings=None if self._has_sampled else self.encodings,
         )
 
     def _explain(self, sample: ActivationSample) -> None:

@@ -3,10 +3,10 @@
 import functools
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from nbmonitor.metrics.details import Details, Rereading
 from nbmonitor.metrics.heads import Counts, Heads
@@ -41,9 +41,9 @@ class _Scored(NamedTuple):
 class Evaluations:
     """It remembers each pass's mistakes for the next."""
 
-    def __init__(self, session: Session, heads: Heads, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, session: Session, heads: Heads, inputs: InputSizes) -> None:
         self._session, self._guard, self._heads = session, session.guard, heads
-        self._inputs, self._room = InputSizes(modules, heads.examples), _MOST_REREAD_SCORES
+        self._inputs, self._room = inputs, _MOST_REREAD_SCORES
         stored = {key: Mistakes(each) for key, each in session.start.mistakes.items()}
         self._mistakes = defaultdict(Mistakes, stored)
         # The phases and heads that would be corrected, and training's points as they would be.

@@ -13,6 +13,7 @@ from nbmonitor import signals
 from nbmonitor.listener import Event
 from nbmonitor.metrics.details import merged_by_head
 from nbmonitor.metrics.heads import Counts, Heads
+from nbmonitor.metrics.private_targets import InputSizes
 from nbmonitor.monitor.batch_metrics import BatchMetrics
 from nbmonitor.monitor.evaluations import Evaluations
 from nbmonitor.monitor.loop import FetchTimer, Loop
@@ -85,7 +86,8 @@ class TrainingLoop(Loop[BatchMetrics]):
         self.trained_weights = TrainedWeights(session, options, self.weights)
         shared = RankPasses(self.position, ranks, reads=ranks.writes or bool(options.listeners))
         helpers = self.heads, self.transfers, self.weights, self.sampler.probes, self.system
-        self._evaluations, self._ranks = Evaluations(session, self.heads, modules), ranks
+        inputs = InputSizes(modules, self.sampler.activations.encodings)
+        self._evaluations, self._ranks = Evaluations(session, self.heads, inputs), ranks
         self.passes = Passes(session, *helpers, self._evaluations, shared, ranks)
         self.rank_sync: RankSync | None = None
         if ranks.size > 1:

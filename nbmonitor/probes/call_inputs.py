@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from nbmonitor.probes.readable import is_readable
 from nbmonitor.torch_utils.nested import leaves
 from nbmonitor.torch_utils.outer_calls import OuterCall
+from nbmonitor.torch_utils.readable import is_readable
 
 _NOT_DATA = re.compile(r"mask|position|token_type|length|label|target|cache", re.IGNORECASE)
 _MOST_INPUTS = 4

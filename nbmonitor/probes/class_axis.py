@@ -10,8 +10,8 @@ from nbmonitor.probes.graph.axes import axes_before, axis_of, feature_axis
 from nbmonitor.probes.graph.class_losses import ClassLoss, share_adding_up
 from nbmonitor.probes.loss import LossProbe
 from nbmonitor.probes.probe import TrainingBatch
-from nbmonitor.probes.readable import holds_floats
 from nbmonitor.torch_utils.loss_graph import REARRANGING, RESHAPING, Source
+from nbmonitor.torch_utils.readable import holds_floats
 
 _SOFTMAXES = {"Softmax": "softmax", "LogSoftmax": "log_softmax"}
 _VALUES = 4096

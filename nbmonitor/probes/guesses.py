@@ -8,8 +8,8 @@ import numpy as np
 from nbmonitor.probes.excerpts import excerpt, read
 from nbmonitor.probes.graph.loss_terms import LossTerm
 from nbmonitor.probes.probe import TrainingBatch
-from nbmonitor.probes.readable import is_readable
 from nbmonitor.torch_utils.loss_graph import kind_of
+from nbmonitor.torch_utils.readable import is_readable
 
 _ROWS, _COLUMNS, _MAX_CLASSES = 128, 256, 1024
 # Such as a loss scale, or the division for accumulation.

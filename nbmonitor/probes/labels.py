@@ -8,10 +8,10 @@ from torch import Tensor
 
 from nbmonitor.probes.graph.loss_terms import LossTerm
 from nbmonitor.probes.probe import Probe, Report, Told, TrainingBatch
-from nbmonitor.probes.readable import holds_values
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.loss_graph import kind_of
 from nbmonitor.torch_utils.models import WatchedModels
+from nbmonitor.torch_utils.readable import holds_values
 
 Task = Literal["multiclass", "logits", "probabilities", "regression", "unknown"]
 

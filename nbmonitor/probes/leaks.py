@@ -18,10 +18,10 @@ from nbmonitor.probes.fingerprints import (
 )
 from nbmonitor.probes.looks import Bursts, PassLooks
 from nbmonitor.probes.probe import Probe, Report, Told, TrainingBatch
-from nbmonitor.probes.readable import is_readable
 from nbmonitor.torch_utils import devices
 from nbmonitor.torch_utils.models import WatchedModels
 from nbmonitor.torch_utils.outer_calls import OuterCall
+from nbmonitor.torch_utils.readable import is_readable
 
 _MOST_LOOKS, _MOST_ROWS = 1024, 2**17
 # The first look lasts twice as long unless it has so many examples by then.

@@ -14,10 +14,10 @@ from nbmonitor.probes.graph.loss_terms import output_of
 from nbmonitor.probes.graph.value_ranges import AVERAGING, factor_of
 from nbmonitor.probes.loss import LossProbe
 from nbmonitor.probes.probe import Told, TrainingBatch
-from nbmonitor.probes.readable import holds_floats
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.loss_graph import COMPILED, REARRANGING, Source, roots_of
 from nbmonitor.torch_utils.outer_calls import OuterCall
+from nbmonitor.torch_utils.readable import holds_floats
 
 _SQUASHES = {"Softmax": "softmax", "Sigmoid": "sigmoid"}
 # Logits need both signs, and room to grow.

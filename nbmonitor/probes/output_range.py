@@ -11,8 +11,8 @@ from nbmonitor.probes.graph.loss_terms import LossTerm
 from nbmonitor.probes.graph.value_ranges import Range, range_of
 from nbmonitor.probes.loss import LossProbe
 from nbmonitor.probes.probe import TrainingBatch
-from nbmonitor.probes.readable import holds_floats
 from nbmonitor.torch_utils import internals
+from nbmonitor.torch_utils.readable import holds_floats
 
 _VALUES_IN_A_LOOK, _VALUES_TO_JUDGE, _MOST_TERMS = 4096, 32, 8
 # The squared distance of the targets from the range is an error that no training removes. Over

@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 
 from nbmonitor.probes.probe import Probe, Report, Told
-from nbmonitor.probes.readable import is_readable
 from nbmonitor.torch_utils.models import WatchedModels
+from nbmonitor.torch_utils.readable import is_readable
 
 _MOST_SCORES = 2**22
 _ABOVE_ZERO = 0.01

@@ -16,11 +16,11 @@ from nbmonitor.probes.call_inputs import inputs_of
 from nbmonitor.probes.excerpts import excerpt
 from nbmonitor.probes.looks import Bursts, PassLooks
 from nbmonitor.probes.probe import Loaded, Probe, Report, TrainingBatch
-from nbmonitor.probes.readable import is_readable
 from nbmonitor.torch_utils import devices, internals
 from nbmonitor.torch_utils.models import WatchedModels
 from nbmonitor.torch_utils.nested import leaves
 from nbmonitor.torch_utils.outer_calls import OuterCall
+from nbmonitor.torch_utils.readable import is_readable
 
 _ROWS, _COLUMNS, _EXCERPTS = 64, 256, 8
 # The lengths at which a streak is read: to go on, to accept a loader's proof, and to accept a hint.

@@ -13,10 +13,10 @@ from nbmonitor.probes.graph.first_layers import first_layers
 from nbmonitor.probes.graph.loss_terms import LossTerm
 from nbmonitor.probes.guesses import guess_share, has_values, operators_after
 from nbmonitor.probes.probe import Probe, Report, Told, TrainingBatch
-from nbmonitor.probes.readable import is_readable
 from nbmonitor.torch_utils.loss_graph import Source
 from nbmonitor.torch_utils.models import WatchedModels
 from nbmonitor.torch_utils.outer_calls import OuterCall
+from nbmonitor.torch_utils.readable import is_readable
 
 # A scale is a matter of code and data, so a cell's first batches settle it.
 _LOOKS, _STEPS = 2, 8

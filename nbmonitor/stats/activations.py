@@ -22,6 +22,7 @@ from nbmonitor.stats.summary import summary_of
 from nbmonitor.stats.unit_sample import UnitSample
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.compiled_calls import uncompiled
+from nbmonitor.torch_utils.encodings import Encodings
 from nbmonitor.torch_utils.examples import SeenBatch
 from nbmonitor.torch_utils.forward_hooks import named_outputs
 from nbmonitor.torch_utils.internals import is_recomputation, outside_dispatch_modes
@@ -45,10 +46,11 @@ class ActivationSample:
         guard: Callable[[], AbstractContextManager[None]],
         *,
         is_exact: bool,
+        encodings: Encodings | None = None,
     ) -> None:
         self._kinds, self._selects = kinds, selects
         self._trace, self._guard, self._is_exact = trace, guard, is_exact
-        self.took_a_part = False
+        self._encodings, self.took_a_part = encodings, False
         self._reducer = Reducer(bins)
         # The tensor that was reduced last, its version then, and its row.
         self._latest: tuple[weakref.ref[Tensor], int, int] | None = None
@@ -89,6 +91,8 @@ class ActivationSample:
             self._trace.shapes.setdefault(name, [])
             if self.batch is not None:
                 self.batch.module_started(module, inputs, is_outer=is_outer)
+            if self._encodings is not None:
+                self._encodings.read(inputs, is_outer=is_outer)
 
     def module_skipped(self, name: str) -> None:
         """A call has ended that is not to be read."""

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -26,14 +25,11 @@ class SeenBatch:
     inputs: list[list[Shape]] = field(default_factory=list)
     # The numbers of sequences that recurrent and attention layers were given.
     sequences: set[int] = field(default_factory=set)
-    # Of the tensors that the model was given by position.
-    dtypes: set[torch.dtype] = field(default_factory=set)
 
     def module_started(self, module: nn.Module, inputs: Any, *, is_outer: bool) -> None:
         """A call begins. An outer one is from the user's own code."""
         if is_outer:
             self.inputs.append([])
-            self.dtypes.update(each.dtype for each in inputs if isinstance(each, Tensor))
         if self.inputs and not self.inputs[-1]:
             self.inputs[-1] = [each.shape[:2] for each in inputs if _has_axes(each)]
         given = inputs[0] if inputs else None
@@ -69,7 +65,6 @@ class ExampleCounter:
         self._axes = {batch_dim or 0}
         self._take_seen: Callable[[], SeenBatch | None] = lambda: None
         self._has_seen = self._has_lists = False
-        self.input_dtypes: set[torch.dtype] = set()
         # Where the examples lay in the latest batch whose two axes could be told apart.
         self._last_axis: int | None = None
 
@@ -96,7 +91,7 @@ class ExampleCounter:
                 count, is_loaded = counts[self.batch_dim], batch is not None
                 axes = {self.batch_dim} if seen.axes({0: count}, is_loaded=is_loaded) else set()
             self._axes = axes & self._axes or axes
-            self._has_seen, self.input_dtypes = True, seen.dtypes
+            self._has_seen = True
             inputs = (shape for call in seen.inputs for shape in call)
             for shape, sequences in itertools.product([*inputs, *shapes], seen.sequences):
                 self._learn(shape, sequences)

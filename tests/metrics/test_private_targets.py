@@ -67,7 +67,36 @@ class LastState(nn.GRU):
 
 class OneHot(nn.Module):
     def forward(self, x):
-        return F.one_hot(x, 30).flatten(1).float()
+        return F.one_hot(x.long(), 30).flatten(1).float()
+
+
+class ByKeyword(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(90, 30)
+
+    def forward(self, batch):
+        return self.head(OneHot()(batch["ids"]))
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.i2o = nn.Linear(30 + 8, 30)
+
+    def forward(self, x):
+        return self.i2o(torch.cat([x, torch.zeros(len(x), 8)], 1))
+
+
+class WithPositions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = nn.Linear(30, 8), nn.Embedding(3, 8)
+        self.head = nn.Linear(8, 30)
+
+    def forward(self, x):
+        tokens = self.tokens(F.one_hot(x, 30).float())
+        return self.head((tokens + self.positions(torch.arange(3))).sum(1))
 
 
 WINDOWS = {
@@ -83,6 +112,17 @@ WINDOWS = {
     "a bare table": (lambda: nn.Sequential(Table(30, 2), nn.Linear(6, 30)), lambda x: x),
     "bytes": (lambda: nn.Sequential(Table(30, 2), nn.Linear(6, 30)), torch.Tensor.byte),
     "a bigram table": (lambda: Table(30, 30), lambda x: x[:, -1:]),
+    "one-hot windows": (lambda: nn.Linear(90, 30), OneHot()),
+    "encoded bytes": (lambda: nn.Sequential(OneHot(), nn.Linear(90, 30)), torch.Tensor.byte),
+    "a dict": (ByKeyword, lambda x: {"ids": x}),
+    "beside a state": (Cell, lambda x: OneHot()(x[:, -1:])),
+    "with positions": (WithPositions, lambda x: x),
+    "a padded head": (
+        lambda: nn.Sequential(nn.Embedding(30, 2), nn.Flatten(), nn.Linear(6, 64)),
+        lambda x: x,
+    ),
+    "ids over their number": (lambda: nn.Linear(3, 30), lambda x: x / 30),
+    "ids over the highest": (lambda: nn.Linear(3, 30), lambda x: x / 29),
     "scaled ids": (
         lambda: nn.Sequential(LastState(1, 8, batch_first=True), nn.Linear(8, 30)),
         lambda x: x[..., None] / 30,
@@ -116,6 +156,28 @@ def test_a_classifier_of_features_keeps_its_labels(build):
     run, _ = validated(build(), torch.randn(4, 5), TEXT[:, 0], flattens=False, trains=True)
     table = run.hardest()
     assert table.target.tolist() == TEXT[table.position, 0].tolist()
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [lambda x: (x < 9).float(), lambda x: x % 6 / 5, lambda x: x / 255, lambda x: x.float()],
+    ids=["flags", "ratings", "pixels", "counts"],
+)
+def test_a_classifier_of_discrete_features_keeps_its_labels(encode):
+    run, _ = validated(nn.Linear(9, 30), encode(TEXT), TEXT[:, 0], flattens=False, trains=True)
+    table = run.hardest()
+    assert table.target.tolist() == TEXT[table.position, 0].tolist()
+
+
+def test_an_encoding_is_seen_in_a_large_batch_whose_step_has_only_a_loss():
+    windows = torch.randint(30, (5000,), generator=torch.Generator().manual_seed(0)).unfold(0, 9, 1)
+    model, x, y = nn.Linear(240, 30), OneHot()(windows[:, :8]), windows[:, 8]
+    with watch(model) as monitor:
+        (loss := F.cross_entropy(model(x), y)).backward()
+        monitor.step(loss)
+        with monitor.validation(), torch.no_grad():
+            monitor.observe(outputs=model(x), targets=y)
+    assert {*entry_of(monitor.run)["hardest"]["columns"]["target"]} == {None}
 
 
 def test_a_classifier_of_integer_pixels_keeps_its_labels():

@@ -10,9 +10,9 @@ from nbmonitor.probes.excerpts import thinned
 from nbmonitor.probes.graph.axes import axis_of
 from nbmonitor.probes.graph.loss_sums import Summand, constant_of
 from nbmonitor.probes.graph.loss_terms import FUNCTIONS
-from nbmonitor.probes.readable import holds_floats
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.loss_graph import Source
+from nbmonitor.torch_utils.readable import holds_floats
 
 _VALUES = 4096
 _MAX_STEPS = 6

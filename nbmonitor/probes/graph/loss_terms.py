@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from nbmonitor.probes.graph.axes import rearranged
-from nbmonitor.probes.readable import holds_floats
 from nbmonitor.torch_utils import internals
 from nbmonitor.torch_utils.internals import node_number
 from nbmonitor.torch_utils.loss_graph import REARRANGING, Source, kind_of
 from nbmonitor.torch_utils.outer_calls import OuterCall
+from nbmonitor.torch_utils.readable import holds_floats
 
 # The targets of a hand-written error take a copy.
 _MAX_RECOVERED = 2**24

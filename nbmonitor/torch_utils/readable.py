@@ -1,4 +1,4 @@
-"""Which of the user's values a probe can compute with."""
+"""Which of the user's values can be computed with."""
 
 from typing import Any
 
