@@ -1,5 +1,6 @@
 """Tells targets that are the user's data, such as a text or an autoencoder's input, from labels."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -13,14 +14,15 @@ from nbmonitor.torch_utils.encodings import Encodings
 # An example with more targets, or a vocabulary with more tokens, can hold data.
 MOST_LABELS = 16
 _SPECIAL_TOKENS = 4
-# A last layer may be widened to a multiple of this for speed, with classes that never occur.
-_PADDED_TO = 8
-_IDS = torch.int64, torch.int32
+# For speed, a last layer may be padded to a multiple of these, with classes that never occur.
+_PADDINGS = 8, 16, 32, 64, 128
+# One batch may lack a vocabulary's first and last tokens.
+_LEAST_RANGE = 0.75
 _RECURRENT = nn.RNNBase, nn.RNNCellBase
 
 
 class InputSizes:
-    """What the model's layers take in. `encodings` are filled in the first training step."""
+    """What the model's layers take in. `encodings` are filled by the model's first calls."""
 
     def __init__(self, modules: Iterable[nn.Module], encodings: Encodings) -> None:
         modules, self._encodings = [*modules], encodings
@@ -47,28 +49,35 @@ class InputSizes:
         if layout.task != "multiclass" or classes <= MOST_LABELS:
             return False
         highest = details.hardest.rows["target"].max(initial=0) if details.hardest else classes
-        return details.is_flattened or self._reads_tokens(classes, highest)
+        has_tokens = self._has_vocabulary(classes, highest) or self._reads_encoded(classes)
+        return details.is_flattened or has_tokens
 
-    def _reads_tokens(self, classes: int, highest_target: float) -> bool:
-        """Whether the classes also go in: as ids, one-hot, or scaled to single numbers."""
-        encodings, dtypes = self._encodings, self._encodings.dtypes
+    def _has_vocabulary(self, classes: int, highest_target: float) -> bool:
+        """Whether a table has a row for each class."""
+        dtypes = self._encodings.dtypes
         takes_floats = bool(dtypes) and all(each.is_floating_point for each in dtypes)
-        takes_ids = bool(dtypes) and dtypes[0] in _IDS and not self._takes_images
         # Where no input can be ids, a table is a last layer or a set of class centres.
         lengths = self._vocabularies | (set() if takes_floats else self._tables)
-        if not self._takes_images:
-            lengths |= encodings.one_hot_sizes
-            if any(encodings.has_ids_divided_by(classes + more) for more in (-1, 0, 1)):
-                return True
         # A few special tokens may be only read, or only predicted.
         if any(abs(length - classes) <= 1 + classes // 100 for length in lengths):
             return True
         if 0 < max(lengths, default=0) - classes <= _SPECIAL_TOKENS:
             return True
-        if classes % _PADDED_TO == 0 and any(highest_target < each < classes for each in lengths):
+        unpadded = (each for each in lengths if each > highest_target)
+        return any(math.ceil(each / to) * to == classes for each in unpadded for to in _PADDINGS)
+
+    def _reads_encoded(self, classes: int) -> bool:
+        """Whether the classes go in without a table: as ids, one-hot, or scaled to floats."""
+        encodings, dtypes = self._encodings, self._encodings.dtypes
+        if any(encodings.has_one_hot(classes + more) for more in (-1, 0, 1)):
             return True
-        are_encoded = takes_ids or classes in self._one_hot or 1 in self._recurrent
-        return are_encoded and not self._vocabularies
+        if self._vocabularies:
+            return False
+        takes_ids = bool(dtypes) and dtypes <= {torch.int64, torch.int32}
+        takes_ids |= any(_LEAST_RANGE * classes <= it <= classes + 1 for it in encodings.id_counts)
+        if takes_ids and not self._takes_images:
+            return True
+        return classes in self._one_hot or 1 in self._recurrent
 
 
 def _table_lengths(modules: Iterable[nn.Module]) -> set[int]:

@@ -16,6 +16,7 @@ from nbmonitor.metrics.heads import Counts, Heads
 from nbmonitor.metrics.private_targets import InputSizes
 from nbmonitor.monitor.batch_metrics import BatchMetrics
 from nbmonitor.monitor.evaluations import Evaluations
+from nbmonitor.monitor.first_pass_batch import FirstPassBatch
 from nbmonitor.monitor.loop import FetchTimer, Loop
 from nbmonitor.monitor.options import Options
 from nbmonitor.monitor.padding import Observed
@@ -26,7 +27,6 @@ from nbmonitor.monitor.rank_buffer import RankStep
 from nbmonitor.monitor.rank_passes import RankPasses
 from nbmonitor.monitor.rank_sync import RankSync
 from nbmonitor.monitor.sample_schedule import SampleSchedule
-from nbmonitor.monitor.sequence_count import SequenceCount
 from nbmonitor.monitor.step_calls import caller_may_step
 from nbmonitor.monitor.suspects import ObservedBatch
 from nbmonitor.monitor.system_sampler import SystemSampler
@@ -80,13 +80,14 @@ class TrainingLoop(Loop[BatchMetrics]):
             self.every_step.loaded = functools.partial(getattr, self.training, "batch")
         modules = [module for _, module, _ in options.models.modules()]
         self.heads.examples.follow(modules, self.sampler.activations.take_batch)
-        self._sequences = SequenceCount(options.models, session.guard)
+        encodings = self.sampler.activations.encodings
+        self._first_batch = FirstPassBatch(options.models, encodings, session.guard)
         self.system = SystemSampler(session, options, self.clock)
         self.weights = WeightsTracker(session, options.models)
         self.trained_weights = TrainedWeights(session, options, self.weights)
         shared = RankPasses(self.position, ranks, reads=ranks.writes or bool(options.listeners))
         helpers = self.heads, self.transfers, self.weights, self.sampler.probes, self.system
-        inputs = InputSizes(modules, self.sampler.activations.encodings)
+        inputs = InputSizes(modules, encodings)
         self._evaluations, self._ranks = Evaluations(session, self.heads, inputs), ranks
         self.passes = Passes(session, *helpers, self._evaluations, shared, ranks)
         self.rank_sync: RankSync | None = None
@@ -167,7 +168,7 @@ class TrainingLoop(Loop[BatchMetrics]):
         """
         if self.options.every.metrics if self.phase is self.training else targets is not None:
             with (self._guard.annotation or contextlib.nullcontext)():
-                stand_in = None if self.phase is self.training else self._sequences.take()
+                stand_in = None if self.phase is self.training else self._first_batch.take()
                 batch = stand_in if self.phase.batch is None else self.phase.batch
                 self.phase.metrics.score(outputs, targets, mask, metadata, batch)
                 if self.phase is not self.training:
@@ -343,7 +344,7 @@ class TrainingLoop(Loop[BatchMetrics]):
                     opened = self.passes.open(name, all_ranks, settled=not self.step_has_begun)
                     self.phase = stack.enter_context(opened)
                     self.position.phase, self._due_step = name, 0
-                    stack.enter_context(self._sequences.in_pass())
+                    stack.enter_context(self._first_batch.in_pass())
                     if self.every_step is not None:
                         stack.enter_context(self.every_step.resting())
                     self._listeners.notify("on_phase_start", Event(*self._where()))

@@ -122,7 +122,10 @@ WINDOWS = {
         lambda x: x,
     ),
     "ids over their number": (lambda: nn.Linear(3, 30), lambda x: x / 30),
-    "ids over the highest": (lambda: nn.Linear(3, 30), lambda x: x / 29),
+    "ids as floats": (lambda: nn.Linear(3, 30), torch.Tensor.float),
+    "standardised ids": (lambda: nn.Linear(3, 30), lambda x: (x - 14.2) / 8.3),
+    "bytes over 255": (lambda: nn.Linear(3, 256), lambda x: x / 255),
+    "padded with zeros": (lambda: nn.Linear(90, 30), lambda x: OneHot()(x) * (x[:, :1] > 20)),
     "scaled ids": (
         lambda: nn.Sequential(LastState(1, 8, batch_first=True), nn.Linear(8, 30)),
         lambda x: x[..., None] / 30,
@@ -130,9 +133,8 @@ WINDOWS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "trains"), [*((name, True) for name in WINDOWS), ("a bare table", False)]
-)
+@pytest.mark.parametrize("trains", [True, False], ids=["after a step", "before any"])
+@pytest.mark.parametrize("name", WINDOWS)
 def test_the_tokens_after_sliding_windows_are_not_stored(name, trains):
     (build, encode), windows = WINDOWS[name], TEXT.flatten().unfold(0, 4, 1)
     x, y = encode(windows[:, :3]), windows[:, 3]
@@ -160,13 +162,22 @@ def test_a_classifier_of_features_keeps_its_labels(build):
 
 @pytest.mark.parametrize(
     "encode",
-    [lambda x: (x < 9).float(), lambda x: x % 6 / 5, lambda x: x / 255, lambda x: x.float()],
-    ids=["flags", "ratings", "pixels", "counts"],
+    [lambda x: (x < 9).float(), lambda x: x % 6 / 5, lambda x: x * x / 900, lambda x: x % 16.0],
+    ids=["flags", "ratings", "areas", "counts"],
 )
 def test_a_classifier_of_discrete_features_keeps_its_labels(encode):
     run, _ = validated(nn.Linear(9, 30), encode(TEXT), TEXT[:, 0], flattens=False, trains=True)
     table = run.hardest()
     assert table.target.tolist() == TEXT[table.position, 0].tolist()
+
+
+@pytest.mark.parametrize("sizes", [(90,), (10, 20, 60)], ids=["a letter", "three categories"])
+def test_a_classifier_of_other_one_hot_features_keeps_its_labels(sizes):
+    torch.manual_seed(0)
+    x = torch.cat([F.one_hot(torch.randint(size, (36,)), size) for size in sizes], 1).float()
+    run, _ = validated(nn.Linear(90, 30), x, TEXT.flatten(), flattens=False, trains=True)
+    table = run.hardest()
+    assert table.target.tolist() == TEXT.flatten()[table.position].tolist()
 
 
 def test_an_encoding_is_seen_in_a_large_batch_whose_step_has_only_a_loss():

@@ -1,4 +1,4 @@
-"""Counts the sequences that time-first layers are given in a run's first evaluation batch."""
+"""Looks at what the model is given in a run's first evaluation batch."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,17 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from nbmonitor.session.guard import Guard
+from nbmonitor.torch_utils.encodings import Encodings
 from nbmonitor.torch_utils.examples import SeenBatch
 from nbmonitor.torch_utils.forward_hooks import ForwardHooks
 from nbmonitor.torch_utils.models import WatchedModels
 
+_INPUTS = "the examples' axis and encoding"
 
-class SequenceCount:
-    """Outside `batches`, and before any training step, nothing else shows the examples' axis."""
 
-    def __init__(self, models: WatchedModels, guard: Guard) -> None:
+class FirstPassBatch:
+    """Before any training step, nothing else shows how the inputs are encoded.
+
+    Outside `batches`, nothing else shows which axis time-first layers take the examples on.
+    """
+
+    def __init__(self, models: WatchedModels, encodings: Encodings, guard: Guard) -> None:
         self._hooks, self._guard, self._seen = ForwardHooks(models, self), guard, SeenBatch()
-        self._is_wanted = any(
+        self._encodings, self._reads_encodings = encodings, False
+        self._counts_sequences = any(
             isinstance(each, nn.RNNCellBase) or getattr(each, "batch_first", None) is False
             for _, each, _ in models.modules()
         )
@@ -26,9 +33,10 @@ class SequenceCount:
     @contextlib.contextmanager
     def in_pass(self) -> Iterator[None]:
         """Follow the model until `take`."""
+        self._reads_encodings = not self._encodings.calls
         try:
-            if self._is_wanted:
-                with self._guard("the examples' axis"):
+            if self._counts_sequences or self._reads_encodings:
+                with self._guard(_INPUTS):
                     self._hooks.arm()
             yield
         finally:
@@ -36,10 +44,10 @@ class SequenceCount:
 
     def take(self) -> Tensor | None:
         """Once: a stand-in for the loader's batch, with a row for each sequence."""
-        if not self._is_wanted:
-            return None
         self._hooks.disarm()
-        self._is_wanted = False
+        if not self._counts_sequences:
+            return None
+        self._counts_sequences = False
         lengths = {length for call in self._seen.inputs for shape in call for length in shape}
         # A layer's sequences may also be windows or patches.
         counts = self._seen.sequences & lengths
@@ -47,8 +55,11 @@ class SequenceCount:
 
     def module_started(self, name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         """From the forward hooks."""
-        with self._guard("the examples' axis"):
-            self._seen.module_started(module, inputs, is_outer=not self._seen.inputs)
+        with self._guard(_INPUTS):
+            is_outer = not self._seen.inputs
+            self._seen.module_started(module, inputs, is_outer=is_outer)
+            if self._reads_encodings:
+                self._encodings.read(inputs, is_outer=is_outer)
 
     def module_ended(
         self, name: str, module: nn.Module, inputs: tuple[Any, ...], outputs: Any, training: bool
