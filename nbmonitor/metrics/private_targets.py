@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
+from torch.jit import ScriptModule
 from torch.nn.parameter import is_lazy
 
 from nbmonitor.metrics.details import Details
@@ -18,6 +19,8 @@ _SPECIAL_TOKENS = 4
 _PADDINGS = 8, 16, 32, 64, 128
 # One batch may lack a vocabulary's first and last tokens.
 _LEAST_RANGE = 0.75
+# Word vectors look like any other features. Few sets of labels are larger than ImageNet's.
+_MOST_FEATURE_CLASSES = 1000
 _RECURRENT = nn.RNNBase, nn.RNNCellBase
 
 
@@ -30,7 +33,8 @@ class InputSizes:
         sizes = (getattr(each, "num_embeddings", None) for each in modules)
         self._vocabularies = {each for each in sizes if isinstance(each, int)}
         self._recurrent = {each.input_size for each in modules if isinstance(each, _RECURRENT)}
-        self._takes_images = any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in modules)
+        self._takes_images = any(map(_convolves_images, modules))
+        self._is_scripted = any(isinstance(each, ScriptModule) for each in modules)
         if self._takes_images:
             modules = []
         layers = [each for each in modules if isinstance(each, nn.Linear | nn.Conv1d)][:1]
@@ -67,7 +71,7 @@ class InputSizes:
         return any(math.ceil(each / to) * to == classes for each in unpadded for to in _PADDINGS)
 
     def _reads_encoded(self, classes: int) -> bool:
-        """Whether the classes go in without a table: as ids, one-hot, or scaled to floats."""
+        """Whether the classes may go in without a table: as ids, one-hot, scaled, or as vectors."""
         encodings, dtypes = self._encodings, self._encodings.dtypes
         if any(encodings.has_one_hot(classes + more) for more in (-1, 0, 1)):
             return True
@@ -75,9 +79,17 @@ class InputSizes:
             return False
         takes_ids = bool(dtypes) and dtypes <= {torch.int64, torch.int32}
         takes_ids |= any(_LEAST_RANGE * classes <= it <= classes + 1 for it in encodings.id_counts)
-        if takes_ids and not self._takes_images:
+        # TorchScript runs no hooks, so that nothing rules tokens out.
+        is_unseen = self._is_scripted and not encodings.calls
+        if (takes_ids or is_unseen or classes > _MOST_FEATURE_CLASSES) and not self._takes_images:
             return True
         return classes in self._one_hot or 1 in self._recurrent
+
+
+def _convolves_images(module: nn.Module) -> bool:
+    if isinstance(module, ScriptModule):  # Its class is gone, but its kernel shows.
+        return any(each.ndim > 3 for each in module.parameters(recurse=False))
+    return isinstance(module, nn.Conv2d | nn.Conv3d)
 
 
 def _table_lengths(modules: Iterable[nn.Module]) -> set[int]:

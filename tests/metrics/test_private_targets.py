@@ -9,6 +9,7 @@ from tests.metrics.passes import entry_of
 from tests.monitor.helpers import watch
 
 TEXT = torch.randint(30, (4, 9), generator=torch.Generator().manual_seed(0))
+VECTORS = torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
 MODELS = {
     "embedding": (lambda: nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 30)), lambda x: x),
     "a start token": (lambda: nn.Sequential(nn.Embedding(31, 8), nn.Linear(8, 30)), lambda x: x),
@@ -125,6 +126,9 @@ WINDOWS = {
     "ids as floats": (lambda: nn.Linear(3, 30), torch.Tensor.float),
     "standardised ids": (lambda: nn.Linear(3, 30), lambda x: (x - 14.2) / 8.3),
     "bytes over 255": (lambda: nn.Linear(3, 256), lambda x: x / 255),
+    "word vectors": (lambda: nn.Linear(12, 2000), lambda x: VECTORS[x].flatten(1)),
+    "scripted": (lambda: torch.jit.script(nn.Linear(90, 30)), OneHot()),
+    "traced": (lambda: torch.jit.trace(nn.Linear(90, 30), torch.zeros(1, 90)), OneHot()),
     "padded with zeros": (lambda: nn.Linear(90, 30), lambda x: OneHot()(x) * (x[:, :1] > 20)),
     "scaled ids": (
         lambda: nn.Sequential(LastState(1, 8, batch_first=True), nn.Linear(8, 30)),
@@ -151,8 +155,9 @@ def test_the_tokens_after_sliding_windows_are_not_stored(name, trains):
         lambda: nn.Sequential(nn.Linear(5, 30), nn.ReLU(), nn.Linear(30, 30)),
         lambda: nn.Sequential(nn.LazyBatchNorm1d(), nn.Linear(5, 30)),
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 30)),
+        lambda: nn.Linear(5, 1000),
     ],
-    ids=["a last layer of its own", "as many features as classes", "a lazy layer", "weight norm"],
+    ids=["own last layer", "as many features as classes", "a lazy layer", "weight norm", "a probe"],
 )
 def test_a_classifier_of_features_keeps_its_labels(build):
     run, _ = validated(build(), torch.randn(4, 5), TEXT[:, 0], flattens=False, trains=True)
@@ -199,8 +204,13 @@ def test_a_classifier_of_integer_pixels_keeps_its_labels():
     assert table.target.tolist() == TEXT[table.position, 0].tolist()
 
 
-def test_an_image_classifier_with_as_many_features_as_classes_keeps_its_labels():
-    model = nn.Sequential(nn.Conv2d(1, 30, 3), nn.Flatten(), nn.Linear(30, 30))
+@pytest.mark.parametrize(
+    ("classes", "convert"),
+    [(30, nn.Sequential), (2000, nn.Sequential), (30, torch.jit.script)],
+    ids=["as many features as classes", "many classes", "scripted"],
+)
+def test_an_image_classifier_keeps_its_labels(classes, convert):
+    model = convert(nn.Sequential(nn.Conv2d(1, 30, 3), nn.Flatten(), nn.Linear(30, classes)))
     table = validated(model, torch.randn(4, 1, 3, 3), TEXT[:, 0], flattens=False)[0].hardest()
     assert table.target.tolist() == TEXT[table.position, 0].tolist()
 
