@@ -34,7 +34,7 @@ class InputSizes:
         self._vocabularies = {each for each in sizes if isinstance(each, int)}
         self._recurrent = {each.input_size for each in modules if isinstance(each, _RECURRENT)}
         self._takes_images = any(map(_convolves_images, modules))
-        self._is_scripted = any(isinstance(each, ScriptModule) for each in modules)
+        self._has_model = bool(modules)
         if self._takes_images:
             modules = []
         layers = [each for each in modules if isinstance(each, nn.Linear | nn.Conv1d)][:1]
@@ -79,8 +79,8 @@ class InputSizes:
             return False
         takes_ids = bool(dtypes) and dtypes <= {torch.int64, torch.int32}
         takes_ids |= any(_LEAST_RANGE * classes <= it <= classes + 1 for it in encodings.id_counts)
-        # TorchScript runs no hooks, so that nothing rules tokens out.
-        is_unseen = self._is_scripted and not encodings.calls
+        # TorchScript and compiled code can hide the inputs, and then nothing rules tokens out.
+        is_unseen = self._has_model and not encodings.saw_tensors
         if (takes_ids or is_unseen or classes > _MOST_FEATURE_CLASSES) and not self._takes_images:
             return True
         return classes in self._one_hot or 1 in self._recurrent

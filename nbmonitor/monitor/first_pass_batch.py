@@ -25,6 +25,7 @@ class FirstPassBatch:
     def __init__(self, models: WatchedModels, encodings: Encodings, guard: Guard) -> None:
         self._hooks, self._guard, self._seen = ForwardHooks(models, self), guard, SeenBatch()
         self._encodings, self._reads_encodings = encodings, False
+        self._outer_name: str | None = None
         self._counts_sequences = any(
             isinstance(each, nn.RNNCellBase) or getattr(each, "batch_first", None) is False
             for _, each, _ in models.modules()
@@ -58,8 +59,10 @@ class FirstPassBatch:
         with self._guard(_INPUTS):
             is_outer = not self._seen.inputs
             self._seen.module_started(module, inputs, is_outer=is_outer)
-            if self._reads_encodings:
-                self._encodings.read(inputs, is_outer=is_outer)
+            if is_outer:
+                self._outer_name = name
+            if self._reads_encodings:  # A trial call may come ahead of the batch.
+                self._encodings.read(inputs, is_outer=name == self._outer_name)
 
     def module_ended(
         self, name: str, module: nn.Module, inputs: tuple[Any, ...], outputs: Any, training: bool

@@ -22,6 +22,7 @@ class Encodings:
 
     def __init__(self) -> None:
         self.calls = self._room = 0
+        self.saw_tensors = False
         # Of the tensors that the model was given by position.
         self.dtypes: set[torch.dtype] = set()
         # The sizes of the vocabularies whose scaled ids the tensors may hold.
@@ -31,6 +32,7 @@ class Encodings:
     def read(self, inputs: Iterable[object], *, is_outer: bool) -> None:
         """A module's call begins. On a device, this waits."""
         tensors = [each for each in inputs if isinstance(each, Tensor)]
+        self.saw_tensors |= bool(tensors)
         if is_outer and self.calls < _MOST_CALLS:
             self.calls, self._room = self.calls + 1, _TENSORS_PER_CALL
             self.dtypes.update(each.dtype for each in tensors)

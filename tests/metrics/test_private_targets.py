@@ -196,6 +196,28 @@ def test_an_encoding_is_seen_in_a_large_batch_whose_step_has_only_a_loss():
     assert {*entry_of(monitor.run)["hardest"]["columns"]["target"]} == {None}
 
 
+def compiled(function):
+    return torch.compile(function, backend="eager")
+
+
+CALLS = {
+    "compiled, by keyword": lambda model, x: compiled(model)(input=x),
+    "in a compiled function": lambda model, x: compiled(lambda it: model(it) + 0)(x),
+    "after a trial": lambda model, x: [model(torch.zeros_like(x)), model(x)][1],
+}
+
+
+@pytest.mark.filterwarnings("ignore::nbmonitor.MonitorWarning")
+@pytest.mark.parametrize("name", CALLS)
+def test_tokens_are_not_stored_however_the_model_is_called(name):
+    windows = TEXT.flatten().unfold(0, 4, 1)
+    model = nn.Sequential(nn.Linear(90, 8), nn.ReLU(), nn.Linear(8, 8), nn.Linear(8, 30))
+    with watch(model) as monitor, monitor.validation(), torch.no_grad():
+        outputs = CALLS[name](model, OneHot()(windows[:, :3]))
+        monitor.observe(outputs=outputs, targets=windows[:, 3])
+    assert {*entry_of(monitor.run)["hardest"]["columns"]["target"]} == {None}
+
+
 def test_a_classifier_of_integer_pixels_keeps_its_labels():
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2, 30))
     model.register_forward_pre_hook(lambda _, inputs: inputs[0] / 255)
